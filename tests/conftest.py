@@ -1,0 +1,41 @@
+"""What every test gets: a check for leaked processes, and the start methods."""
+
+import gc
+import multiprocessing
+
+import psutil
+import pytest
+
+# Workers of the fork server would otherwise each spend seconds on importing torch.
+multiprocessing.set_forkserver_preload(["torch", "epochless"])
+
+
+def child_processes():
+    """Living descendants, without the two servers that multiprocessing keeps for the life of a program."""
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        try:
+            command = " ".join(child.cmdline())
+            server = "multiprocessing.resource_tracker" in command or "multiprocessing.forkserver" in command
+            if child.status() != psutil.STATUS_ZOMBIE and not (server and child.ppid() == psutil.Process().pid):
+                found.append(child)
+        except psutil.NoSuchProcess:
+            pass
+    return found
+
+
+@pytest.fixture(autouse=True)
+def no_leaked_process():
+    before = set(child_processes())
+    yield
+    if set(child_processes()) - before:
+        gc.collect()
+    _, leaked = psutil.wait_procs(set(child_processes()) - before, timeout=5)
+    for process in leaked:
+        process.kill()
+    assert not leaked, f"the test left processes behind: {leaked}"
+
+
+@pytest.fixture(params=["fork", "spawn", "forkserver"])
+def start_method(request):
+    return request.param
