@@ -9,6 +9,7 @@ mapped into memory, and nothing read is believed before its checksum, which cove
 
 import contextlib
 import errno
+import functools
 import os
 import shlex
 import time
@@ -98,6 +99,7 @@ class Disk:
 
     def _read(self, descriptor: int, rows: list[Row], found: dict[bytes, bytes]) -> list[Row]:
         """Put the sound values into `found` and return the rows of the others."""
+        _keep_freed_memory()
         end = os.fstat(descriptor).st_size
         bad = []
         for row in rows:
@@ -254,6 +256,15 @@ class Disk:
             f"The cache in {self._directory} is full: {reason}. It serves what it holds and admits no more. "
             f"Set a larger disk=, free some space, or run `epochless clear {shlex.quote(self._directory)}`.",
         )
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Let glibc reuse one batch's memory for the next, instead of having the kernel clear new pages.
+
+    Its limits adapt to the largest block freed so far, up to 32 MiB. This one is never touched, so it is free.
+    """
+    bytes(31 << 20)
 
 
 def _groups(items: list[Item]) -> Iterator[list[Item]]:

@@ -131,11 +131,7 @@ def remove_source(directory: str, identity: bytes) -> None:
     path = source_path(directory, identity)
     if os.path.lexists(path):
         with contextlib.suppress(FileNotFoundError):
-            os.rename(path, f"{path}.{secrets.token_hex(8)}.old")
-            descriptor = os.open(root_of(directory), os.O_RDONLY)
-            with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
-                os.fsync(descriptor)
-            os.close(descriptor)
+            _retire(directory, path, identity.hex())
     for leftover, match in _sources(directory):
         if match[2] == "old":
             with contextlib.suppress(OSError):
@@ -164,16 +160,25 @@ def clear_folder(directory: Directory) -> list[StoredSource]:
     directory = resolve(directory)
     removed = list_folder(directory)
     for path, match in _sources(directory):
-        if match[2] is None:
+        with contextlib.suppress(FileNotFoundError):
             # A folder that also holds someone's own files keeps its name, and them.
-            with contextlib.suppress(FileNotFoundError):
-                if set(os.listdir(path)) <= set(_FILES):
-                    remove_source(directory, bytes.fromhex(match[1]))
-                    continue
-        _delete(path)
+            if set(os.listdir(path)) <= set(_FILES):
+                _delete(_retire(directory, path, match[1]))
+            else:
+                _delete(path)
     with contextlib.suppress(OSError):
         os.rmdir(root_of(directory))
     return removed
+
+
+def _retire(directory: str, path: str, stem: str) -> str:
+    retired = os.path.join(root_of(directory), f"{stem}.{secrets.token_hex(8)}.old")
+    os.rename(path, retired)
+    descriptor = os.open(root_of(directory), os.O_RDONLY)
+    with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
+        os.fsync(descriptor)
+    os.close(descriptor)
+    return retired
 
 
 def _make_private(path: str) -> None:

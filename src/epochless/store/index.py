@@ -26,6 +26,7 @@ _OPEN_FILES = 16
 _SCHEMA = """CREATE TABLE entries (
     key BLOB PRIMARY KEY, start INTEGER NOT NULL, size INTEGER NOT NULL, checksum INTEGER NOT NULL
 ) WITHOUT ROWID"""
+_FIND = "SELECT key, start, size, checksum FROM (VALUES {}) CROSS JOIN entries ON key = column1"
 # Python 3.10 does not expose SQLite's error codes, so errors are told apart by their text.
 _NOT_DAMAGE = ("disk is full", "disk I/O error", "unable to open", "permission denied", "locking protocol")
 
@@ -50,11 +51,9 @@ class Index:
         def query(connection: sqlite3.Connection) -> list[Row]:
             rows: list[Row] = []
             for at in range(0, len(keys), _KEYS_PER_QUERY):
-                part = keys[at : at + _KEYS_PER_QUERY]
-                marks = ",".join("?" * len(part))
-                rows += connection.execute(
-                    f"SELECT key, start, size, checksum FROM entries WHERE key IN ({marks})", part
-                )
+                # The sqlite3 module binds a bytearray at once, but first searches for an adapter for bytes.
+                part = list(map(bytearray, keys[at : at + _KEYS_PER_QUERY]))
+                rows += connection.execute(_FIND.format(",".join(["(?)"] * len(part))), part)
             return rows
 
         return self._run(query)
@@ -86,20 +85,21 @@ class Index:
 
     def _run(self, action: Callable[[sqlite3.Connection], T]) -> T:
         deadline = time.monotonic() + LOCK_WAIT
+        retries = 2  # A file that is replaced during a call gives all sorts of errors, which a real fault repeats.
         while True:
             with _mutex:
                 try:
-                    inode = os.stat(self._path).st_ino
-                    return action(_connect(self._path, inode))
+                    return action(_connect(self._path))
                 except BaseException as error:
                     _close(self._path)  # which also rolls back
                     if not isinstance(error, sqlite3.Error | UnicodeError):
                         raise
                     text = str(error)
-            replaced = os.stat(self._path).st_ino != inode
-            if not replaced and "is locked" not in text:
-                raise self._explain(text)
-            if time.monotonic() > deadline:
+            if "is locked" not in text:
+                if not retries:
+                    raise self._explain(text)
+                retries -= 1
+            elif time.monotonic() > deadline:
                 raise TimeoutError(f"another process has kept its index locked for {LOCK_WAIT:g} seconds")
             time.sleep(0.001)
 
@@ -132,11 +132,14 @@ def _open(path: str) -> sqlite3.Connection:
     return connection
 
 
-def _connect(path: str, inode: int) -> sqlite3.Connection:
-    if path in _connections and _connections[path][1] != inode:
+def _connect(path: str) -> sqlite3.Connection:
+    while True:
+        inode = os.stat(path).st_ino
+        if path in _connections and _connections[path][1] == inode:
+            break
         _close(path)
-    entry = _connections.pop(path) if path in _connections else (_open(path), inode)
-    _connections[path] = entry
+        _connections[path] = (_open(path), inode)  # The next turn checks that this is the file that was seen.
+    entry = _connections[path] = _connections.pop(path)
     if len(_connections) > _OPEN_FILES:
         _close(next(iter(_connections)))
     return entry[0]
