@@ -1,0 +1,22 @@
+"""Values to bytes and back, with tensors, arrays and images out of band.
+
+A value made only of tuples, lists, dicts, arrays and scalars gets a flat layout, which decodes in a few
+microseconds and can be gathered field by field. Anything else goes through pickle. Both forms are
+specified in docs/storage-format.md: the bytes are stored on disk, so they must stay readable.
+"""
+
+from typing import Any
+
+from epochless.codec import flat, pickled
+from epochless.store.system import Buffer
+
+
+def encode(value: Any) -> bytes:
+    return flat.encode(value) or pickled.encode(value)
+
+
+def decode(data: Buffer) -> Any:
+    """A value that shares no memory with `data`."""
+    view = memoryview(data)
+    layout = flat.layout_of(view)
+    return pickled.decode(view) if layout is None else layout.read(view)

@@ -1,0 +1,126 @@
+"""PIL images, with what pickle loses: palette alpha, EXIF edits, attributes, and being not yet loaded.
+
+Pillow is imported only once an image is at hand. Stored pickles name the `rebuild_` functions.
+"""
+
+import contextlib
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+# Pixels, and the state of the file and its decoder.
+_NOT_CARRIED = frozenset(
+    {"_im", "im", "_mode", "_size", "_readonly", "readonly", "palette", "pyaccess", "_exif", "fp", "_fp", "map", "png"}
+)
+
+
+def reduce(image: Any, out_of_band: Callable[[memoryview], object]) -> Any:
+    if (unopened := _reduce_unloaded(image, out_of_band)) is not None:
+        return unopened
+    if _is_open(image) and getattr(image, "is_animated", False):
+        raise TypeError("a partly read animation cannot be stored; return it unread, or return frame.copy()")
+    pixels = image.tobytes()
+    palette = None
+    if image.mode in ("P", "PA") and image.palette is not None:
+        palette = image.palette.mode, bytes(image.getpalette(image.palette.mode))
+    attributes = {name: value for name, value in vars(image).items() if name not in _NOT_CARRIED}
+    if hasattr(image, "tile"):  # from a file: its plugin leaves decoders and streams among the metadata
+        attributes = {name: value for name, value in attributes.items() if _picklable(value)}
+    if attributes.get("info") == {}:
+        del attributes["info"]
+    cls = None if type(image).__module__ == "PIL.Image" else type(image)
+    arguments = out_of_band(memoryview(pixels)), image.mode, image.size, palette, attributes, _exif(image), cls
+    return rebuild_image, arguments
+
+
+def rebuild_image(
+    pixels: Any,
+    mode: str,
+    size: tuple[int, int],
+    palette: tuple[str, bytes] | None,
+    attributes: dict[str, Any],
+    exif: bytes | None,
+    cls: Any,
+) -> Any:
+    from PIL import Image
+
+    image = Image.new(mode, size, None)  # not filled
+    image.frombytes(pixels)
+    if palette is not None:
+        image.putpalette(palette[1], palette[0])
+        image.load()
+    if cls is not None:
+        loaded, image = image, cls.__new__(cls)
+        vars(image).update(vars(loaded), **({"fp": None} if "tile" in attributes else {}))
+    vars(image).update(attributes)
+    _restore_exif(image, exif)
+    return image
+
+
+def _reduce_unloaded(image: Any, out_of_band: Callable[[memoryview], object]) -> Any:
+    state = vars(image)
+    if state.get("_im", state.get("im")) is not None or state.get("fp") is None:
+        return None
+    position = image.fp.tell()
+    image.fp.seek(0)
+    data = image.fp.read()
+    image.fp.seek(position)
+    try:
+        again = _open(data, image.format)
+    except Exception:  # opened in some way of its own
+        return None
+    if (type(again), again.size, again.mode, again.tell()) != (type(image), image.size, image.mode, image.tell()):
+        return None  # draft() or seek() has changed what loading gives
+    attributes = {name: value for name, value in state.items() if name not in vars(again) and name not in _NOT_CARRIED}
+    if image.info != again.info:
+        attributes["info"] = image.info
+    if image.filename and all(tile[0] != "raw" for tile in image.tile):  # Pillow would map a raw image by its name
+        attributes["filename"] = image.filename
+    return rebuild_unloaded_image, (out_of_band(memoryview(data)), image.format, attributes, _exif(image))
+
+
+def rebuild_unloaded_image(data: Any, format: str, attributes: dict[str, Any], exif: bytes | None) -> Any:
+    image = _open(bytes(data), format)
+    vars(image).update(attributes)
+    _restore_exif(image, exif)
+    return image
+
+
+def _open(data: bytes, format: str) -> Any:
+    from PIL import Image
+
+    with contextlib.suppress(KeyError, OSError):  # MPO, for one, is opened by another format's plugin
+        return Image.open(io.BytesIO(data), formats=[format])
+    return Image.open(io.BytesIO(data))
+
+
+def _is_open(image: Any) -> bool:
+    return any(not getattr(stream, "closed", True) for stream in _streams(image))
+
+
+def _streams(image: Any) -> list[io.IOBase]:
+    return [stream for stream in map(vars(image).get, ("fp", "_fp")) if isinstance(stream, io.IOBase)]
+
+
+def _exif(image: Any) -> bytes | None:
+    """Only if it has been asked for, and so perhaps edited. A TIFF's is its own tags, which travel anyway."""
+    exif = vars(image).get("_exif")
+    return None if exif is None or hasattr(image, "tag_v2") else bytes(exif.tobytes())
+
+
+def _restore_exif(image: Any, data: bytes | None) -> None:
+    if data is not None:
+        from PIL import Image
+
+        image._exif = Image.Exif()
+        image._exif.load(data)
+        image._exif._loaded = True
+
+
+def _picklable(value: object) -> bool:
+    try:
+        pickle.dumps(value)
+    except Exception:
+        return False
+    return not isinstance(value, io.IOBase)
