@@ -1,0 +1,97 @@
+"""Reading, restoring and seeding random generators of every kind."""
+
+import contextlib
+import random
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+# The modules stand for their global generators, whose methods they have.
+GLOBAL: tuple[Any, ...] = torch.default_generator, random, np.random
+
+
+def get_state(generator: Any) -> Any:
+    """Made of tensors, numbers, text, lists and dicts, so that `torch.load(weights_only=True)` reads it."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if isinstance(generator, random.SystemRandom):
+        return None
+    if generator is random or isinstance(generator, random.Random):
+        return generator.getstate()
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        return _storable(generator.get_state(legacy=False))
+    return _storable(_bits(generator).state)
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(state.cpu())
+    elif generator is random or isinstance(generator, random.Random):
+        if state is not None:
+            generator.setstate((state[0], tuple(state[1]), state[2]))
+    elif generator is np.random or isinstance(generator, np.random.RandomState):
+        generator.set_state(_from_storable(state))
+    else:
+        _bits(generator).state = _from_storable(state)
+
+
+def seed(generator: Any, value: int) -> None:
+    """`value` is below 2**63."""
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(value)
+    elif generator is random or isinstance(generator, random.Random):
+        generator.seed(value)
+    elif generator is np.random or isinstance(generator, np.random.RandomState):
+        generator.seed([value & 0xFFFFFFFF, value >> 32])
+    else:
+        _bits(generator).state = type(_bits(generator))(value).state
+
+
+def states(generators: Iterable[Any]) -> list[Any]:
+    return [get_state(generator) for generator in generators]
+
+
+def restore(generators: Iterable[Any], saved: Iterable[Any]) -> None:
+    for generator, state in zip(generators, saved, strict=True):
+        set_state(generator, state)
+
+
+@contextlib.contextmanager
+def preserved(generators: Iterable[Any]) -> Iterator[None]:
+    generators = list(generators)
+    saved = states(generators)
+    try:
+        yield
+    finally:
+        restore(generators, saved)
+
+
+def same(this: Any, that: Any) -> bool:
+    """Whether two states, or lists of them, are equal."""
+    if isinstance(this, torch.Tensor):
+        return isinstance(that, torch.Tensor) and torch.equal(this.cpu(), that.cpu())
+    if isinstance(this, dict):
+        return this.keys() == that.keys() and all(same(this[key], that[key]) for key in this)
+    if isinstance(this, list):
+        return len(this) == len(that) and all(map(same, this, that))
+    return bool(this == that)
+
+
+def _bits(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", generator)
+
+
+def _storable(state: Any) -> Any:
+    if isinstance(state, np.ndarray):
+        return {"dtype": state.dtype.str, "hex": state.tobytes().hex()}
+    return {key: _storable(value) for key, value in state.items()} if isinstance(state, dict) else state
+
+
+def _from_storable(state: Any) -> Any:
+    if not isinstance(state, dict):
+        return state
+    if "hex" in state:
+        return np.frombuffer(bytearray.fromhex(state["hex"]), state["dtype"])
+    return {key: _from_storable(value) for key, value in state.items()}

@@ -1,0 +1,106 @@
+"""What an object graph holds, without reading its data: cheap enough for every worker to take."""
+
+import collections
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from epochless.watch import kinds
+from epochless.watch.kinds import MISSING, Kind
+from epochless.watch.walk import MOST_WALKED, Node, Path, Roots, View, Walker, everything
+
+_MUTABLE = list, dict, set, collections.deque
+
+
+class Inventory(Walker):
+    def __init__(self, root: Roots, view: View = everything) -> None:
+        super().__init__(view)
+        self.generators: dict[int, Any] = {}
+        self.data: list[tuple[Path, Any]] = []  # arrays and handles
+        self._containers: dict[int, tuple[Any, int, list[Any] | None]] = {}
+        self._seen_through = view
+        self.walk(root)
+
+    def on_leaf(self, kind: Kind, value: Any, path: Path) -> None:
+        if kind is Kind.GENERATOR:
+            self.generators[id(value)] = value
+        elif kind is Kind.ARRAY or kind is Kind.HANDLE:
+            self.data.append((path, value))
+
+    def on_composite(self, value: Any, visited: Sequence[Any], path: Path) -> None:
+        base = _mutable_base(value)
+        if base is not None:
+            # Copying a large one would touch every item, and so unshare its pages in a forked worker.
+            size = base.__len__(value)
+            self._containers[id(value)] = value, size, _contents(value) if size <= MOST_WALKED else None
+
+    def on_bulk(self, value: Any, items: Sequence[Any], path: Path) -> None:
+        self.on_composite(value, (), path)
+
+    def put_back(self) -> bool:
+        """Undo what this process has rebound, and what it did to small containers. False if a large container
+        has changed its length, which cannot be undone."""
+        if any(
+            kept is None and _mutable_base(value).__len__(value) != size
+            for value, size, kept in self._containers.values()
+        ):
+            return False
+        for node in self.nodes.values():
+            for name in list(differing(node.attributes, self._seen_through(node.value, node.path))):
+                kinds.put_attribute(node.value, name, node.attributes.get(name, MISSING))
+        for value, _, kept in self._containers.values():
+            if kept is not None and not same_objects(kept, _contents(value)):
+                _refill(value, kept)
+        return True
+
+
+class Bindings:
+    """Tells within about a microsecond per object whether any attribute has been rebound."""
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self._nodes = nodes
+        self._dicts = [kinds.instance_dict(node.value) for node in nodes]
+        self._slotted = [node.value for node in nodes if kinds.has_slots(node.value)]
+        self._values = self._current()
+        self._before = [kinds.attributes(node.value) for node in nodes]
+
+    def unchanged(self) -> bool:
+        return same_objects(self._values, self._current())
+
+    def rebound(self) -> Iterator[tuple[Node, str, Any]]:
+        """Each attribute that differs, with what it was."""
+        for node, before in zip(self._nodes, self._before, strict=True):
+            for name in differing(before, kinds.attributes(node.value)):
+                yield node, name, before.get(name, MISSING)
+
+    def _current(self) -> list[Any]:
+        dicts = self._dicts + list(map(kinds.attributes, self._slotted)) if self._slotted else self._dicts
+        return list(itertools.chain.from_iterable(map(dict.values, dicts)))
+
+
+def same_objects(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+def differing(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+    return (name for name in {**before, **now} if before.get(name, MISSING) is not now.get(name, MISSING))
+
+
+def _mutable_base(value: Any) -> Any:
+    return next((base for base in (collections.OrderedDict, *_MUTABLE) if isinstance(value, base)), None)
+
+
+def _contents(value: Any) -> list[Any]:
+    base = _mutable_base(value)
+    return list(itertools.chain(*base.items(value)) if isinstance(value, dict) else base.__iter__(value))
+
+
+def _refill(value: Any, contents: list[Any]) -> None:
+    base = _mutable_base(value)
+    base.clear(value)
+    if isinstance(value, dict):
+        for key, item in zip(contents[::2], contents[1::2], strict=True):
+            base.__setitem__(value, key, item)
+    else:
+        (base.update if base is set else base.extend)(value, contents)
