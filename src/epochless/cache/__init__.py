@@ -1,0 +1,1 @@
+"""cached, memoize and the shared containers."""

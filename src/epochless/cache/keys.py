@@ -1,0 +1,56 @@
+"""Turning what people index with into digests."""
+
+import inspect
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+
+from epochless.watch.digest import digest
+
+
+def canonical(key: Any) -> Any:
+    """One spelling for keys that mean the same: NumPy scalars and 0-d tensors become Python's own."""
+    if type(key) in (int, str):
+        return key
+    if isinstance(key, np.generic) or (isinstance(key, np.ndarray | torch.Tensor) and key.ndim == 0):
+        return key.item()
+    if type(key) is tuple:
+        return tuple(map(canonical, key))
+    return key
+
+
+def mapping_digest(key: Any) -> bytes:
+    """Equal for keys that a dict takes as equal, such as 1, 1.0 and True."""
+    hash(key)
+    return digest(_as_dict_sees_it(key))
+
+
+def _as_dict_sees_it(key: Any) -> Any:
+    key = canonical(key)
+    if isinstance(key, str):
+        return str.__str__(key) + ""
+    if isinstance(key, bytes):
+        return bytes(key)
+    if isinstance(key, int):
+        return int(operator.index(key))
+    if isinstance(key, numbers.Number):
+        number: Any = key
+        try:
+            above, below = number.real.as_integer_ratio()
+        except (OverflowError, ValueError):  # infinity and nan
+            return complex(number)
+        return complex(number) if number.imag else above if below == 1 else ["ratio", above, below]
+    if isinstance(key, tuple):
+        return tuple(map(_as_dict_sees_it, key))
+    if isinstance(key, frozenset):
+        return frozenset(map(mapping_digest, key))
+    by_identity = inspect.getattr_static(type(key), "__eq__") is vars(object)["__eq__"] or isinstance(key, torch.Tensor)
+    if by_identity and not (key is None or isinstance(key, type) or hasattr(type(key), "_member_map_")):
+        raise TypeError(
+            f"A {type(key).__name__} compares by identity, which means nothing in another process. "
+            "Use a number, text or a tuple of them as the key."
+        )
+    return key

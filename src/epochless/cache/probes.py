@@ -1,0 +1,134 @@
+"""Watching a process's first few loads, to learn what the source does while it loads.
+
+Does it draw random numbers that change the sample? That is refused. Does it rebind attributes, or write to
+shared memory, as a counter does? That is noted for the owner, which must not take it for an edit.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from epochless import codec
+from epochless.store.segment import Segment
+from epochless.watch import buffers, generators, kinds
+from epochless.watch.buffers import Place
+from epochless.watch.inventory import Bindings, Inventory
+from epochless.watch.walk import Path, Roots
+
+Fetch = Callable[[list[Any]], list[Any]]
+
+STARTED, FINISHED = "probe started", "probe finished"
+
+_LOADS = 8  # watched in each process
+_RELOADS = 16  # at most; a coin flip gives the same result that often once in 65,536 times
+_LARGEST_COUNTER = 2**26  # bytes of shared memory that are worth hashing around a load
+
+
+def self_written(path: Path) -> str:
+    return f"the source writes {path}"
+
+
+def self_rebound(path: Path) -> str:
+    return f"the source rebinds {path}"
+
+
+class Probes:
+    def __init__(self, allow_random: bool) -> None:
+        self._allow_random = allow_random
+        self._pid = 0
+        self._left = self._reloads_left = 0
+        self._draws = self._refused = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Probes, (self._allow_random,)
+
+    def restart(self) -> None:
+        self._pid, self._left, self._reloads_left = os.getpid(), _LOADS, _RELOADS
+        self._draws = self._refused = False
+
+    @property
+    def active(self) -> bool:
+        if self._pid != os.getpid():
+            self.restart()
+        return self._left > 0 or self._draws
+
+    def fetch(self, source: Any, fetch: Fetch, indices: list[Any], segment: Segment) -> list[Any]:
+        if self._refused:
+            raise _refusal(source)
+        if self._left > 0:
+            return self._watch(source, fetch, indices, segment)
+        # A retry's jitter must not shift the augmentation that follows, or a miss would differ from a hit.
+        with generators.preserved(_rewindable()):
+            return fetch(indices)
+
+    def _watch(self, source: Any, fetch: Fetch, indices: list[Any], segment: Segment) -> list[Any]:
+        inventory = Inventory(Roots(dataset=source))
+        bindings = Bindings(list(inventory.nodes.values()))
+        watched = [] if self._allow_random else [*generators.GLOBAL, *inventory.generators.values()]
+        states, contents = generators.states(watched), _shared_contents(inventory)
+        segment.note(STARTED)
+        try:
+            samples = fetch(indices)
+        finally:
+            for path, content in _shared_contents(inventory).items():
+                if content != contents.get(path):
+                    segment.note(self_written(path))
+            for node, name, _ in bindings.rebound():
+                segment.note(self_rebound(Path(node.path, name)))
+            segment.note(FINISHED)
+        if generators.same(states, generators.states(watched)):
+            self._left -= 1
+            return samples
+        first = _encoded(samples[:_RELOADS])
+        again = _encoded(fetch(indices))[:_RELOADS] if len(indices) <= _RELOADS else _encoded(fetch(indices[:_RELOADS]))
+        if first != again:
+            self._refused = self._draws = True
+            raise _refusal(source)
+        rewindable = _rewindable()
+        generators.restore(rewindable, states[: len(rewindable)])
+        self._draws = True
+        self._reloads_left -= len(first)
+        self._left = self._left if self._reloads_left > 0 else 0
+        return samples
+
+
+def _rewindable() -> tuple[Any, ...]:
+    """A thread must not rewind the generators that the main thread is drawing from."""
+    return generators.GLOBAL if threading.current_thread() is threading.main_thread() else ()
+
+
+def _encoded(samples: list[Any]) -> list[bytes | None]:
+    encoded: list[bytes | None] = []
+    for sample in samples:
+        try:
+            encoded.append(codec.encode(sample))
+        except Exception:  # it will be served uncached, so it may be as random as it likes
+            encoded.append(None)
+    return encoded
+
+
+def _shared_contents(inventory: Inventory) -> dict[Path, Any]:
+    locator, contents = buffers.Locator(), {}
+    for path, value in inventory.data:
+        if kinds.kind_of(type(value)) is kinds.Kind.ARRAY:
+            array = buffers.as_array(value)
+            if locator.locate(array).place is Place.SHARED and array.nbytes <= _LARGEST_COUNTER:
+                contents[path] = buffers.content_hash(array)
+        elif hasattr(type(value), "_epochless_contents_"):
+            contents[path] = value._epochless_contents_()
+    return contents
+
+
+class RandomSourceError(ValueError):
+    pass
+
+
+def _refusal(source: Any) -> ValueError:
+    name = type(source).__name__
+    return RandomSourceError(
+        f"{name} draws random numbers and gave two different samples for one index. Caching it would freeze "
+        "its augmentation. Let it return the plain sample, and move the random part to after=, which runs on "
+        f"every read:\n\n    cached({name}(...), after=augment)    # augment(sample) -> sample\n\n"
+        "To keep one random draw of each sample on purpose, pass allow_random=True."
+    )
