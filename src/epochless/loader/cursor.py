@@ -1,0 +1,41 @@
+"""Where a pass stands: plain data, from which the rest of the pass can be made again."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+States = dict[str, Any]  # of random generators, by name
+
+
+@dataclass
+class Opening:
+    """How a pass began. It is complete once the first index has been drawn."""
+
+    base_seed: int
+    worker_seed: int = 0  # what the workers were last seeded with
+    announced: bool = False  # the loader called set_epoch for this pass
+    sampler_epoch: int | None = None
+    at_iter: States = field(default_factory=dict)  # the generators that the sampler uses, before iter(sampler)
+    at_draw: States = field(default_factory=dict)  # and before its first index
+    sampler_state: bytes | None = None  # a stateful sampler's, encoded, before its first index
+
+
+class Lane(NamedTuple):
+    """One worker's share of a stream."""
+
+    taken: int = 0
+    ended: bool = False
+    state: bytes | None = None  # the dataset's and its iterator's, encoded
+    random: list[Any] | None = None  # the generators when the stream was opened, for replaying one without state
+
+
+class Cursor(NamedTuple):
+    """Immutable, so that a signal handler that saves it never sees half an update."""
+
+    epoch: int
+    opening: Opening
+    position: int = 0  # every batch before this has been taken
+    early: tuple[int, ...] = ()  # later ones that have been taken too, under in_order=False
+    sampler_state: bytes | None = None  # a stateful sampler's, encoded, at `position`
+    lanes: tuple[Lane, ...] = ()
+    turn: int = 0  # the lane that is next
+    finished: bool = False

@@ -1,0 +1,75 @@
+"""A job is one batch to be made, and a crew is whoever makes them: worker processes, or the trainer itself."""
+
+import signal
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from epochless.loader.cursor import Lane
+from epochless.loader.messages import Load, OpenStream
+from epochless.loader.settings import Settings
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    worker: int
+    load: Load
+    position: int = 0
+    id: int = -1
+    done: bool = False
+    delivered: bool = False
+    batch: Any = None
+    pinned: "Future[Any] | None" = None
+    error: BaseException | None = None
+    ended: bool = False  # a stream had no more
+    lane: Lane | None = None
+
+
+class Loss(NamedTuple):
+    """A worker that has gone. `cause` is None if it left because it could not apply an update."""
+
+    worker: int
+    cause: str | None
+    loading: Load | None
+
+
+class Crew(Protocol):
+    size: int
+    seed: int
+    depth: int  # jobs to keep under way for each worker
+
+    def catch_up(self, settings: Settings, new_pass: bool, keep_seed: bool) -> bool:
+        """Bring every worker to the dataset as it is now, starting those that are missing.
+        True if there was an edit, in which case all jobs have been cancelled."""
+
+    def missing(self) -> set[int]:
+        """The workers that are not running."""
+
+    def open(self, worker: int, message: OpenStream) -> None: ...
+    def submit(self, job: Job) -> None: ...
+    def cancel(self, jobs: list[Job]) -> None: ...
+
+    def work(self, timeout: float | None) -> list[Loss] | None:
+        """Wait until something happens, and mark the jobs that are done. None if the time ran out."""
+
+    def recover(self) -> bool:
+        """After an interruption. True if all jobs are void."""
+
+    def close(self) -> None: ...
+
+
+def is_interruption(error: BaseException) -> bool:
+    """Whether this comes from a signal and so says nothing about the batch in hand."""
+    if not isinstance(error, Exception):
+        return True
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    codes = {_code_of(handler) for handler in handlers if callable(handler)}
+    trace = error.__traceback__
+    while trace is not None and trace.tb_frame.f_code not in codes:
+        trace = trace.tb_next
+    return trace is not None
+
+
+def _code_of(handler: Any) -> Any:
+    handler = getattr(handler, "func", handler)
+    return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)

@@ -1,0 +1,110 @@
+"""What the trainer and a worker say to each other."""
+
+import traceback
+from typing import Any, NamedTuple
+
+from epochless import codec
+from epochless.codec.shipping import Label
+from epochless.loader.cursor import Lane
+
+
+class Load(NamedTuple):
+    """Make a batch of these indices, or with `indices` unset, a stream's next batch."""
+
+    indices: Any
+    seed: int | None
+
+
+class OpenStream(NamedTuple):
+    base_seed: int
+    seed: int | None
+    lane: Lane
+
+
+class Task(NamedTuple):
+    id: int
+    load: Load
+    freed: list[int]  # slots that the trainer is done with; ~slot for one that must not be used again
+
+
+class Cancel(NamedTuple):
+    ids: list[int]
+
+
+class Update(NamedTuple):
+    """Comes with the descriptor of a parcel."""
+
+    label: Label
+    whole: bool  # the dataset itself, not a patch
+    base_seed: int
+
+
+class Stop(NamedTuple):
+    pass
+
+
+class NewSlot(NamedTuple):
+    """Comes with the slot's descriptor."""
+
+    slot: int
+    size: int
+
+
+class DropSlot(NamedTuple):
+    slot: int
+
+
+class Packed(NamedTuple):
+    """A batch on its way. The pickle and the small buffers lie end to end in `small`, or in the slot it names."""
+
+    small: bytes | int
+    parts: list[tuple[int | None, int]]  # the slot, if it has its own, and the size: of the pickle, then each buffer
+
+
+class Failure(NamedTuple):
+    cls: bytes  # encoded, since it may be a local class
+    text: str
+
+    @classmethod
+    def of(cls, error: BaseException, worker_id: int) -> "Failure":
+        trace = "".join(traceback.format_exception(error))
+        return cls(
+            codec.encode(type(error)),
+            f"Caught {type(error).__name__} in DataLoader worker process {worker_id}.\nOriginal {trace}",
+        )
+
+    def rebuild(self) -> BaseException:
+        """As torch does: the same type if it can be made from text, with the worker's traceback as that text."""
+        try:
+            cls = codec.decode(self.cls)
+            text = _Verbatim(self.text) if cls is KeyError else self.text
+            error: BaseException = cls(message=text) if getattr(cls, "message", None) else cls(text)
+            return RuntimeError(text) if isinstance(error, StopIteration) else error
+        except Exception:
+            return RuntimeError(self.text)
+
+
+class _Verbatim(str):
+    """KeyError shows the repr of its argument, which would put a traceback on one line."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class Done(NamedTuple):
+    id: int
+    packed: Packed | None
+    failure: Failure | None
+    lane: Lane | None  # where a stream stands now
+
+
+class Ready(NamedTuple):
+    pass
+
+
+class Stale(NamedTuple):
+    """An update could not be applied. The worker exits, to be started afresh."""
+
+
+class Warned(NamedTuple):
+    message: str

@@ -1,0 +1,48 @@
+"""What `loader.steps()` returns."""
+
+from collections.abc import Iterator
+from typing import Any
+
+
+class Steps(Iterator[Any]):
+    """Batches without end. The position is the loader's, so this object holds no batch and no worker."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __next__(self) -> Any:
+        return self._loader._step_feed().advance(True)
+
+
+class CountedSteps(Steps):
+    """Its length is the number of batches still to come."""
+
+    def __init__(self, loader: Any, count: int) -> None:
+        super().__init__(loader)
+        self._left = count
+
+    def __len__(self) -> int:
+        return self._left
+
+    def __next__(self) -> Any:
+        if not self._left:
+            raise StopIteration
+        batch = self._loader._step_feed().advance(True)
+        self._left -= 1
+        return batch
+
+
+class StepsUntil(Steps):
+    """Its length is the number of batches still to come."""
+
+    def __init__(self, loader: Any, step: int) -> None:
+        super().__init__(loader)
+        self._step = step
+
+    def __len__(self) -> int:
+        return max(0, self._step - int(self._loader.step))
+
+    def __next__(self) -> Any:
+        if not len(self):
+            raise StopIteration
+        return self._loader._step_feed().advance(True)

@@ -1,0 +1,27 @@
+"""Every name of torch's that is not public. A test fails when torch moves one."""
+
+from typing import Any
+
+from torch.utils.data._utils import worker as _worker
+from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
+from torch.utils.data._utils.pin_memory import pin_memory
+from torch.utils.data.dataloader import _BaseDataLoaderIter as BaseIterator  # Lightning will not pickle these
+
+__all__ = [
+    "BaseIterator",
+    "collate_tensor_fn",
+    "default_collate_fn_map",
+    "pin_memory",
+    "reported_length",
+    "set_worker_info",
+]
+
+
+def set_worker_info(id: int, num_workers: int, seed: int, dataset: Any) -> None:
+    """What `get_worker_info()` returns from now on."""
+    _worker._worker_info = _worker.WorkerInfo(id=id, num_workers=num_workers, seed=seed, dataset=dataset)
+
+
+def reported_length(loader: Any) -> int | None:
+    """The length that a stream claimed when `len(loader)` was last asked for."""
+    return loader._IterableDataset_len_called  # type: ignore[no-any-return]
