@@ -1,0 +1,38 @@
+# Each target makes .venv with pip if it is missing, and installs what that target needs.
+PYTHON ?= python3
+BIN := .venv/bin
+JOBS ?= 2
+
+.PHONY: demo test check bench stress matrix
+
+demo: .venv/installed-demo
+	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
+
+test: .venv/installed-dev
+	@command -v valkey-server redis-server >/dev/null || \
+		echo "No server found, so the tests of remote= are skipped. Install one: apt-get install redis-server, or brew install valkey."
+	$(BIN)/python -m pytest -n $(JOBS) $(ARGS)
+
+check: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+
+bench: .venv/installed-bench
+	$(BIN)/pip install --quiet --no-deps stocaching || true  # its pins on NumPy and Python are needlessly old
+	$(BIN)/python -m benchmarks $(ARGS)
+
+stress: .venv/installed-core
+	$(BIN)/python scripts/stress_cache.py --kills 1000
+	$(BIN)/python scripts/stress_loader.py --kills 200
+
+matrix:
+	scripts/matrix.sh
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	$(BIN)/python -m pip install --editable . --group $*
+	touch $@

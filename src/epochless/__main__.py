@@ -1,0 +1,3 @@
+from epochless.cli import main
+
+raise SystemExit(main())
