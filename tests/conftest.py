@@ -2,12 +2,18 @@
 
 import gc
 import multiprocessing
+import os
 
 import psutil
 import pytest
 
+pytest.register_assert_rewrite("support")
+
+from support import Log  # noqa: E402
+
 # Workers of the fork server would otherwise each spend seconds on importing torch.
 multiprocessing.set_forkserver_preload(["torch", "epochless"])
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks the network
 
 
 def child_processes():
@@ -39,3 +45,8 @@ def no_leaked_process():
 @pytest.fixture(params=["fork", "spawn", "forkserver"])
 def start_method(request):
     return request.param
+
+
+@pytest.fixture
+def log(tmp_path):
+    return Log(tmp_path / "log")

@@ -65,7 +65,7 @@ class Probes:
     def _watch(self, source: Any, fetch: Fetch, indices: list[Any], segment: Segment) -> list[Any]:
         inventory = Inventory(Roots(dataset=source))
         bindings = Bindings(list(inventory.nodes.values()))
-        watched = [] if self._allow_random else [*generators.GLOBAL, *inventory.generators.values()]
+        watched = [] if self._allow_random else [*generators.GLOBAL, *(held for _, held in inventory.generators.values())]
         states, contents = generators.states(watched), _shared_contents(inventory)
         segment.note(STARTED)
         try:

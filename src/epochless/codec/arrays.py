@@ -114,7 +114,7 @@ def rebuild_array(data: Bytes | memoryview, dtype: Any, shape: Shape, order: Ord
 
 def rebuild_tensor_as(tensor: torch.Tensor, cls: type, requires_grad: bool, attributes: dict[str, Any]) -> Any:
     if cls is not torch.Tensor:
-        tensor = tensor.as_subclass(cls).detach_()
+        tensor = tensor.as_subclass(cls)
     vars(tensor).update(attributes)
     return tensor.requires_grad_() if requires_grad else tensor
 

@@ -39,6 +39,8 @@ class Bulk:
             return self._reduce_tensor(value)
         if isinstance(value, np.ndarray):
             return self._reduce_array(value)
+        if type(value) in (np.longlong, np.ulonglong):  # NumPy's own pickle turns these into int64 and uint64
+            return type(value), (int(value),)
         image = sys.modules.get("PIL.Image")
         if image is not None and isinstance(value, image.Image):
             return images.reduce(value, self._out_of_band)

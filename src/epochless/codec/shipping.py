@@ -41,7 +41,7 @@ class Shipper(cloudpickle.Pickler):  # type: ignore[misc]
         self._file, self._bulk = io.BytesIO(), pickled.Bulk()
         super().__init__(self._file, 5, buffer_callback=self._bulk.take)
         self._process_reducers = dict(ForkingPickler(io.BytesIO()).dispatch_table)
-        self._by_value: list[tuple[int, type]] = []
+        self._by_value: list[tuple[int, str, type]] = []
 
     def ship(self, value: Any) -> tuple[bytes, list[memoryview]]:
         self.dump([value, self._by_value])  # the list fills while `value` is pickled
@@ -57,7 +57,7 @@ class Shipper(cloudpickle.Pickler):  # type: ignore[misc]
                 return NotImplemented
             reduced = super().reducer_override(value)
             if isinstance(value, type) and reduced is not NotImplemented and value.__module__ != "builtins":
-                self._by_value.append((classes.token_of(value), value))
+                self._by_value.append((classes.token_of(value), value.__qualname__, value))
             return reduced
         if isinstance(value, torch.Tensor | torch.UntypedStorage | torch.TypedStorage):
             if not is_shared(value):
@@ -186,6 +186,8 @@ def unpack(fd: int, label: Label) -> Any:
     memory = system.map_file(fd, max(offset + size for offset, size in label.spans), private=True)
     stream, *buffers = (memory[offset : offset + size] for offset, size in label.spans)
     value, by_value = pickled.loads(stream.data, [data if len(data) >= _SHARED_FROM else data.data for data in buffers])
-    for token, cls in by_value:
+    for token, qualname, cls in by_value:
+        if cls.__qualname__ != qualname:  # cloudpickle keeps only its last part
+            cls.__qualname__ = qualname
         classes.register(token, cls)
     return value

@@ -10,7 +10,7 @@ from epochless.watch import patch
 from epochless.watch.snapshot import Change, Snapshot
 from epochless.watch.walk import Excluded, Path, Roots, Walker, name_to_exclude
 
-_NOTICEABLE = 0.005  # seconds; with the share below, the cost from which a pass gets one look, not two
+_NOTICEABLE = 0.01  # seconds; with the share below, the cost from which a pass gets one look, not two
 _NOTICEABLE_SHARE = 0.02
 _SLOW = 1.0  # seconds; with the share below, the cost that earns a warning
 _SLOW_SHARE = 0.05

@@ -83,7 +83,6 @@ class Feed(BaseIterator):
     def sync(self) -> None:
         plan = self._plan
         if plan is not None and plan.active and self._pid == os.getpid():
-            plan.check_length()
             self._guarded(self._settle)
 
     def drop(self) -> None:
@@ -150,11 +149,10 @@ class Feed(BaseIterator):
         assert crew is not None
         if isinstance(plan.run, MapPass):
             plan.run.draw(crew.depth * crew.size)
-        # The first batch needs a look in any case. If looks are costly, that one must do: running workers
-        # start on what they have, and new ones wait for it.
-        if isinstance(crew, ProcessCrew) and not (self._progress.looks.costly and plan.chain.built_in):
+        if not crew.depth:
+            plan.run.fill(crew, 0)  # opens a stream, as torch does here
+        elif not self._progress.looks.costly:  # otherwise the look that the first batch needs anyway must do
             self._catch_up(plan)
-        if not crew.missing() and not self._unsettled:
             plan.run.fill(crew, crew.depth)
         plan.remember_sampler()
         plan.publish()
@@ -211,6 +209,7 @@ class Feed(BaseIterator):
         plan = self._plan
         assert plan is not None
         if not plan.spent:
+            plan.check_length()
             self._catch_up(plan)
             assert self._crew is not None
             plan.run.fill(self._crew, self._crew.depth)

@@ -123,6 +123,8 @@ class Order:
 
     def _iterate(self, sampler: Any) -> Any:
         iterator: Any = iter(sampler)
+        if self._chain.built_in and isinstance(sampler, RandomSampler):
+            iterator = itertools.chain.from_iterable(_held_to_its_length(sampler, iterator))
         self._iterator = iterator
         if is_stateful(iterator):
             self.stateful = True
@@ -194,3 +196,10 @@ class Order:
 
 def globals_used(opening: Opening) -> set[str]:
     return GLOBALS.keys() & (opening.at_iter.keys() | opening.at_draw.keys())
+
+
+def _held_to_its_length(sampler: RandomSampler, iterator: Iterator[int]) -> Iterator[Iterator[int]]:
+    """RandomSampler reads the dataset's length again at its end, and repeats samples if that has changed."""
+    yield itertools.islice(iterator, len(sampler))
+    for _ in iterator:  # its last draws still happen, as in torch
+        pass

@@ -31,14 +31,17 @@ class Pinner:
     """Pins in a thread, while the training step runs."""
 
     def __init__(self) -> None:
-        index = getattr(torch.accelerator, "current_device_index", None) or torch.accelerator.current_device_idx
-        self._thread = ThreadPoolExecutor(1, "epochless-pin", _prepare_thread, (index(),))
+        self._thread = ThreadPoolExecutor(1, "epochless-pin", _prepare_thread, (_current_device(),))
 
     def submit(self, batch: Any) -> "Future[Any]":
         return self._thread.submit(pin, batch)
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
+
+
+def _current_device() -> int:
+    return (getattr(torch.accelerator, "current_device_index", None) or torch.accelerator.current_device_idx)()
 
 
 def _prepare_thread(device: int) -> None:

@@ -16,7 +16,7 @@ _MUTABLE = list, dict, set, collections.deque
 class Inventory(Walker):
     def __init__(self, root: Roots, view: View = everything) -> None:
         super().__init__(view)
-        self.generators: dict[int, Any] = {}
+        self.generators: dict[int, tuple[Path, Any]] = {}
         self.data: list[tuple[Path, Any]] = []  # arrays and handles
         self._containers: dict[int, tuple[Any, int, list[Any] | None]] = {}
         self._seen_through = view
@@ -24,7 +24,7 @@ class Inventory(Walker):
 
     def on_leaf(self, kind: Kind, value: Any, path: Path) -> None:
         if kind is Kind.GENERATOR:
-            self.generators[id(value)] = value
+            self.generators.setdefault(id(value), (path, value))
         elif kind is Kind.ARRAY or kind is Kind.HANDLE:
             self.data.append((path, value))
 

@@ -1,0 +1,206 @@
+"""Augmentation is never frozen."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import Images, assert_same, once_each, with_workers
+from torch.utils.data import ConcatDataset, Subset
+from torchvision import datasets, transforms
+from torchvision.transforms import v2
+
+from epochless import DataLoader, cached
+
+AUGMENT = transforms.Compose([transforms.RandomCrop(6), transforms.RandomHorizontalFlip(), transforms.ToTensor()])
+
+
+def noise(seed, shape=(8, 8, 3)):
+    return np.random.default_rng(seed).integers(256, size=shape, dtype=np.uint8)
+
+
+def shift(label):
+    return label + torch.rand(())
+
+
+def jointly(image, target):
+    return AUGMENT(image), (target, torch.rand(()))
+
+
+def image_folder(root, **options):
+    for index in range(6):
+        (root / "folder" / str(index % 2)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(noise(index)).save(root / "folder" / str(index % 2) / f"{index}.jpg")
+    return datasets.ImageFolder(root / "folder", **{"transform": AUGMENT, "target_transform": shift} | options)
+
+
+def in_memory(cls, data, targets):
+    """These classes check their downloads, so they are filled without their constructors."""
+    dataset = cls.__new__(cls)
+    datasets.VisionDataset.__init__(dataset, "unused", transform=AUGMENT, target_transform=shift)
+    dataset.data, dataset.targets = data, targets
+    return dataset
+
+
+def voc(root, cls):
+    base = root / "VOCdevkit" / "VOC2012"
+    for folder in "JPEGImages", "SegmentationClass", "Annotations", "ImageSets/Segmentation", "ImageSets/Main":
+        (base / folder).mkdir(parents=True)
+    for index in range(6):
+        Image.fromarray(noise(index)).save(base / "JPEGImages" / f"{index}.jpg")
+        Image.fromarray(noise(index)).convert("P").save(base / "SegmentationClass" / f"{index}.png")
+        box = "<bndbox><xmin>1</xmin><ymin>1</ymin><xmax>4</xmax><ymax>5</ymax></bndbox>"
+        (base / "Annotations" / f"{index}.xml").write_text(
+            f"<annotation><object><name>cat</name>{box}</object></annotation>"
+        )
+    for task in "Segmentation", "Main":
+        (base / "ImageSets" / task / "train.txt").write_text("\n".join(map(str, range(6))))
+    return cls(root, transforms=jointly)
+
+
+def coco(root):
+    pytest.importorskip("pycocotools")
+    for index in range(6):
+        Image.fromarray(noise(index)).save(root / f"{index}.jpg")
+    images = [{"id": index, "file_name": f"{index}.jpg"} for index in range(6)]
+    boxes = [{"id": index, "image_id": index, "bbox": [1, 1, 2, 3], "category_id": 1} for index in range(6)]
+    (root / "coco.json").write_text(json.dumps({"images": images, "annotations": boxes}))
+    return datasets.CocoDetection(root, root / "coco.json", transforms=jointly)
+
+
+def wrapped_for_v2(root):
+    dataset = voc(root, datasets.VOCDetection)
+    dataset.transforms = v2.Compose([v2.RandomHorizontalFlip(), v2.RandomCrop(6)])
+    return datasets.wrap_dataset_for_transforms_v2(dataset)
+
+
+KNOWN = {
+    "ImageFolder": image_folder,
+    "CIFAR10": lambda root: in_memory(datasets.CIFAR10, noise(0, (6, 8, 8, 3)), list(range(6))),
+    "CIFAR100": lambda root: in_memory(datasets.CIFAR100, noise(0, (6, 8, 8, 3)), list(range(6))),
+    "MNIST": lambda root: in_memory(datasets.MNIST, torch.from_numpy(noise(0, (6, 8, 8))), torch.arange(6)),
+    "CocoDetection": coco,
+    "VOCSegmentation": lambda root: voc(root, datasets.VOCSegmentation),
+    "VOCDetection": lambda root: voc(root, datasets.VOCDetection),
+    "v2 wrapper": wrapped_for_v2,
+}
+NESTS = {
+    "alone": lambda dataset: dataset,
+    "nested": lambda dataset: ConcatDataset([Subset(dataset, [4, 0, -1]), Images(2), Subset(dataset, [1, 2])]),
+}
+
+
+def three_passes(dataset):
+    torch.manual_seed(0)
+    return [dataset[index] for _ in range(3) for index in range(len(dataset))]
+
+
+@pytest.mark.parametrize("nest", NESTS.values(), ids=NESTS)
+@pytest.mark.parametrize("make", KNOWN.values(), ids=KNOWN)
+def test_known_datasets_give_what_they_give_uncached(make, nest, tmp_path):
+    leaf = make(tmp_path)
+    source, before = nest(leaf), dict(vars(leaf))
+    cache = cached(source)
+    assert_same(three_passes(cache), three_passes(source))
+    assert (cache.stats().misses, cache.stats().hits) == (len(source), 2 * len(source))
+    assert vars(leaf).keys() == before.keys()
+    assert all(vars(leaf)[name] is before[name] for name in before)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_image_folder_is_decoded_once_and_follows_a_new_transform(workers, tmp_path, log):
+    def loader(path):
+        log.add(path[-5])
+        return datasets.folder.pil_loader(path)
+
+    def run(dataset, loader_class):
+        torch.manual_seed(1)
+        batches = loader_class(dataset, 2, shuffle=True, **with_workers(workers, persistent=True))
+        return batches, [*batches, *batches]
+
+    train = cached(image_folder(tmp_path, loader=loader))
+    ours, batches = run(train, DataLoader)
+    assert_same(batches, run(image_folder(tmp_path), torch.utils.data.DataLoader)[1])
+    train.transform = transforms.PILToTensor()
+    assert {images.shape for images, _ in ours} == {(2, 3, 8, 8)}
+    assert log.counts() == once_each(6)
+
+
+@pytest.mark.parametrize("nest", [lambda dataset: dataset, lambda dataset: Subset(ConcatDataset([dataset]), [3, 1])])
+def test_encoded_keeps_the_files(nest, tmp_path):
+    source = nest(image_folder(tmp_path))
+    cache, expected = cached(source, encoded=True), three_passes(source)
+    assert_same(three_passes(cache), expected)
+    files = list(tmp_path.rglob("*.jpg"))
+    assert cache.stats().bytes <= (max(file.stat().st_size for file in files) + 64) * len(source)
+    for file in files:
+        file.unlink()
+    assert_same(three_passes(cache), expected)
+
+
+def test_encoded_refuses_what_it_cannot_reproduce(tmp_path):
+    with pytest.raises(ValueError, match="needs a torchvision ImageFolder"):
+        cached(Images(2), encoded=True)
+    with pytest.raises(ValueError, match="loader="):
+        cached(image_folder(tmp_path, loader=lambda path: path), encoded=True)
+
+
+class Drawing:
+    def __init__(self, draw, keep=True, log=None):
+        self.draw, self.keep, self.log = draw, keep, log
+        self.numpy, self.python, self.torch = np.random.default_rng(0), random.Random(0), torch.Generator()
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        drawn = self.draw(self)
+        if self.log:
+            self.log.add(index)
+        return (index, drawn) if self.keep else index
+
+
+DRAWS = [
+    lambda self: torch.rand(()),
+    lambda self: random.random(),
+    lambda self: np.random.rand(),
+    lambda self: self.numpy.random(),
+    lambda self: self.python.random(),
+    lambda self: torch.rand((), generator=self.torch),
+    lambda self: self.python.random() < 0.5,
+]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("draw", DRAWS)
+def test_a_random_source_is_refused(draw, workers):
+    cache = cached(Drawing(draw))
+    with pytest.raises(ValueError, match=r"cached\(Drawing\(...\), after=augment\)"):
+        list(DataLoader(cache, 20, **with_workers(workers)))
+
+
+def test_a_subclass_with_its_own_getitem_is_not_lifted(tmp_path):
+    class Own(datasets.ImageFolder):
+        def __getitem__(self, index):
+            return super().__getitem__(index)[0] * 2
+
+    with pytest.raises(ValueError, match="after="):
+        three_passes(cached(Own(image_folder(tmp_path).root, transform=AUGMENT)))
+
+
+@pytest.mark.parametrize("draw", DRAWS[:4])
+def test_jitter_is_accepted_and_does_not_shift_the_augmentation(draw):
+    cache = cached(Drawing(draw, keep=False), after=lambda index: (index, torch.rand(()), random.random()))
+    loader = DataLoader(cache, 4, seed=0)
+    misses = list(loader)
+    loader.set_epoch(0)
+    assert_same(list(loader), misses)
+    assert cache.stats().hits == 40
+
+
+def test_allow_random_keeps_one_draw(log):
+    cache = cached(Drawing(DRAWS[0], log=log), allow_random=True)
+    assert_same(cache[0], cache[0])
+    assert log.counts() == {"0": 1}

@@ -1,0 +1,114 @@
+"""steps() is the passes laid end to end."""
+
+import pytest
+import torch
+from support import Augmented, Stream, Values, column, wait_until, with_workers
+from torch.utils import data
+
+from epochless import DataLoader
+
+
+@pytest.mark.parametrize("generator", [False, True])
+@pytest.mark.parametrize("options", [with_workers(0), with_workers(3), with_workers(3, persistent=True)])
+@pytest.mark.parametrize("length", [2, 9, 30])
+def test_the_order_is_that_of_for_loops(length, options, generator):
+    def make():
+        torch.manual_seed(0)
+        return DataLoader(
+            Augmented(length), 2, shuffle=True, generator=torch.Generator() if generator else None, **options
+        )
+
+    with make() as loader:
+        expected = column([*loader, *loader, *loader, *loader])
+    with make() as loader:
+        assert column([*loader.steps(1), *loader.steps(0), *loader.steps(until=4 * len(loader))]) == expected
+
+
+class Epochal(Values):
+    def set_epoch(self, epoch):
+        self.data = [epoch] * 4
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_set_epoch_reaches_the_dataset_and_the_sampler(workers):
+    dataset = Epochal([None] * 4)
+    sampler = data.DistributedSampler(dataset, 1, 0)
+    with DataLoader(dataset, 2, sampler=sampler, **with_workers(workers)) as loader:
+        assert (loader.step, loader.epoch) == (0, 0)
+        batches = list(loader.steps(3))
+        loader.set_epoch(7)
+        assert loader.epoch == 1
+        batches += loader.steps(5)
+        assert column(batches) == [epoch for epoch in (0, 1, 7, 8) for _ in range(4)]
+        assert (len(set(column(batches, 1))), sampler.epoch, loader.epoch) == (max(1, workers), 8, 8)
+        loader.reset()
+        loader.reset()
+        assert column(loader.steps(1)) == [9, 9]
+        loader.set_epoch(2)
+        assert column(loader) == [2] * 4
+
+
+def test_the_next_pass_is_prefetched(log):
+    with DataLoader(Augmented(20, log), 2, **with_workers(2)) as loader:
+        list(loader.steps(10))
+        wait_until(lambda: len(log.events()) == 28)
+        assert column(loader.steps(4)) == list(range(8))
+        assert log.counts()["0"] == 2
+
+
+@pytest.mark.parametrize("workers", [0, 1, 3])
+def test_streams(workers):
+    with DataLoader(Stream(11), 2, **with_workers(workers)) as loader:
+        one_pass = [batch[0].tolist() for batch in loader]
+        batches = list(loader.steps(len(one_pass) * 4))
+        assert [batch[0].tolist() for batch in batches] == one_pass * 4
+        assert (len(set(column(batches, 1))), loader.epoch) == (44, 4)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_an_error_takes_its_batchs_place(workers):
+    with DataLoader([1, None, 3], **with_workers(workers)) as loader:
+        steps = loader.steps(4)
+        seen = []
+        while len(steps):
+            try:
+                seen.append(int(next(steps)))
+            except TypeError:
+                seen.append(None)
+        assert (seen, loader.step) == ([1, None, 3, 1, None, 3], 4)
+
+
+@pytest.mark.parametrize("options", [with_workers(0), with_workers(2), with_workers(2, persistent=True)])
+def test_mixing_loops_steps_and_close(options):
+    loader = DataLoader(Augmented(8), 2, **options)
+    drawn = list(loader.steps(1))
+    loader.close()
+    drawn += loader.steps(2)
+    assert column(drawn) == list(range(6))
+    assert len(set(column(drawn, 1))) == 6
+    assert column(loader) == list(range(8))
+    assert column(loader.steps(5)) == [*range(8), 0, 1]
+    loader.close()
+
+
+def test_arguments():
+    loader = DataLoader([1, 2])
+    assert (len(loader.steps(1e2)), len(loader.steps(until=3)), len(list(loader.steps(until=3)))) == (100, 3, 3)
+    assert list(loader.steps(until=2)) == []
+    assert not hasattr(loader.steps(), "__len__")
+    for arguments in {"n": -1}, {"n": 1.5}, {"n": 1, "until": 2}:
+        with pytest.raises((TypeError, ValueError), match=r"must|not both"):
+            loader.steps(**arguments)
+
+
+def test_stats_tell_the_share_of_time_spent_waiting(monkeypatch):
+    clock = [100.0]
+    monkeypatch.setattr("epochless.loader.feed.time.perf_counter", lambda: clock[0])
+
+    def collate(samples):
+        clock[0] += 1
+
+    loader = DataLoader(range(5), collate_fn=collate)
+    for _ in loader:
+        clock[0] += 3
+    assert str(loader.stats()) == "5 batches in 20.0 s, 25% of it spent waiting for data (5.0 s); 0 updates, 0 restarts"
