@@ -9,6 +9,7 @@ import bisect
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +47,33 @@ def _first_only(dataset: Any, sample: Any) -> Any:
     return sample if dataset.transform is None else (dataset.transform(sample[0]), *sample[1:])
 
 
+def _format_rows(dataset: Any, rows: list[Any]) -> list[Any]:
+    """Hugging Face's `set_transform` gets the rows as one dict of columns, and may pad them alike or drop some."""
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
+    chosen = dataset._format_columns
+    passed_by = {name: columns.pop(name) for name in list(columns) if chosen is not None and name not in chosen}
+    batch = dataset._format_kwargs["transform"](columns)
+    count = len(next(iter(batch.values())))
+    return [{name: values[at] for name, values in {**batch, **passed_by}.items()} for at in range(count)]
+
+
+def _format_row(dataset: Any, row: Any) -> Any:
+    return _format_rows(dataset, [row])[0]
+
+
+def _unchanged(columns: Any) -> Any:
+    return columns
+
+
 _ALL = "transform", "target_transform", "transforms"
 _SEPARATE = Lift(_ALL, _ALL[:2], _separately)
 _JOINT = Lift(_ALL, _ALL[2:], _jointly)
 # For datasets that do more to the target after its transform, which therefore stays in the cached part.
 _FIRST = Lift(("transform", "transforms"), _ALL[:1], _first_only)
+# The fingerprint is left out because each `set_transform` changes it.
+_FORMATTED = Lift(("_format_kwargs", "_fingerprint"), ("_format_kwargs",), _format_row)
 
+_HUGGING_FACE = "datasets.arrow_dataset.Dataset"
 _FOLDER = "torchvision.datasets.folder.DatasetFolder"
 _TORCHVISION = {
     _SEPARATE: """folder.DatasetFolder cifar.CIFAR10 mnist.MNIST mnist.QMNIST stanford_cars.StanfordCars stl10.STL10
@@ -66,15 +88,20 @@ _TORCHVISION = {
 _KNOWN = {
     **{f"torchvision.datasets.{name}": lift for lift, names in _TORCHVISION.items() for name in names.split()},
     "torchvision.tv_tensors._dataset_wrapper.VisionDatasetTVTensorWrapper": Lift(_ALL, _ALL[2:], _jointly_v2),
+    "timm.data.dataset.ImageDataset": _FIRST,  # a missing target skips its transform and becomes -1
 }
 
 
-def _reader_of(dataset: Any) -> str:
-    return full_name(getattr(type(dataset), "__getitem__", None)).removesuffix(".__getitem__")
+def _reader_of(dataset: Any, method: str = "__getitem__") -> str:
+    return full_name(getattr(type(dataset), method, None)).removesuffix(f".{method}")
 
 
 def lift_of(dataset: Any) -> Lift | None:
-    lift = _KNOWN.get(_reader_of(dataset))
+    reader = _reader_of(dataset)
+    if reader == _HUGGING_FACE:
+        stock = all(_reader_of(dataset, method) == reader for method in ("__getitems__", "_getitem"))
+        return _FORMATTED if stock and vars(dataset).get("_format_type") == "custom" else None
+    lift = _KNOWN.get(reader)
     if lift is None or hasattr(type(dataset), "__getitems__"):
         return None
     return lift if all(name in vars(dataset) for name in lift.used) else None
@@ -95,6 +122,10 @@ def leaves(dataset: Any) -> Iterator[Any]:
             yield from leaves(member)
     else:
         yield dataset
+
+
+def _under_subsets(dataset: Any) -> Any:
+    return _under_subsets(dataset.dataset) if _acts_as(dataset, Subset) else dataset
 
 
 def lifted_names(dataset: Any) -> dict[int, tuple[str, ...]]:
@@ -126,6 +157,8 @@ class Lifter:
 
     def load(self, index: Any) -> Any:
         leaf, inner = locate(self._dataset, index)
+        if self._lift(leaf) is _FORMATTED and not isinstance(inner, Integral):
+            return None  # a column or several rows, which `finish` reads from the source
         if id(leaf) not in self._bare:
             self._bare[id(leaf)] = self._strip(leaf)
         return self._bare[id(leaf)][inner]
@@ -143,8 +176,17 @@ class Lifter:
             for name in lift.used
         )
 
+    def finishes_batches(self) -> bool:
+        """Whether the transform takes a batch at once. A `Subset` passes a batch on whole, a `ConcatDataset` not."""
+        return self._lift(_under_subsets(self._dataset)) is _FORMATTED
+
+    def finish_batch(self, samples: list[Any]) -> list[Any]:
+        return _format_rows(_under_subsets(self._dataset), samples)
+
     def finish(self, index: Any, sample: Any) -> Any:
-        leaf, _ = locate(self._dataset, index)
+        leaf, inner = locate(self._dataset, index)
+        if self._lift(leaf) is _FORMATTED and not isinstance(inner, Integral):
+            return leaf[inner]
         if self._encoded:
             sample = _decoder_for(leaf)(sample[0]), sample[1]
         lift = self._lift(leaf)
@@ -161,6 +203,8 @@ class Lifter:
             return leaf
         bare = object.__new__(type(leaf))  # copy.copy would run the class's own pickling
         vars(bare).update(vars(leaf), **dict.fromkeys(lift.names))
+        if lift is _FORMATTED:
+            bare._format_kwargs = {"transform": _unchanged}
         if self._encoded:
             bare.loader = _read_file
         return bare
