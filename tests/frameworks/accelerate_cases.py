@@ -1,0 +1,151 @@
+"""Run by test_with_accelerate.py."""
+
+import itertools
+import os
+import warnings
+
+import pytest
+import torch
+from accelerate import Accelerator, DataLoaderConfiguration, PartialState, skip_first_batches
+from ranks import everyones, same
+from toys import INDEX, LABEL, PROCESS, Rows, Stream, column, content
+
+from epochless import DataLoader, EpochlessWarning
+from epochless.integrations.accelerate import prepare
+
+CONFIGS = {
+    "map": {},
+    "map, seedable": {"use_seedable_sampler": True, "use_stateful_dataloader": True},
+    "map, dispatched": {"dispatch_batches": True},
+    "stream": {},
+    "stream, split": {"split_batches": True},
+    "stream, sharded": {"dispatch_batches": False},
+}
+
+
+def build(kind, seed=7, length=24, fatal=None, **options):
+    warnings.filterwarnings("ignore", ".* is read again up to where it was", EpochlessWarning)
+    accelerator = Accelerator(cpu=True, dataloader_config=DataLoaderConfiguration(**CONFIGS[kind]))
+    same(accelerator.num_processes, int(os.environ.get("WORLD_SIZE", 1)))
+    dataset = (Rows if "map" in kind else Stream)(length, fatal)
+    options = {"shuffle": "map" in kind, "num_workers": 1, "persistent_workers": True} | options
+    return accelerator, dataset, prepare(accelerator, DataLoader(dataset, batch_size=2, seed=seed, **options))
+
+
+def all_indices(batches):
+    return sorted(itertools.chain(*everyones(column(batches, INDEX))))
+
+
+def edits(folder, kind):
+    torch.manual_seed(int(os.environ.get("RANK", 0)))
+    accelerator, dataset, loader = build(kind, seed=None if kind != "map, seedable" else 7, length=23)
+    passes = []
+    for label in 1, 2:
+        dataset.label = label
+        batches, gathered = [], []
+        for batch in loader:
+            batches.append(batch)
+            gathered.append(accelerator.gather_for_metrics(batch))
+        same(set(column(batches, LABEL)), {label})
+        same(set(all_indices(batches)), set(range(23)))
+        if "sharded" not in kind:  # Accelerate cannot tell the padding of a sharded stream without a length
+            same(sorted(column(gathered, INDEX)), list(range(23)))
+        passes.append(batches)
+    same(set(column(passes[0], PROCESS)), set(column(passes[1], PROCESS)))
+    same(column(passes[0], INDEX) != column(passes[1], INDEX), "map" in kind)
+
+    dataset.length, batches = 24, []
+    for batch in loader:
+        batches.append(batch)
+        dataset.label = 2 + len(batches)
+        loader.sync()
+    same([set(column([batch], LABEL)) for batch in batches], [{2 + at} for at in range(len(batches))])
+    same(all_indices(batches), list(range(24)))
+    assert not accelerator.gradient_state.in_dataloader
+
+
+def recovery(folder, kind):
+    expected = content(build(kind)[2])
+    loader = build(kind, fatal=13)[2]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", EpochlessWarning)
+        same(content(loader), expected)
+    assert sum(everyones(loader.stats().restarts)) >= 1
+
+
+def resume(folder, kind, seed):
+    torch.manual_seed(int(os.environ.get("RANK", 0)))
+    accelerator, _, loader = build(kind, seed, length=12)
+    whole = []
+    for _ in range(3):
+        for batch in loader:
+            whole.append(batch)
+            accelerator.save_state(folder / str(len(whole)))
+    accelerator.wait_for_everyone()
+    per_pass = len(whole) // 3
+    for step in 1, per_pass, 2 * per_pass - 1:
+        accelerator, _, loader = build(kind, seed, length=12)
+        accelerator.load_state(folder / str(step))
+        same((loader.step, loader.epoch), (step, (step - 1) // per_pass))
+        rest = [batch for _ in range(step // per_pass, 3) for batch in loader]
+        same(content(rest, seed is not None), content(whole[step:], seed is not None))
+        loader.close()
+
+
+def steps(folder, kind):
+    loader = build(kind, length=12)[2]
+    expected = [batch for _ in range(3) for batch in loader]
+    accelerator, _, loader = build(kind, length=12, persistent_workers=False)
+    found = list(loader.steps(4))
+    accelerator.save_state(folder / "state")
+    same(len(loader.steps(until=len(expected))), len(expected) - 4)
+    found += loader.steps(until=len(expected))
+    same(content(found), content(expected))
+    same(len(set(column(found, PROCESS))), 1)
+    accelerator.wait_for_everyone()
+    accelerator.load_state(folder / "state")
+    same(content(loader.steps(until=len(expected))), content(expected[4:]))
+    next(loader.steps())
+    loader.reset()
+    next(loader.steps())
+    same(loader.epoch, 4)
+
+
+def placement(folder, kind):
+    """The meta device stands for an accelerator: nothing else would put a batch there."""
+    accelerator = Accelerator(cpu=True)
+    accelerator.state.device = PartialState().device = torch.device("meta")
+    loader = prepare(accelerator, DataLoader((Rows if kind == "map" else Stream)(4), batch_size=2, num_workers=1))
+    same([batch.device.type for batch in loader.steps(5)], ["meta"] * 5)
+
+
+def seeded_order(folder):
+    """The ranks share out the order that the loader has without Accelerate."""
+    loader = build("map")[2]
+    plain = DataLoader(Rows(), batch_size=2, shuffle=True, seed=7)
+    rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    for _ in range(2):
+        same(content(loader, draws=False), content(plain, draws=False)[rank::world])
+    loader.set_epoch(0)
+    plain.set_epoch(0)
+    same(content(loader, draws=False), content(plain, draws=False)[rank::world])
+
+
+def misuse(folder):
+    accelerator, dataset, loader = build("map")
+    assert prepare(accelerator, loader) is loader and accelerator.prepare(loader) is loader
+    with pytest.raises(ValueError, match="already prepared"):
+        prepare(accelerator, accelerator.prepare(DataLoader(dataset)))
+    with pytest.raises(ValueError, match="not the state of a prepared loader"):
+        loader.load_state_dict(DataLoader(dataset).state_dict())
+    with pytest.raises(RuntimeError, match="one pass at a time"):
+        list(zip(loader, loader, strict=True))
+    for _ in loader:
+        loader.sync()
+        break
+    same(len(list(loader)), 12)
+    same(len(list(skip_first_batches(loader, 5))), 7)
+    loader.collate_fn = len
+    same(list(loader), [2] * 12)
+    with pytest.raises(ValueError, match="without a batch"):
+        next(build("map", length=1, drop_last=True)[2].steps())

@@ -1,0 +1,149 @@
+"""Run by test_with_lightning.py."""
+
+import collections
+import os
+
+import lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from ranks import everyones, same
+from torch.utils import data
+from toys import INDEX, LABEL, PROCESS, Rows, column, content
+
+from epochless import DataLoader
+
+
+def world():
+    return torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+
+
+def placement():
+    os.environ["WORLD_SIZE"] = str(world())  # Lightning deletes it after each run
+    return {"accelerator": "cpu", "devices": world(), "strategy": "ddp" if world() > 1 else "auto"}
+
+
+def make_loader(seed=7, workers=1):
+    options = {"num_workers": workers, "persistent_workers": workers > 0, "max_restarts": 5, "unwatched": ["fatal"]}
+    return DataLoader(Rows(), batch_size=2, shuffle=True, seed=seed, **options)
+
+
+def check_options(loader):
+    same((type(loader), loader.seed, loader.max_restarts, loader.unwatched), (DataLoader, 7, 5, ["fatal"]))
+
+
+class Model(lightning.LightningModule):
+    def __init__(self, edits=False):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(()))
+        self.edits, self.seen = edits, collections.defaultdict(list)
+
+    def on_train_epoch_start(self):
+        self.used = self.trainer.train_dataloader
+        if self.edits:
+            self.used.dataset.label = self.current_epoch + 1
+
+    def training_step(self, batch):
+        self.seen[self.current_epoch].append(batch.tolist())
+        return self.weight * batch[0, INDEX]
+
+    def validation_step(self, batch):
+        self.seen["validation"].append(batch.tolist())
+
+    def predict_step(self, batch):
+        return batch
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class ModelWithHook(Model):
+    def train_dataloader(self):
+        return make_loader()
+
+
+def trainer(folder=None, **options):
+    saving = [ModelCheckpoint(folder, "{step}", **options.pop("saves"), save_top_k=-1)] if folder else []
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return lightning.Trainer(**placement(), **quiet, callbacks=saving, enable_checkpointing=bool(folder), **options)
+
+
+def check_epochs(epochs):
+    """Each has every sample once over the ranks, a new order, and the label that was set at its start."""
+    for number, batches in enumerate(epochs):
+        same(sorted(index for share in everyones(column(batches, INDEX)) for index in share), list(range(24)))
+        same(set(column(batches, LABEL)), {number + 1})
+    same(len({tuple(column(batches, INDEX)) for batches in epochs}), len(epochs))
+    workers = {pid for batches in epochs for pid in column(batches, PROCESS)}
+    assert len(workers) == 1 and os.getpid() not in workers, workers
+
+
+def edits_and_options(folder, in_hook):
+    lightning.seed_everything(0, workers=True)
+    model, fitting = (ModelWithHook if in_hook else Model)(edits=True), trainer(max_epochs=3)
+    fitting.fit(model, None if in_hook else make_loader(), DataLoader(Rows(), batch_size=2, num_workers=1))
+    check_options(model.used)
+    check_epochs([model.seen[epoch] for epoch in range(3)])
+    same(len(model.seen["validation"]), 2 + 3 * 12 // world())
+    predicted = fitting.predict(model, DataLoader(Rows(), batch_size=2, num_workers=1, seed=7))
+    same(column(predicted, INDEX), list(range(fitting.global_rank, 24, world())))
+
+
+def flat(model):
+    return [batch for batches in model.seen.values() for batch in batches]
+
+
+def two_runs(folder, when, limit, make):
+    """An uninterrupted run, one from its checkpoint, and the step at which that was saved."""
+    per_epoch = 12 // world()
+    step = per_epoch + 2 if when == "mid-epoch" else 2 * per_epoch
+    saves = {"save_on_train_epoch_end": True} if when == "epoch end" else {"every_n_train_steps": step}
+    length = {limit: 4 if limit == "max_epochs" else 4 * per_epoch}
+    whole, resumed = Model(), Model()
+    torch.manual_seed(0)
+    trainer(folder, saves=saves, **length).fit(whole, make())
+    torch.manual_seed(1)
+    trainer(**length).fit(resumed, make(), ckpt_path=folder / f"step={step}.ckpt")
+    same(len(flat(whole)), 4 * per_epoch)
+    return whole, resumed, step
+
+
+def resume(folder, when, limit, seed, workers):
+    whole, resumed, step = two_runs(folder, when, limit, lambda: make_loader(seed, workers))
+    same(content(flat(resumed), seed is not None), content(flat(whole)[step:], seed is not None))
+
+
+def resume_at_epoch_end_by_steps(folder):
+    """Lightning ends the next epoch after one batch, with torch's loader too. The orders are still the right ones."""
+    whole, resumed, _ = two_runs(folder / "ours", "epoch end", "max_steps", make_loader)
+    _, stock, _ = two_runs(folder / "stock", "epoch end", "max_steps", lambda: data.DataLoader(Rows(), batch_size=2))
+    same(list(map(len, resumed.seen.values())), list(map(len, stock.seen.values())))
+    first, second = list(resumed.seen.values())[:2]
+    same(content(first), content(whole.seen[2][: len(first)]))
+    same(content(second), content(whole.seen[3]))
+
+
+def fabric(folder, seed):
+    fabric = lightning.Fabric(**placement())
+    fabric.launch()
+    loader, epochs = fabric.setup_dataloaders(make_loader(seed)), []
+    if seed is not None:
+        check_options(loader._dataloader)
+    for epoch in range(3):
+        loader.dataset.label = epoch + 1
+        epochs.append([])
+        for batch in loader:
+            epochs[-1].append(batch)
+            fabric.save(folder / f"{epoch}-{len(epochs[-1])}", {"loader": loader})
+        fabric.save(folder / f"{epoch}-end", {"loader": loader})
+    check_epochs(epochs)
+
+    for name, left in [
+        ("1-2", [epochs[1][2:], epochs[2]]),
+        ("0-end", epochs[1:]),
+        (f"0-{len(epochs[0])}", epochs[1:]),
+    ]:
+        loader = fabric.setup_dataloaders(make_loader(seed))
+        fabric.load(folder / name, {"loader": loader})
+        for label, expected in enumerate(left, 2):
+            loader.dataset.label = label
+            same((name, content(loader, seed is not None)), (name, content(expected, seed is not None)))

@@ -1,0 +1,36 @@
+"""Lightning's Trainer and Fabric, alone and under DDP."""
+
+import pytest
+from ranks import needs, server_fixture
+
+pytestmark = [needs("lightning"), pytest.mark.parametrize("world", [1, 2])]
+run = server_fixture("lightning_cases")
+
+
+@pytest.mark.parametrize("in_hook", [False, True])
+def test_options_survive_and_each_epoch_sees_its_edit(run, tmp_path, world, in_hook):
+    run("edits_and_options", tmp_path, in_hook, world=world)
+
+
+@pytest.mark.parametrize(
+    ("when", "limit", "seed", "workers"),
+    [
+        ("mid-epoch", "max_epochs", 7, 1),
+        ("mid-epoch", "max_epochs", None, 1),
+        ("mid-epoch", "max_steps", 7, 0),
+        ("last batch", "max_epochs", None, 1),
+        ("last batch", "max_steps", 7, 1),
+        ("epoch end", "max_epochs", 7, 1),
+    ],
+)
+def test_a_checkpoint_resumes_with_the_batches_that_were_left(run, tmp_path, world, when, limit, seed, workers):
+    run("resume", tmp_path, when, limit, seed, workers, world=world)
+
+
+def test_an_end_of_epoch_checkpoint_with_max_steps_opens_the_next_epochs_order(run, tmp_path, world):
+    run("resume_at_epoch_end_by_steps", tmp_path, world=world)
+
+
+@pytest.mark.parametrize("seed", [7, None])
+def test_fabric_keeps_options_edits_and_resume(run, tmp_path, world, seed):
+    run("fabric", tmp_path, seed, world=world)
