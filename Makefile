@@ -27,7 +27,7 @@ stress: .venv/installed-core
 	$(BIN)/python scripts/stress_loader.py --kills 200
 
 matrix:
-	scripts/matrix.sh
+	scripts/matrix.sh $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

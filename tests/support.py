@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
-from epochless import memoize
+from epochless import EpochlessWarning, memoize
 
 ROOT = Path(__file__).parent.parent
 
@@ -40,6 +40,10 @@ class Log:
 
     def clear(self):
         Path(self.path).write_text("")
+
+
+def count_ours(caught):
+    return sum(warning.category is EpochlessWarning for warning in caught)
 
 
 def once_each(length):

@@ -3,12 +3,14 @@
 import copy
 import multiprocessing
 import random
+import threading
 import warnings
 
 import numpy as np
 import pytest
 import torch
 from support import Images, column, once_each, with_workers
+from torch.utils.data import ConcatDataset, Subset
 
 from epochless import DataLoader, EpochlessWarning, SharedDict, cached
 
@@ -214,6 +216,9 @@ def test_invalidate_reaches_persistent_workers(log):
         ([np.int64(1), -1], [1, 9]),
         (torch.arange(10) > 7, [8, 9]),
         (slice(0, 2), [0, 1]),
+        (np.where(np.arange(10) == 4), [4]),
+        ((torch.arange(10) < 2).nonzero(), [0, 1]),
+        ([False, False, True], [2]),
         (None, range(10)),
     ):
         log.clear()
@@ -221,3 +226,95 @@ def test_invalidate_reaches_persistent_workers(log):
         assert cache.stats().entries == 10 - len(expected)
         assert column(loader, 1) == list(range(10))
         assert sorted(map(int, log.events())) == list(expected)
+
+
+@edits_expected
+@pytest.mark.parametrize("nest", [lambda cache: Subset(cache, range(4)), lambda cache: ConcatDataset([cache])])
+def test_torchs_loader_without_workers_sees_in_place_edits_through_wrappers(nest):
+    cache = cached(Images(4))
+    loader = torch.utils.data.DataLoader(nest(cache), 2)
+    list(loader)
+    cache.labels[1] = 9
+    assert column(loader, 1) == [0, 9, 2, 3]
+
+
+class Framed(Images):
+    def __getitem__(self, index):
+        return super().__getitem__(index)[0], self.frame["label"][index], self.frame["name"][index]
+
+
+@edits_expected
+def test_a_data_frame_counts_by_its_contents(log):
+    source = Framed(3, log)
+    source.frame = pytest.importorskip("pandas").DataFrame({"label": [0, 1, 2], "name": ["a", "b", "c"]})
+    with DataLoader(cached(source), 3, **with_workers(1, persistent=True)) as loader:
+        assert column(loader, 1) == column(loader, 1) == [0, 1, 2]
+        assert (log.counts(), loader.stats().updates) == (once_each(3), 0)
+        source.frame.loc[1, "label"] = 7
+        assert column(loader, 1) == [0, 7, 2]
+        source.frame.loc[1, "name"] = "edited"
+        assert next(iter(loader))[2] == ("a", "edited", "c")
+
+
+@edits_expected
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_writes_to_a_copy_on_write_mapping_are_edits(library, tmp_path):
+    source = Images(4)
+    np.save(tmp_path / "numpy.npy", np.arange(4)), torch.save(torch.arange(4), tmp_path / "torch.pt")
+    source.labels = (
+        np.load(tmp_path / "numpy.npy", "c") if library == "numpy" else torch.load(tmp_path / "torch.pt", mmap=True)
+    )
+    with DataLoader(cached(source), 2, **with_workers(1, persistent=True)) as loader:
+        for label in 0, 8, 9:
+            if label:
+                source.labels[0] = label
+            assert column(loader, 1) == [label, 1, 2, 3]
+
+
+class Waiting(Images):
+    """Its load of sample 0 lasts until the test has done something."""
+
+    scale = 1
+
+    def set_scale(self, scale):
+        self.scale = scale
+
+    def __getitem__(self, index):
+        sample = {"image": None}
+        sample["label"] = self.labels[index] * self.scale
+        if index == 0 and not self.resume.is_set():
+            self.inside.set()
+            self.resume.wait()
+        return sample["label"]
+
+
+@edits_expected
+@pytest.mark.parametrize("edit", [lambda source, n: source.set_scale(n), lambda source, n: source.labels[1].fill_(n)])
+def test_an_edit_during_a_load_is_not_taken_for_the_sources_own(edit):
+    source = Waiting(2)
+    source.labels, source.inside, source.resume = torch.arange(2).share_memory_(), threading.Event(), threading.Event()
+    cache = cached(source)
+    reader = threading.Thread(target=cache.__getitem__, args=(0,))
+    reader.start()
+    source.inside.wait()
+    edit(source, 10)
+    source.resume.set()
+    reader.join()
+    assert list(DataLoader(cache))[1] == 10
+    edit(source, 100)
+    assert list(DataLoader(cache))[1] == 100
+
+
+@edits_expected
+@pytest.mark.parametrize("step", ["identity.Identity._bind", "keeper.Keeper.open", "keeper.Keeper._leave"])
+def test_an_interrupted_look_does_not_lose_its_edit(step, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    cache = cached(Images(2))
+    cache[0]
+    cache.labels[0] = 5
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(f"epochless.cache.{step}", interrupt)
+        list(DataLoader(cache))
+    assert cache[0][1] == 5

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from support import ROOT, Images, environment, run_python, shared_bytes, with_workers, write_script
+from support import ROOT, Images, count_ours, environment, run_python, shared_bytes, with_workers, write_script
 
 from epochless import DataLoader, EpochlessWarning, SharedDict, cached, memoize
 from epochless.store import budget
@@ -32,7 +32,7 @@ def test_memory_for_half_gives_half_the_hits(workers):
     with pytest.warns(EpochlessWarning, match=r"full.* of 1,000 samples \(\d+%\)") as caught:
         for _ in range(4):
             assert all(torch.equal(blocks[:, -1], (labels % 256).byte()) for blocks, labels in loader)
-    assert len(caught) == 1
+    assert count_ours(caught) == 1
     assert cache.stats().hits / 3000 == pytest.approx(0.5, abs=0.02)
     assert cache.stats().bytes <= 500 * 3072
 

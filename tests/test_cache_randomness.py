@@ -204,3 +204,14 @@ def test_allow_random_keeps_one_draw(log):
     cache = cached(Drawing(DRAWS[0], log=log), allow_random=True)
     assert_same(cache[0], cache[0])
     assert log.counts() == {"0": 1}
+
+
+@pytest.mark.filterwarnings("ignore:.*changed, so its cache")
+def test_the_check_starts_again_after_an_edit():
+    cache = cached(Drawing(lambda self: 0))
+    cache.__getitems__(range(40))
+    cache.draw = DRAWS[0]
+    with pytest.raises(ValueError, match="after="):
+        cache[0]
+    cache.draw = lambda self: 1
+    assert cache[0] == (0, 1)

@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from support import as_list, assert_same, with_workers
+from support import as_list, assert_same, count_ours, with_workers
 from torch.utils.data import default_collate
 from torchvision import tv_tensors
 
@@ -177,7 +177,9 @@ def test_an_unloaded_image_stays_unloaded(format, tmp_path):
             assert_same(read, Image.open(io.BytesIO(path.read_bytes())))
         assert cache.stats().bytes < path.stat().st_size + 400
         expected.load()
-        assert_same(constant(lambda _: expected)[0], expected)
+        loaded = constant(lambda _: expected)[0]
+        assert_same(loaded, expected)
+        assert dict(loaded.getexif()) == dict(expected.getexif())
 
 
 def test_what_was_done_to_an_opened_image_is_kept(tmp_path):
@@ -226,7 +228,7 @@ def test_an_unstorable_sample_is_served_with_one_warning(workers):
     with pytest.warns(EpochlessWarning, match="_thread.lock") as caught:
         for _ in range(2):
             assert [int(batch) for batch in DataLoader(cache, **with_workers(workers))] == list(range(6))
-    assert (len(caught), cache.stats().entries) == (1, 0)
+    assert (count_ours(caught), cache.stats().entries) == (1, 0)
 
 
 def test_a_sample_that_cannot_be_read_back_is_served_too():

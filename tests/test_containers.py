@@ -1,8 +1,10 @@
 import collections
+import copy
 import fractions
 import multiprocessing
 import pickle
 import random
+import signal
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from support import Values, column, shared_bytes, with_workers
 
 from epochless import DataLoader, SharedDict, SharedList
+from epochless.store import system
 
 keys = st.sampled_from(
     [0, 1, 1.0, True, 0.5, fractions.Fraction(1, 2), "1", b"1", None, (1, "a"), (1.0, "a"), frozenset([1])]
@@ -136,3 +139,26 @@ def test_a_pickle_of_a_container_that_is_gone_says_so(make):
     saved = pickle.dumps(make())
     with pytest.raises(RuntimeError, match="only a handle"):
         pickle.loads(saved)
+
+
+def test_a_deep_copy_is_a_copy():
+    shared = SharedDict({1: [1]})
+    twin = copy.deepcopy(shared)
+    twin[1] = 2
+    assert (shared, twin) == ({1: [1]}, {1: 2})
+
+
+def test_a_signal_handler_may_assign_in_the_middle_of_a_write(monkeypatch):
+    def write_then_signal(*arguments):
+        write_at(*arguments)
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGUSR1)
+
+    shared, write_at = SharedDict({"old": 0}), system.write_at
+    previous = signal.signal(signal.SIGUSR1, lambda *_: shared.update(stop=shared["old"] + 1))
+    try:
+        monkeypatch.setattr(system, "write_at", write_then_signal)
+        shared["value"] = "mine"
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert shared == {"old": 0, "value": "mine", "stop": 1}

@@ -58,11 +58,16 @@ def test_buffers_are_recycled():
 
 
 def test_a_forked_process_keeps_its_batch():
+    def check():
+        torch.set_num_threads(1)  # torch's threads do not survive a fork
+        moved_on.wait()
+        assert holds(batch[0][0], batch[0][2])
+
     fork = multiprocessing.get_context("fork")
     moved_on = fork.Event()
     with DataLoader(Large(), 4, **with_workers(1)) as loader:
         batch = [next(loader.steps())]
-        child = fork.Process(target=lambda: moved_on.wait() and exit(not holds(batch[0][0], batch[0][2])))
+        child = fork.Process(target=check)
         child.start()
         batch.clear()
         assert sum(1 for _ in loader.steps(20)) == 20
@@ -196,3 +201,14 @@ def test_copies_to_a_busy_gpu_see_their_own_batch(workers):
             torch.cuda._sleep(10_000_000)  # the copies queue up behind this while the loader runs on
             on_device.append((images.cuda(non_blocking=True), labels.cuda(non_blocking=True)))
     assert all(holds(images, labels) for images, labels in on_device)
+
+
+def test_views_outlive_a_move_to_shared_memory():
+    with DataLoader(Large(), 4, **with_workers(1)) as loader:
+        batch = next(loader.steps())
+        views = [field.numpy() for field in batch]
+        for field in batch:
+            field.share_memory_()
+        assert sum(1 for _ in loader.steps(20)) == 20
+    assert views[2].tolist() == [0, 1, 2, 3]
+    assert holds(views[0], batch[2])

@@ -1,6 +1,8 @@
 """Running workers follow edits."""
 
 import dataclasses
+import functools
+import itertools
 import multiprocessing
 import os
 import random
@@ -19,6 +21,7 @@ from support import (
     as_list,
     assert_same,
     column,
+    count_ours,
     run_python,
     with_workers,
     write_script,
@@ -350,4 +353,56 @@ def test_a_slow_look_names_the_attribute_once(monkeypatch):
     with pytest.warns(EpochlessWarning, match=r'unwatched=\["reader.index"\]') as caught:
         for _ in range(3):
             list(loader)
-    assert len(caught) == 1
+    assert count_ours(caught) == 1
+
+
+class Remembering:
+    """Keeps samples in a private cache of some kind."""
+
+    def __init__(self, kind):
+        self.kind, self.scale = kind, 1
+        self.long, self.array = [None] * 5000, np.zeros(4, int)
+        self.records, self.load = [{"name": name} for name in range(20)], functools.cache(self.compute)
+
+    def __len__(self):
+        return 4
+
+    def compute(self, index):
+        return (index + 1) * self.scale
+
+    def __getitem__(self, index):
+        record = self.records[index]
+        if self.kind == "long":
+            self.long[index] = self.long[index] or self.compute(index)
+        elif self.kind == "array":
+            self.array[index] = self.array[index] or self.compute(index)
+        elif self.kind == "record":
+            record["value"] = record.get("value") or self.compute(index)
+        return int(self.long[index] or self.array[index] or record.get("value") or self.load(index))
+
+
+@pytest.mark.parametrize("kind", ["long", "array", "record", "lru_cache"])
+def test_what_a_worker_has_remembered_does_not_survive_an_edit(kind):
+    dataset = Remembering(kind)
+    with DataLoader(dataset, None, **with_workers(2, persistent=True)) as loader:
+        for dataset.scale in 1, 10:
+            assert list(loader) == [dataset.scale * number for number in (1, 2, 3, 4)]
+        assert loader.stats().restarts == 0
+
+
+class CarriesOn(data.Sampler):
+    def __init__(self):
+        self.indices = (index for index in range(100))
+
+    def __iter__(self):
+        return itertools.islice(self.indices, 5)
+
+
+@pytest.mark.parametrize("by_steps", [False, True])
+def test_an_edit_does_not_cost_the_indices_of_a_sampler_that_carries_on(by_steps):
+    dataset = Values(list(range(100)))
+    with DataLoader(dataset, sampler=CarriesOn(), **with_workers(2, persistent=True)) as loader:
+        for start in 0, 5, 10:
+            batches = loader.steps(5) if by_steps else iter(loader)
+            dataset.tag = start
+            assert column(batches) == list(range(start, start + 5))

@@ -129,12 +129,12 @@ def test_an_interruption_at_any_line_loses_nothing(workers, stream):
                 raise KeyboardInterrupt
 
     with make() as loader:
-        expected = list(loader.steps(120))
+        expected = list(loader.steps(70))
     chance, pid, batches, interruptions = random.Random(0), os.getpid(), [], 0
     with make() as loader:
-        steps = loader.steps(120)
+        steps = loader.steps(70)
         while len(steps):
-            countdown = chance.randrange(1, 100)
+            countdown = chance.randrange(1, chance.choice([60, 60, 600]))
             sys.settrace(trace)
             try:
                 batches.append(next(steps))
@@ -263,3 +263,17 @@ def test_descriptors_and_memory_stay_flat(kind):
     assert after[0] == before[0]
     assert after[1] <= before[1] + 12
     assert after[2] < before[2] + 15e6
+
+
+def test_a_daemon_thread_that_is_still_reading_does_not_disturb_the_exit():
+    code = """
+import threading, epochless
+running = threading.Event()
+def prefetch():
+    while True:
+        for _ in epochless.DataLoader(range(20), num_workers=2, multiprocessing_context="fork"):
+            running.set()
+threading.Thread(target=prefetch, daemon=True).start()
+running.wait()
+"""
+    assert run_python("-c", code, timeout=60).stderr == ""

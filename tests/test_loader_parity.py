@@ -205,6 +205,7 @@ def test_two_live_iterators(options):
     ],
 )
 @pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.filterwarnings("ignore:Exception ignored.*_MultiProcessingDataLoaderIter")  # torch's, half built
 def test_same_errors(options, seed):
     def outcome(make):
         stage = "built"
@@ -354,3 +355,43 @@ def test_from_loader_says_what_it_cannot_take():
 def test_our_options_are_checked(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         DataLoader([1], **options)
+
+
+class Bucketing(CountsItsPasses):
+    """Does work in __len__, as bucket samplers do."""
+
+    def __len__(self):
+        self.times_measured = getattr(self, "times_measured", 0) + 1
+        return self.length
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_samplers_length_is_asked_for_only_when_torch_would(workers):
+    def run(loader_class):
+        np.random.seed(0)
+        loader = loader_class(range(9), 2, sampler=Bucketing(9), **with_workers(workers))
+        return list(loader), list(loader), vars(loader.sampler)
+
+    assert_same(run(DataLoader), run(data.DataLoader))
+
+
+def test_tensor_indices_travel_without_their_storage():
+    order = torch.arange(20_000_000)
+    loader = DataLoader(
+        Augmented(0), 100, sampler=[order[index] for index in range(300)], timeout=20, **with_workers(1)
+    )
+    assert column(loader) == list(range(300))
+
+
+def test_a_subclass_keeps_attributes_of_its_own():
+    class Own(DataLoader):
+        def __init__(self):
+            self.seed, self.epoch, self.step = 5, "mine", None
+            super().__init__(range(20), 20, shuffle=True)
+
+    torch.manual_seed(0)
+    expected = list(data.DataLoader(range(20), 20, shuffle=True))
+    torch.manual_seed(0)
+    loader = Own()
+    assert_same(list(loader.steps(until=1)), expected)
+    assert (loader.seed, loader.epoch, loader.step) == (5, "mine", None)

@@ -95,14 +95,14 @@ def drive(loader, by_steps, until=STEPS):
 def test_resuming_from_every_step(order, before, after, by_steps, seed):
     def make(workers, disturbance):
         torch.manual_seed(disturbance)
-        random.seed(0 if order is ORDERS["python"] else disturbance)
+        random.seed(disturbance)
         dataset = Augmented(8) if seed else [(index,) for index in range(8)]
         return DataLoader(dataset, **{"batch_size": 2} | order(dataset), seed=seed, **workers)
 
     expected, states = drive(make(before, 0), by_steps)
-    # Before the first batch nothing says that the workers were persistent, or which generators the sampler uses.
-    for step in range(0 if before == after else 1, STEPS):
-        loader = make(after, step + 1)
+    for step in range(STEPS):
+        # Before its first draw, nothing tells which global generators a sampler of one's own will use.
+        loader = make(after, step or order is not ORDERS["python"])
         loader.load_state_dict(through_a_file(states[step]))
         batches, again = drive(loader, by_steps)
         assert_same(batches, expected[step:])

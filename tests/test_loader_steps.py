@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import Augmented, Stream, Values, column, wait_until, with_workers
+from support import Augmented, StatefulStream, Stream, Values, column, wait_until, with_workers
 from torch.utils import data
 
 from epochless import DataLoader
@@ -65,6 +65,18 @@ def test_streams(workers):
         assert (len(set(column(batches, 1))), loader.epoch) == (44, 4)
 
 
+def test_a_prefetch_that_is_thrown_away_does_not_move_a_stateful_stream(log):
+    with DataLoader(StatefulStream(20, log), 2, **with_workers(1)) as loader:
+        while True:  # until a pass ends with the next one being prefetched, which needs its end to be known in time
+            for _ in loader.steps(10):
+                wait_until(lambda: len(log.events()) >= min(20, 2 * (loader.step % 10) + 4) + 20 * loader.epoch)
+            if loader._progress.ahead is not None:
+                break
+        wait_until(lambda: log.counts()["3"] == loader.epoch + 2)
+        loader.set_epoch(7)
+        assert column(loader.steps(10)) == list(range(20))
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_an_error_takes_its_batchs_place(workers):
     with DataLoader([1, None, 3], **with_workers(workers)) as loader:
@@ -112,3 +124,16 @@ def test_stats_tell_the_share_of_time_spent_waiting(monkeypatch):
     for _ in loader:
         clock[0] += 3
     assert str(loader.stats()) == "5 batches in 20.0 s, 25% of it spent waiting for data (5.0 s); 0 updates, 0 restarts"
+
+
+def test_close_does_not_disturb_a_stream_without_workers():
+    class Once(data.IterableDataset):
+        items = iter(range(9))
+
+        def __iter__(self):
+            return self.items
+
+    loader = DataLoader(Once(), None)
+    first = list(loader.steps(3))
+    loader.close()
+    assert first + list(loader.steps(3)) == list(range(6))

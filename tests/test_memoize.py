@@ -101,6 +101,8 @@ def test_exceptions_are_not_cached():
 def test_bad_input():
     with pytest.raises(TypeError, match=r"on lock.*key="):
         memoize(lambda lock: 1)(threading.Lock())
+    with pytest.raises(TypeError, match="random generator"):
+        memoize(lambda rng: 1)(np.random.default_rng(0))
     with pytest.raises(TypeError, match="Options are named"):
         memoize("8GB")
     with pytest.raises(TypeError, match="yields"):

@@ -39,7 +39,7 @@ class SharedDict(MutableMapping[_K, _V]):
     ) -> None:
         budget = Budget.parse(memory)
         self._store = MutableStore(open_segment("SharedDict", parse_name(name)), budget)
-        for key, value in dict(items).items():
+        for key, value in items if isinstance(items, ItemsView) else dict(items).items():
             self._put(key, value, overwrite=False)
 
     def __getitem__(self, key: _K) -> _V:
@@ -49,10 +49,14 @@ class SharedDict(MutableMapping[_K, _V]):
         return codec.decode(data)  # type: ignore[no-any-return]
 
     def __setitem__(self, key: _K, value: _V) -> None:
-        self._put(key, value, overwrite=True)
+        segment = self._store.segment
+        if segment.entered:  # a signal handler, in the middle of another operation
+            segment.deferred.append(lambda: self._put(key, value, overwrite=True))
+        else:
+            self._put(key, value, overwrite=True)
 
     def __delitem__(self, key: _K) -> None:
-        if self._store.pop(mapping_digest(key), False) is None:
+        if self._writable().pop(mapping_digest(key), False) is None:
             raise KeyError(key)
 
     def __contains__(self, key: object) -> bool:
@@ -72,19 +76,19 @@ class SharedDict(MutableMapping[_K, _V]):
         return default if found is None else codec.decode(found)
 
     def pop(self, key: _K, default: Any = _ABSENT) -> Any:
-        item = self._store.pop(mapping_digest(key), True)
+        item = self._writable().pop(mapping_digest(key), True)
         if item is None and default is _ABSENT:
             raise KeyError(key)
         return default if item is None else codec.decode(item[1])
 
     def popitem(self) -> tuple[_K, _V]:
-        item = self._store.pop_last()
+        item = self._writable().pop_last()
         if item is None:
             raise KeyError("popitem(): the SharedDict is empty")
         return codec.decode(item[0]), codec.decode(item[1])
 
     def clear(self) -> None:
-        self._store.clear()
+        self._writable().clear()
 
     def items(self) -> ItemsView[_K, _V]:
         return _Items(self)
@@ -106,10 +110,20 @@ class SharedDict(MutableMapping[_K, _V]):
     def __setstate__(self, state: tuple[Segment | None, Budget]) -> None:
         self._store = MutableStore(_alive(state[0], self), state[1])
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "SharedDict[_K, _V]":
+        return SharedDict(self.items(), memory=self._store.budget.limit)
+
+    def _writable(self) -> MutableStore:
+        if self._store.segment.entered:
+            raise RuntimeError(
+                "A signal handler that interrupts an operation on a SharedDict can only read and assign."
+            )
+        return self._store
+
     def _put(self, key: _K, value: _V, overwrite: bool) -> Buffer | None:
         digest, data = mapping_digest(key), codec.encode(value)
         try:
-            return self._store.put(digest, codec.encode(canonical(key)), data, overwrite)
+            return self._writable().put(digest, codec.encode(canonical(key)), data, overwrite)
         except FullError:
             limit = self._store.budget.limit
             why = "a quarter of the memory is kept free" if limit is None else f"memory={format_size(limit)}"

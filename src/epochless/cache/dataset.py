@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,9 +11,10 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
+from epochless._warnings import warn
 from epochless.cache import lifting, looks, warming
 from epochless.cache.keeper import Keeper, Options
-from epochless.cache.keys import canonical
+from epochless.cache.keys import canonical, listed_indices
 from epochless.cache.lifting import Lifter
 from epochless.cache.probes import Probes, RandomSourceError
 from epochless.cache.shelf import Gathered, Shelf
@@ -63,8 +65,8 @@ def cached(
     """
     _check_source(dataset)
     storage = Storage.parse(memory, name, directory, disk, remote)
-    options = Options(storage, Excluded.parse(ignore, "ignore"), version, encoded, with_index)
-    return CachedDataset(dataset, after, options, allow_random)
+    options = Options(storage, Excluded.parse(ignore, "ignore"), version, encoded, with_index, allow_random)
+    return CachedDataset(dataset, after, options)
 
 
 def _check_source(dataset: Any) -> None:
@@ -91,13 +93,12 @@ class CachedDataset(Dataset[Any]):
     _epochless_closed: bool
     _epochless_edits: tuple[tuple[int, str, int], ...]  # owner's id, name, and the number of the look that found it
 
-    def __init__(self, dataset: Any, after: Callable[..., Any] | None, options: Options, allow_random: bool) -> None:
+    def __init__(self, dataset: Any, after: Callable[..., Any] | None, options: Options) -> None:
         self.dataset, self.after = dataset, after
-        self._epochless_options, self._epochless_probes = options, Probes(allow_random)
+        self._epochless_options, self._epochless_probes = options, Probes(options.allow_random)
         self._epochless_closed, self._epochless_edits = False, ()
-        self._epochless_keeper = keeper = Keeper(dataset, options)
-        self._open(keeper)
-        looks.caches[id(self)] = self
+        self._epochless_lifts = bool(lifting.lifted_names(dataset))
+        self._epochless_shelf = self._keep(Keeper(dataset, options)).open(dataset)
 
     def __getitem__(self, index: Any) -> Any:
         return self._read([index], batched=False)[0]
@@ -107,14 +108,20 @@ class CachedDataset(Dataset[Any]):
 
     def __len__(self) -> int:
         length, keeper = len(self.dataset), self._epochless_keeper
-        if keeper is not None and keeper.can_afford_a_look():  # a sampler asks at the start of each pass
+        if keeper is not None and keeper.can_afford_a_look():  # a loop over the indices is about to start
             self._epochless_refresh_(new_pass=False)
         return length
 
     def stats(self) -> CacheStats:
         """Hits, misses, entries and bytes, over all processes."""
         shelf, keeper = self._epochless_shelf, self._epochless_keeper
-        return keeper.stats(shelf) if keeper else shelf.stats() if shelf else CacheStats(0, 0, 0, 0)
+        return (
+            keeper.stats()
+            if keeper and (self._owner() or self._epochless_closed)
+            else shelf.stats()
+            if shelf
+            else CacheStats(0, 0, 0, 0)
+        )
 
     def warm(self, num_workers: int | None = None, progress: bool = True) -> CacheStats:
         """Load every sample now, with one worker per core by default. Stops early when the cache is full."""
@@ -130,24 +137,17 @@ class CachedDataset(Dataset[Any]):
             return
         if indices is None:
             return shelf.invalidate(None)
-        indices = canonical(indices)
-        if isinstance(indices, slice):
-            indices = range(len(self.dataset))[indices]
-        elif isinstance(indices, np.ndarray | torch.Tensor) and indices.dtype in (np.dtype(bool), torch.bool):
-            indices = np.flatnonzero(indices)
-        elif isinstance(indices, str | bytes) or not isinstance(indices, Iterable):
-            indices = [indices]
-        # A tuple may be one key or several, and forgetting too much does no harm.
-        listed = [*indices, indices] if isinstance(indices, tuple) else indices
-        keys = (_key(self._normalised(index), shelf.store.dense) for index in listed)
+        keys = [_key(self._normalised(index), shelf.store.dense) for index in listed_indices(indices, self.dataset)]
+        if None in keys:
+            raise TypeError(f"invalidate() takes an index, several, a slice or a mask, not {indices!r}.")
         return shelf.invalidate([key for key in keys if key is not None])
 
     def close(self) -> None:
         """Give the memory back, unless other processes share it by name. Later reads go to the source."""
-        shelf, keeper = self._epochless_shelf, self._epochless_keeper
+        keeper = self._owner()
         self._epochless_closed, self._epochless_shelf = True, None
-        if shelf is not None and keeper is not None:
-            keeper.give_up(shelf, [])
+        if keeper is not None:
+            keeper.close()
 
     def __repr__(self) -> str:
         return f"cached({self.dataset!r})"
@@ -182,8 +182,7 @@ class CachedDataset(Dataset[Any]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _epochless_keeper=None)
         if get_worker_info() is None:
-            self._epochless_keeper = Keeper(self.dataset, self._epochless_options, state["_epochless_keeper"])
-            looks.caches[id(self)] = self
+            self._keep(Keeper(self.dataset, self._epochless_options, self._epochless_shelf, state["_epochless_keeper"]))
 
     def _epochless_parts_(self) -> tuple[str, ...]:
         return "dataset", "after", "_epochless_shelf", "_epochless_lifts", "_epochless_edits"
@@ -194,30 +193,16 @@ class CachedDataset(Dataset[Any]):
         if keeper is None:
             return
         with keeper.identity.mutex:
-            shelf = self._epochless_shelf
-            if shelf is not None:
-                keeper.count_pass(shelf, new_pass)
-            self._epochless_shelf = None  # whatever interrupts us, nothing is served from it until it is cleared
-            try:
-                edits = keeper.identity.look(self.dataset, shelf.segment.noted if shelf else lambda note: False)
-            except BaseException:
-                self._epochless_shelf = shelf
-                raise
-            if shelf is not None and not edits and not shelf.store.retired:
-                self._epochless_shelf = shelf
-                shelf.store.pause(keeper.restless)
-                return
-            found = {(owner, name): look for owner, name, look in self._epochless_edits}
-            look = max(found.values(), default=0) + 1
-            found.update({(id(edit.owner), edit.name): look for edit in edits})
-            self._epochless_edits = tuple((*edit, look) for edit, look in found.items())
-            lost = shelf and keeper.give_up(shelf, edits)
-            opened = self._open(keeper)
-            opened.store.pause(keeper.restless)
-            if shelf is not None:
-                opened.segment.copy_notes(shelf.segment)
-        if lost and edits:
-            keeper.warn_of(edits, opened.label, lost)
+            self._epochless_shelf = None  # if the look fails or is interrupted, nothing is served until one succeeds
+            if edits := keeper.look(self.dataset, new_pass):
+                found = {(owner, name): look for owner, name, look in self._epochless_edits}
+                look = max(found.values(), default=0) + 1
+                found.update({(id(edit.owner), edit.name): look for edit in edits})
+                self._epochless_edits = tuple((*edit, look) for edit, look in found.items())
+                self._epochless_lifts = bool(lifting.lifted_names(self.dataset))
+            self._epochless_shelf, warning = keeper.move(self.dataset)
+        if warning:
+            warn(warning)
 
     def _epochless_batch_(self, indices: Sequence[Any], collate: Callable[[Any], Any], allocate: Allocate) -> Any:
         """The loader's way in, for when `collate` is torch's default: gathers the batch directly if it can."""
@@ -238,18 +223,23 @@ class CachedDataset(Dataset[Any]):
             return None
         return keeper if keeper.in_worker or get_worker_info() is None else None
 
-    def _open(self, keeper: Keeper) -> Shelf:
-        if self._epochless_options.encoded:
-            lifting.check_encodable(self.dataset)
-        self._epochless_lifts = bool(lifting.lifted_names(self.dataset))
-        self._epochless_shelf = shelf = keeper.open(self.dataset)
-        return shelf
+    def _keep(self, keeper: Keeper) -> Keeper:
+        self._epochless_keeper = keeper
+        looks.caches[id(self)] = self
+        if keeper.options.storage.portable:
+            weakref.finalize(self, keeper.settle)
+        return keeper
 
     def _current_shelf(self, keeper: Keeper | None) -> Shelf | None:
-        shelf = self._epochless_shelf
-        if keeper is not None and (shelf is None or shelf.store.retired or keeper.identity.rebound(self.dataset)):
-            self._epochless_refresh_(new_pass=False)
-        return self._epochless_shelf
+        if keeper is None:
+            return self._epochless_shelf
+        looks.before_reading(self)
+        while (shelf := self._epochless_shelf) is None or shelf.store.retired or keeper.identity.rebound(self.dataset):
+            with keeper.identity.mutex:
+                if self._epochless_shelf is shelf:  # or another thread has just looked
+                    self._epochless_refresh_(new_pass=False)
+                    return self._epochless_shelf
+        return shelf
 
     def _read(
         self, indices: Sequence[Any], batched: bool, allocate: Allocate | None = None, finish: bool = True
@@ -258,7 +248,7 @@ class CachedDataset(Dataset[Any]):
         shelf, options = self._current_shelf(keeper), self._epochless_options
         lifter = Lifter(self.dataset, options.encoded) if self._epochless_lifts else None
         indices, keys = self._keys(indices, shelf.store.dense if shelf else 0)
-        samples: list[Any] | Gathered
+        samples: Iterable[Any] | Gathered
         if shelf is None or keys is None or not indices:
             if shelf is not None and indices:
                 shelf.warn_once(
@@ -279,11 +269,15 @@ class CachedDataset(Dataset[Any]):
                 raise
         if isinstance(samples, Gathered) or not finish:
             return samples
-        after = self.after
-        for at, index in enumerate(indices) if lifter or after is not None else ():
-            sample = lifter.finish(index, samples[at]) if lifter else samples[at]
-            samples[at] = sample if after is None else after(sample, index) if options.with_index else after(sample)
-        return samples
+        if lifter is not None and batched and lifter.finishes_batches():
+            samples = lifter.finish_batch(list(samples))
+        elif lifter is not None:  # lazily: a sample's transform and its `after` draw in turn, whatever the batch
+            samples = (lifter.finish(index, sample) for index, sample in zip(indices, samples, strict=True))
+        if (after := self.after) is None:
+            return list(samples)
+        if options.with_index:
+            return [after(sample, index) for sample, index in zip(samples, indices, strict=True)]
+        return [after(sample) for sample in samples]
 
     def _keys(self, indices: Sequence[Any], dense: int) -> tuple[list[Any], Any]:
         """The indices in their one spelling, and their keys, or None if one of them has none."""
@@ -317,11 +311,17 @@ class CachedDataset(Dataset[Any]):
             return _fetch(source, True, some) if together else [load_one(index) for index in some]
 
         keeper, active = self._owner(), True
+        if keeper is not None and shelf.storage.portable:
+            keeper.unverified += keys
         with keeper.identity.loading() if keeper else contextlib.nullcontext():
             if together:
-                yield from probes.fetch(source, fetch, indices, shelf.segment) if probes.active else fetch(indices)
+                yield from (
+                    probes.fetch(source, fetch, indices, shelf.segment)
+                    if probes.active(shelf.segment)
+                    else fetch(indices)
+                )
             for index in () if together else indices:
-                active = active and probes.active
+                active = active and probes.active(shelf.segment)
                 yield probes.fetch(source, fetch, [index], shelf.segment)[0] if active else load_one(index)
 
 

@@ -1,8 +1,6 @@
 """Whether a source is still the one whose samples are in the cache."""
 
 import contextlib
-import dis
-import functools
 import numbers
 import threading
 import time
@@ -15,7 +13,7 @@ from epochless.watch import code, kinds
 from epochless.watch.digest import NotPortable, digest
 from epochless.watch.inventory import Bindings
 from epochless.watch.kinds import MISSING, Kind
-from epochless.watch.snapshot import Snapshot
+from epochless.watch.snapshot import Change, Snapshot
 from epochless.watch.walk import ROOT, Excluded, Node, Path, Roots, name_to_exclude
 
 CODE = "__getitem__"  # the name of an edit to the source's methods
@@ -25,6 +23,8 @@ CODE = "__getitem__"  # the name of an edit to the source's methods
 class Edit:
     owner: Any
     path: Path
+    in_place: bool  # so reads may have gone on for a while without noticing it
+    shared: bool = False  # and so may those of other processes
 
     @property
     def name(self) -> str:
@@ -45,6 +45,7 @@ class Identity:
         self.mutex = threading.RLock()
         self._root, self._ignore = Roots(dataset=source), ignore
         self._own: dict[tuple[int, str], _Own] = {}
+        self.edits: list[Edit] = []  # found, and not yet acted on
         self._loads = 0
         self._suspect = False
         self._lifted = lifting.lifted_names(source)
@@ -92,8 +93,9 @@ class Identity:
                 if not self._bindings.unchanged():
                     self._absorb(certain=not self._loads and threading.current_thread() is threading.main_thread())
 
-    def look(self, source: Any, noted: Callable[[str], bool]) -> list[Edit]:
-        """The edits since the last look. Call it under `mutex`."""
+    def look(self, noted: Callable[[str], bool], source: Any = None) -> None:
+        """Add what has changed since the last look to `edits`. Call it under `mutex`."""
+        source = self._root.dataset if source is None else source
         if self._loads:
             self._absorb(certain=False)
         else:
@@ -104,16 +106,17 @@ class Identity:
         now = Snapshot(self._root, self._view, earlier, by_value=True)
         if self._own_what_workers_rebind(now, noted):
             now = Snapshot(self._root, self._view, now, by_value=True)
-        edits = [Edit(change.node.value, change.path) for change in now.changes(earlier)]
+        edits = [Edit(change.node.value, change.path, _in_place(change, earlier)) for change in now.changes(earlier)]
         edits += self._edited_contents(now, noted)
         methods = code.code_digest(type(source))
         if methods != self._code:
-            edits.append(Edit(source, Path(Path(ROOT, "dataset"), CODE)))
-        self._snapshot, self._code, self._suspect = now, methods, False
+            edits.append(Edit(source, Path(Path(ROOT, "dataset"), CODE), in_place=True))
+        self.edits += edits
+        self._snapshot, self._code = now, methods
         self._bind()
+        self._suspect = False
         self.looked_at = time.monotonic()
         self.seconds = self.looked_at - started
-        return edits
 
     def after_fork(self) -> None:
         self.mutex, self._loads = threading.RLock(), 0
@@ -133,14 +136,14 @@ class Identity:
         self._bindings = Bindings(list(self._snapshot.nodes.values()))
 
     def _absorb(self, certain: bool) -> None:
-        """Unless it is `certain` that only a load ran, an attribute that no method sets was set by the user."""
+        """Unless it is `certain` that only a load ran, an attribute that loading never sets was set by the user."""
         for node, name, before in list(self._bindings.rebound()):
             key, current = (id(node.value), name), kinds.attributes(node.value).get(name, MISSING)
             if key in self._own:
                 self._own[key].last = current
             elif name not in node.attributes and name not in self._view(node.value, node.path):
                 continue
-            elif certain or any(name in _names_set_by(type(other.value)) for other in self._snapshot.nodes.values()):
+            elif certain or name in self._snapshot.loading_writes().rebinds:
                 self._own[key] = _Own(node.value, before, current)
             else:
                 self._suspect = True
@@ -177,20 +180,19 @@ class Identity:
                     now.contents[path] = earlier[path]
                     continue
             attribute = path.attribute()
-            yield Edit(next(node.value for node in now.nodes.values() if node.path == attribute.parent), attribute)
+            node = next(node for node in now.nodes.values() if node.path == attribute.parent)
+            in_place = _in_place(Change(node, str(attribute.step)), self._snapshot)
+            yield Edit(node.value, attribute, in_place, in_place and path in now.shared)
+
+
+def _in_place(change: Change, earlier: Snapshot) -> bool:
+    before = earlier.nodes.get(id(change.node.value))
+    return before is not None and before.attributes.get(change.name, MISSING) is change.node.attributes.get(
+        change.name, MISSING
+    )
 
 
 def _is_bookkeeping(value: Any) -> bool:
     if value is None or value is MISSING or isinstance(value, numbers.Number):
         return True
     return kinds.kind_of(type(value)) in (Kind.RESOURCE, Kind.FOREIGN, Kind.GENERATOR) and not hasattr(value, "__len__")
-
-
-@kinds.per_class
-def _names_set_by(cls: type) -> frozenset[str]:
-    names = {name for name in dir(cls) if isinstance(getattr(cls, name, None), functools.cached_property)}
-    for method in code.methods(cls):
-        for part in code.codes_within(method.__code__) if method.__name__ != "__init__" else ():
-            steps = dis.get_instructions(part)
-            names.update(step.argval for step in steps if step.opname in ("STORE_ATTR", "DELETE_ATTR"))
-    return frozenset(names)

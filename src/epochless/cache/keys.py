@@ -3,6 +3,7 @@
 import inspect
 import numbers
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -54,3 +55,21 @@ def _as_dict_sees_it(key: Any) -> Any:
             "Use a number, text or a tuple of them as the key."
         )
     return key
+
+
+def listed_indices(indices: Any, dataset: Any) -> list[Any]:
+    """One index or key, several, a slice, a mask, or what `nonzero` and `where` return, as a list."""
+    indices = canonical(indices)
+    if isinstance(indices, slice):
+        return list(range(len(dataset))[indices])
+    if isinstance(indices, str | bytes) or not isinstance(indices, Iterable):
+        return [indices]
+    if isinstance(indices, tuple) and len(indices) == 1 and isinstance(indices[0], np.ndarray | torch.Tensor):
+        indices = indices[0]
+    if isinstance(indices, np.ndarray | torch.Tensor):
+        indices = indices.reshape(-1).tolist()
+    listed = list(map(canonical, indices))
+    if set(map(type, listed)) == {bool}:
+        return [index for index, chosen in enumerate(listed) if chosen]
+    # A tuple may be one key or several, and forgetting too much does no harm.
+    return [*listed, indices] if isinstance(indices, tuple) else listed

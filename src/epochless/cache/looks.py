@@ -1,4 +1,4 @@
-"""When a cache looks for edits without being asked: whenever this process starts another."""
+"""When a cache looks for edits without being asked: when a loader starts a pass, and before it is copied."""
 
 import os
 import sys
@@ -10,7 +10,9 @@ from torch.utils.data import get_worker_info
 
 from epochless._warnings import warn
 
-_STARTERS = ("torch.utils.data.dataloader", "__init__"), ("epochless.loader.pool", "launch")
+_STARTERS = {"__init__": "torch.utils.data.dataloader", "launch": "epochless.loader.pool"}
+_FETCHERS = {"fetch": "torch.utils.data._utils.fetch"}
+_DEEPEST_NEST = 12  # frames between a fetcher and a cache; every read pays for this many
 
 caches: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _served: "weakref.WeakKeyDictionary[Any, set[int]]" = weakref.WeakKeyDictionary()
@@ -18,13 +20,35 @@ _served: "weakref.WeakKeyDictionary[Any, set[int]]" = weakref.WeakKeyDictionary(
 
 def before_copying(cache: Any) -> None:
     """Look once for a loader that starts several workers, not once for each."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (frame.f_globals.get("__name__"), frame.f_code.co_name) not in _STARTERS:
+    if (starter := _caller(_STARTERS, 100)) is not None:
+        _look_once(cache, starter)
+    else:
+        cache._epochless_refresh_(new_pass=False)
+
+
+def before_reading(cache: Any) -> None:
+    """Without workers, torch's loader tells nobody of a pass, but reads it all through one new fetcher."""
+    if (fetcher := _caller(_FETCHERS, _DEEPEST_NEST)) is not None:
+        _look_once(cache, fetcher)
+
+
+def _caller(functions: dict[str, str], depth: int) -> Any:
+    """The `self` of the nearest of these methods on the stack, if there is one."""
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(depth):
+        if frame is None:
+            break
+        name = frame.f_code.co_name
+        if name in functions and functions[name] == frame.f_globals.get("__name__"):
+            return frame.f_locals["self"]
         frame = frame.f_back
-    starter = None if frame is None else frame.f_locals.get("self")
-    served = set() if starter is None else _served.setdefault(starter, set())
+    return None
+
+
+def _look_once(cache: Any, caller: Any) -> None:
+    served = _served.setdefault(caller, set())
     if id(cache) not in served:
-        cache._epochless_refresh_(new_pass=starter is not None)
+        cache._epochless_refresh_(new_pass=True)
         served.add(id(cache))
 
 
@@ -38,7 +62,7 @@ def _before_fork() -> None:
 
 def _after_fork() -> None:
     for cache in caches.values():
-        cache._epochless_keeper.identity.after_fork()
+        cache._epochless_keeper.after_fork()
 
 
 os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

@@ -21,7 +21,7 @@ import xxhash
 from epochless.cache.shelf import Shelf
 from epochless.cache.stats import CacheStats
 from epochless.cache.storage import Directory, Storage, open_segment
-from epochless.codec import classes
+from epochless.codec import FORMAT, classes
 from epochless.codec.shipping import reaches_workers_by_name
 from epochless.store.segment import Segment
 from epochless.store.sizes import Size
@@ -31,7 +31,6 @@ from epochless.watch.digest import Digester, NotPortable
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-_FORMAT = 1  # of encoded values; part of the identity, so that a release never reads a form it does not know
 _decorations: collections.Counter[bytes] = collections.Counter()
 
 
@@ -101,11 +100,14 @@ class Memoized(Generic[_P, _R]):
         for name, value in named.items():
             try:
                 parts += name.encode(), digester.digest(value)
+                trouble = "it holds a random generator" if digester.met_generator else None
             except NotPortable as error:
+                trouble = str(error)
+            if trouble:
                 raise TypeError(
-                    f"{self.__qualname__}() cannot be memoized on {name}: {error}. Say what identifies a call, "
+                    f"{self.__qualname__}() cannot be memoized on {name}: {trouble}. Say what identifies a call, "
                     "as in @memoize(key=lambda url, session: url)."
-                ) from None
+                )
         return xxhash.xxh3_128_digest(b"".join(parts))
 
     def _named(self, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -261,7 +263,7 @@ def _needs_key(name: str) -> TypeError:
 
 def _identify(function: Any, key: Any, version: Any, strict: bool) -> tuple[bytes, bool]:
     """The identity, and whether it covers everything."""
-    parts: dict[str, Any] = {"the format": _FORMAT, "version=": version, "key=": key}
+    parts: dict[str, Any] = {"the format": FORMAT, "version=": version, "key=": key}
     function = function.__func__ if isinstance(function, types.MethodType) else function
     if isinstance(function, types.FunctionType):
         parts["the code"] = code.code_digest(function)

@@ -36,21 +36,18 @@ def self_rebound(path: Path) -> str:
 class Probes:
     def __init__(self, allow_random: bool) -> None:
         self._allow_random = allow_random
-        self._pid = 0
+        self._for: tuple[int, str] | None = None
         self._left = self._reloads_left = 0
         self._draws = self._refused = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Probes, (self._allow_random,)
 
-    def restart(self) -> None:
-        self._pid, self._left, self._reloads_left = os.getpid(), _LOADS, _RELOADS
-        self._draws = self._refused = False
-
-    @property
-    def active(self) -> bool:
-        if self._pid != os.getpid():
-            self.restart()
+    def active(self, segment: Segment) -> bool:
+        """They start again in each process, and after each edit."""
+        if self._for != (os.getpid(), segment.name):
+            self._for, self._left, self._reloads_left = (os.getpid(), segment.name), _LOADS, _RELOADS
+            self._draws = self._refused = False
         return self._left > 0 or self._draws
 
     def fetch(self, source: Any, fetch: Fetch, indices: list[Any], segment: Segment) -> list[Any]:
@@ -65,17 +62,20 @@ class Probes:
     def _watch(self, source: Any, fetch: Fetch, indices: list[Any], segment: Segment) -> list[Any]:
         inventory = Inventory(Roots(dataset=source))
         bindings = Bindings(list(inventory.nodes.values()))
-        watched = [] if self._allow_random else [*generators.GLOBAL, *(held for _, held in inventory.generators.values())]
+        watched = (
+            [] if self._allow_random else [*generators.GLOBAL, *(held for _, held in inventory.generators.values())]
+        )
         states, contents = generators.states(watched), _shared_contents(inventory)
         segment.note(STARTED)
         try:
             samples = fetch(indices)
-        finally:
+        finally:  # the user may have made an edit at this very moment, so the source's code must agree
             for path, content in _shared_contents(inventory).items():
-                if content != contents.get(path):
+                if content != contents.get(path) and path.attribute().step in inventory.loading_writes().mutates:
                     segment.note(self_written(path))
             for node, name, _ in bindings.rebound():
-                segment.note(self_rebound(Path(node.path, name)))
+                if name in inventory.loading_writes().rebinds:
+                    segment.note(self_rebound(Path(node.path, name)))
             segment.note(FINISHED)
         if generators.same(states, generators.states(watched)):
             self._left -= 1

@@ -58,7 +58,7 @@ class Shelf:
             self.segment.join()
         fresh: dict[Key, Buffer | _Unstorable] = {}
         loaded = 0
-        for _ in range(_TRIES):
+        for _ in range(0 if self.segment.entered else _TRIES):  # a signal handler must not write under another
             generation, cells = store.find(keys)
             if isinstance(cells, np.ndarray) and cells.min() > 0:
                 rows: Any = WindowRows(store.window(), cells)

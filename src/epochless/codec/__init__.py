@@ -10,6 +10,8 @@ from typing import Any
 from epochless.codec import flat, pickled
 from epochless.store.system import Buffer
 
+FORMAT = 1  # part of every identity, so that a release never meets values in a form that it does not know
+
 
 def encode(value: Any) -> bytes:
     return flat.encode(value) or pickled.encode(value)

@@ -91,6 +91,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def tensor_over(memory: Bytes, dtype: torch.dtype, shape: Shape, order: Order = None) -> torch.Tensor:
     """A tensor on these very bytes, which stay alive as long as its storage."""
     flat = torch.frombuffer(memory, dtype=dtype, count=math.prod(shape))
+    vars(flat.untyped_storage())["memory"] = memory  # share_memory_() moves the data from under older NumPy views
     return flat.as_strided_(shape, strides_of(shape, order))
 
 

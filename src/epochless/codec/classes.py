@@ -5,6 +5,8 @@ not the class. So a sample refers to it by its address in the process that defin
 it at that address, and a spawned worker is told the address along with the class.
 """
 
+import contextlib
+import importlib
 import sys
 import weakref
 from typing import Any
@@ -47,6 +49,9 @@ def rebuild_class(module: str, qualname: str, token: int) -> type:
     found = _by_token.get(token)
     if found is not None and found.__qualname__ == qualname:
         return found
+    if module not in sys.modules:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
     found = by_name(module, qualname)
     if isinstance(found, type):
         return found

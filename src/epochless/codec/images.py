@@ -40,7 +40,7 @@ def rebuild_image(
     size: tuple[int, int],
     palette: tuple[str, bytes] | None,
     attributes: dict[str, Any],
-    exif: bytes | None,
+    exif: Any,
     cls: Any,
 ) -> Any:
     from PIL import Image
@@ -80,7 +80,7 @@ def _reduce_unloaded(image: Any, out_of_band: Callable[[memoryview], object]) ->
     return rebuild_unloaded_image, (out_of_band(memoryview(data)), image.format, attributes, _exif(image))
 
 
-def rebuild_unloaded_image(data: Any, format: str, attributes: dict[str, Any], exif: bytes | None) -> Any:
+def rebuild_unloaded_image(data: Any, format: str, attributes: dict[str, Any], exif: Any) -> Any:
     image = _open(bytes(data), format)
     vars(image).update(attributes)
     _restore_exif(image, exif)
@@ -103,19 +103,19 @@ def _streams(image: Any) -> list[io.IOBase]:
     return [stream for stream in map(vars(image).get, ("fp", "_fp")) if isinstance(stream, io.IOBase)]
 
 
-def _exif(image: Any) -> bytes | None:
-    """Only if it has been asked for, and so perhaps edited. A TIFF's is its own tags, which travel anyway."""
+def _exif(image: Any) -> bytes | dict[int, Any] | None:
+    """Only if it has been asked for, and so perhaps edited. A TIFF's is its own tags, which have no such bytes."""
     exif = vars(image).get("_exif")
-    return None if exif is None or hasattr(image, "tag_v2") else bytes(exif.tobytes())
+    return None if exif is None else dict(exif) if hasattr(image, "tag_v2") else bytes(exif.tobytes())
 
 
-def _restore_exif(image: Any, data: bytes | None) -> None:
-    if data is not None:
+def _restore_exif(image: Any, saved: bytes | dict[int, Any] | None) -> None:
+    if saved is not None:
         from PIL import Image
 
-        image._exif = Image.Exif()
-        image._exif.load(data)
-        image._exif._loaded = True
+        image._exif = exif = Image.Exif()
+        exif.load(saved) if isinstance(saved, bytes) else exif.update(saved)
+        exif._loaded = True
 
 
 def _picklable(value: object) -> bool:

@@ -19,7 +19,7 @@ from epochless.loader.order import (
 )
 from epochless.loader.progress import Progress
 from epochless.loader.samplers import Chain, is_stateful
-from epochless.loader.settings import Settings, length_of
+from epochless.loader.settings import Settings
 
 FORMAT = 1
 
@@ -38,7 +38,7 @@ def save(settings: Settings, progress: Progress) -> dict[str, Any]:
     return {
         "format": FORMAT,
         **_describe(settings, chain),
-        "persistent": settings.persistent if progress.resumed_persistent is None else progress.resumed_persistent,
+        "draws_as": list(progress.draws_as(settings)),
         "step": progress.step,
         "next_epoch": progress.epoch_after_resume if pending else progress.chosen_epoch,
         "current": current and _save_cursor(current),
@@ -53,7 +53,7 @@ class Checkpoint:
 
     def __init__(self, state: Any, settings: Settings) -> None:
         self._settings, self._chain = settings, Chain(settings.sampler, settings.dataset)
-        self._current = self._coming = self._persistent = self._next_epoch = None
+        self._current = self._coming = self._persistent = self._with_workers = self._next_epoch = None
         self._step, self._random, self._samplers = 0, {}, []
         if isinstance(state, Mapping) and not state:
             return
@@ -64,7 +64,7 @@ class Checkpoint:
                 for key in ("current", "coming")
             )
             self._step, self._random, self._samplers = state["step"], state["random"], _with_numpy(state["samplers"])
-            self._persistent, self._next_epoch = state["persistent"], state["next_epoch"]
+            (self._persistent, self._with_workers), self._next_epoch = state["draws_as"], state["next_epoch"]
         except (KeyError, TypeError) as error:
             raise ValueError(
                 f"This loader state is incomplete ({error!r}). Pass all that state_dict() returned."
@@ -87,7 +87,7 @@ class Checkpoint:
             (None, self._next_epoch) if resumes else (self._next_epoch, None)
         )
         progress.sampler_mark = (0, 0) if first is None else chain.mark()
-        progress.resumed_persistent = None if first is None else self._persistent
+        progress.resumed_persistent, progress.resumed_with_workers = self._persistent, self._with_workers
         progress.continuation = {name: self._random[name] for name in GLOBALS.keys() & self._random.keys()}
         progress.seed_at_resume = None
 
@@ -97,7 +97,7 @@ def _describe(settings: Settings, chain: Chain) -> dict[str, Any]:
         "kind": "stream" if settings.stream else "map-style",
         "length": settings.dataset_length(),
         "batch_size": settings.batch_size or chain.batch_size(),
-        "batches": None if settings.stream else length_of(settings.sampler),
+        "batches": None if settings.stream else chain.length(),
         "seed": settings.seed,
         "workers": settings.workers,
         "rank": settings.rank,

@@ -4,6 +4,7 @@ import signal
 from collections.abc import Iterable
 from typing import Any
 
+from epochless import codec
 from epochless._warnings import warn
 from epochless.loader import edits, pinning
 from epochless.loader.cargo import Cargo
@@ -14,6 +15,7 @@ from epochless.loader.progress import Progress
 from epochless.loader.seeding import mix
 from epochless.loader.settings import Settings
 from epochless.loader.worker import Setup
+from epochless.watch.kinds import BASIC
 from epochless.watch.snapshot import Snapshot
 from epochless.watch.walk import Roots
 
@@ -77,7 +79,11 @@ class ProcessCrew:
         job.id = self._submitted = self._submitted + 1
         freed = member.slots.freed()
         try:
-            member.channel.post(Task(job.id, job.load, freed))
+            load, indices = job.load, job.load.indices
+            encoded = not set(map(type, indices if type(indices) is list else [indices])) <= BASIC
+            member.channel.post(
+                Task(job.id, load._replace(indices=codec.encode(indices)) if encoded else load, encoded, freed)
+            )
         except Exception as error:  # the indices cannot be pickled
             if is_interruption(error):
                 raise
@@ -96,11 +102,11 @@ class ProcessCrew:
 
     def work(self, timeout: float | None) -> list[Loss] | None:
         events = self._pool.wait(timeout)
+        if self._pool.closed():
+            return []
         gone = set()
         for lane, ended in events:
-            member = self._pool.members.get(lane)
-            if member is None:  # a signal handler has closed the loader
-                return []
+            member = self._pool.members[lane]
             while (received := member.channel.receive(block=False)) is not None:
                 for message, fd in received:
                     self._take(member, message, fd)

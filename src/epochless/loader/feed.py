@@ -1,9 +1,11 @@
 """The iterator behind both `for batch in loader` and `steps()`: it opens passes and delivers their batches."""
 
+import contextlib
 import os
 import time
 import warnings
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 from epochless._warnings import warn
@@ -13,6 +15,7 @@ from epochless.loader.inline import InlineCrew
 from epochless.loader.jobs import Crew, Job, Loss, is_interruption
 from epochless.loader.passes import MapPass
 from epochless.loader.planning import Plan
+from epochless.loader.pool import leave_if_exiting
 from epochless.loader.progress import Progress
 from epochless.loader.seeding import mix
 from epochless.loader.settings import Settings
@@ -49,7 +52,17 @@ class Feed(BaseIterator):
         return self
 
     def __len__(self) -> int:
-        return len(self._settings.sampler)
+        with self.measuring():
+            return len(self._settings.sampler)
+
+    @contextlib.contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Around `len(sampler)`: a sampler that remembers its length has not been edited."""
+        plan = self._plan
+        due = plan is not None and not plan.active and not plan.chain.built_in and plan.sampler_unchanged()
+        yield
+        if due and plan is not None:
+            plan.accept_sampler()
 
     def __next__(self) -> Any:
         return self.advance(False)
@@ -96,6 +109,8 @@ class Feed(BaseIterator):
 
     def close(self) -> None:
         """End the workers. If another batch is asked for, new ones carry on with the pass."""
+        if isinstance(self._crew, InlineCrew) and self._plan is not None:
+            return  # there are none, and its stream could not simply be opened again
         self._drop_ahead()
         crew, self._crew = self._crew, None
         if crew is not None:
@@ -124,6 +139,7 @@ class Feed(BaseIterator):
                 result = action(*arguments)
             self._interrupted = False
         except BaseException as error:
+            leave_if_exiting()
             self._interrupted = is_interruption(error) or isinstance(error, OSError | MemoryError)
             if self._plan is not None and isinstance(self._plan.run, MapPass) and not is_interruption(error):
                 self._plan.run.drawing = False  # the sampler raised it, and would again
@@ -151,7 +167,8 @@ class Feed(BaseIterator):
             plan.run.draw(crew.depth * crew.size)
         if not crew.depth:
             plan.run.fill(crew, 0)  # opens a stream, as torch does here
-        elif not self._progress.looks.costly:  # otherwise the look that the first batch needs anyway must do
+        # If looks are costly, the one that the first batch needs anyway must do.
+        elif not (self._progress.looks.costly and plan.chain.built_in):
             self._catch_up(plan)
             plan.run.fill(crew, crew.depth)
         plan.remember_sampler()
@@ -172,7 +189,7 @@ class Feed(BaseIterator):
 
     def _new_plan(self, endless: bool) -> Plan:
         settings, progress = self._settings, self._progress
-        persistent = settings.persistent if progress.resumed_persistent is None else progress.resumed_persistent
+        persistent, _ = progress.draws_as(settings)
         if self._lasting_seed is None and progress.resumed_persistent and progress.cursor is not None:
             self._lasting_seed = mix(progress.cursor.opening.base_seed, progress.step, settings.rank)
         plan = Plan(settings, progress, endless, self._lasting_seed if persistent else None)

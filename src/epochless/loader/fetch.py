@@ -105,6 +105,7 @@ class StreamFetcher(Fetcher):
         self._seed: int | None = None
         self._stateful = self._exhausted = False
         self._to_skip = 0
+        self._starts: dict[int, bytes] = {}  # the dataset's state when each of the latest passes was first opened
         self._random: list[Any] | None = None  # reported with the first batch
 
     def open(self, message: OpenStream) -> None:
@@ -117,6 +118,7 @@ class StreamFetcher(Fetcher):
             self.seeder.seed(message.seed, held=False)
         state = None if lane.state is None else codec.decode(lane.state)
         if state is None:
+            self._return_to_start(message.serial)
             in_use = [*generators.GLOBAL, *(value for _, value in Inventory(self._roots).generators.values())]
             if lane.random is not None and len(lane.random) == len(in_use):
                 generators.restore(in_use, lane.random)
@@ -137,7 +139,8 @@ class StreamFetcher(Fetcher):
         if self._to_skip:
             warn(
                 f"{type(self._roots.dataset).__name__} is read again up to where it was, since no state says how to "
-                "get there. To spare that, give it state_dict() and load_state_dict()."
+                "get there. If it changes itself from pass to pass, or is random in a way of its own, that may skip "
+                "or repeat samples. Give it state_dict() and load_state_dict()."
             )
         while self._to_skip:
             with contextlib.suppress(Exception):  # it was raised at this position the first time too
@@ -154,6 +157,16 @@ class StreamFetcher(Fetcher):
             random, self._random = None if state else self._random, None
             self.lane = Lane(lane.taken + (not ended), ended or self._exhausted, state, random)
         return batch
+
+    def _return_to_start(self, serial: int) -> None:
+        """Batches that were made and never delivered must not move a stateful dataset on."""
+        dataset = self._roots.dataset
+        if serial in self._starts:
+            dataset.load_state_dict(codec.decode(self._starts[serial]))
+        elif is_stateful(dataset):
+            self._starts = {number: state for number, state in self._starts.items() if number == serial - 1}
+            with contextlib.suppress(Exception):  # some have no state before their first iter()
+                self._starts[serial] = codec.encode(dataset.state_dict())
 
     def _read(self, number: int) -> Any:
         if self._exhausted:

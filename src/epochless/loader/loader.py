@@ -1,7 +1,9 @@
 """The public DataLoader."""
 
+import contextlib
 import copy
 import numbers
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -9,7 +11,7 @@ import torch
 from torch.utils import data
 
 from epochless._warnings import warn
-from epochless.loader import checkpoint, samplers
+from epochless.loader import checkpoint, fabric, samplers
 from epochless.loader.feed import Feed
 from epochless.loader.progress import LoaderStats, Progress
 from epochless.loader.settings import Settings
@@ -24,6 +26,16 @@ _PLAIN_OPTIONS = (
     *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
     *("generator", "prefetch_factor", "persistent_workers", "pin_memory_device", "in_order"),
 )
+
+
+class _Shadowable:
+    """A property that gives way to an attribute: subclasses written for torch keep an `epoch` of their own."""
+
+    def __init__(self, getter: Callable[[Any], int]) -> None:
+        self._getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, loader: Any, owner: type | None = None) -> int:
+        return self if loader is None else self._getter(loader)  # type: ignore[return-value]
 
 
 class DataLoader(data.DataLoader[_T_co]):
@@ -66,7 +78,8 @@ class DataLoader(data.DataLoader[_T_co]):
         unwatched: str | Iterable[str] = (),
     ) -> None:
         # Plain attributes under their own names, which is where Lightning finds them when it rebuilds a loader.
-        self.seed = None if seed is None else _whole(seed, "seed", negative=True)
+        self.seed = vars(self).get("seed") if seed is None else _whole(seed, "seed", negative=True)
+        self._seed_is_ours = seed is not None or type(self).__init__ is DataLoader.__init__  # not a subclass's own
         self.max_restarts = _whole(max_restarts, "max_restarts")
         self.unwatched = tuple(unwatched) if isinstance(unwatched, Iterator) else unwatched
         Excluded.parse(self.unwatched, "unwatched")
@@ -110,6 +123,8 @@ class DataLoader(data.DataLoader[_T_co]):
     def __iter__(self) -> Any:
         if isinstance(self.dataset, _DATAPIPES):
             return super().__iter__()
+        if (caller := sys._getframe().f_back) and caller.f_globals.get("__name__", "").endswith("fabric.wrappers"):
+            fabric.correct_epoch(Settings.of(self), self._progress)
         if self.persistent_workers:
             feed = self._step_feed()
         else:
@@ -118,6 +133,12 @@ class DataLoader(data.DataLoader[_T_co]):
                 self._iterator.drop()
         feed.begin()
         return feed
+
+    def __len__(self) -> int:
+        with contextlib.ExitStack() as stack:
+            for feed in list(self._progress.feeds):
+                stack.enter_context(feed.measuring())
+            return super().__len__()
 
     def steps(self, n: int | None = None, *, until: int | None = None) -> Iterator[Any]:
         """The passes laid end to end: `n` more batches, those until `step` is `until`, or without end.
@@ -132,12 +153,12 @@ class DataLoader(data.DataLoader[_T_co]):
             return CountedSteps(self, _whole(n, "n"))
         return Steps(self) if until is None else StepsUntil(self, _whole(until, "until"))
 
-    @property
+    @_Shadowable
     def step(self) -> int:
         """How many batches have been delivered."""
         return self._progress.step
 
-    @property
+    @_Shadowable
     def epoch(self) -> int:
         """The number of the latest pass that has delivered a batch, from 0."""
         cursor = self._progress.cursor

@@ -19,11 +19,13 @@ class OpenStream(NamedTuple):
     base_seed: int
     seed: int | None
     lane: Lane
+    serial: int  # the same again if a pass is opened again before its end
 
 
 class Task(NamedTuple):
     id: int
     load: Load
+    encoded: bool  # the indices went through the codec: pickle would send a tensor index's whole storage
     freed: list[int]  # slots that the trainer is done with; ~slot for one that must not be used again
 
 
@@ -37,10 +39,6 @@ class Update(NamedTuple):
     label: Label
     whole: bool  # the dataset itself, not a patch
     base_seed: int
-
-
-class Stop(NamedTuple):
-    pass
 
 
 class NewSlot(NamedTuple):

@@ -72,9 +72,7 @@ class Order:
         self._seeded = settings.seed is not None
         self._saved = self._state_to_resume()
         with self._drawing(opening.at_iter):
-            for member, state in zip(chain.members, self._saved["members"], strict=False) if self._saved else ():
-                if state is not None:
-                    member.load_state_dict(state)
+            self._load_members(self._saved)
             self._batches = self._rebatch() if type(self._sampler) is BatchSampler else self._iterate(self._sampler)
 
     def __iter__(self) -> "Order":
@@ -91,8 +89,16 @@ class Order:
             return self._draw()
 
     def rewind(self) -> None:
-        """Put the sampler's own generators back, for a pass that is dropped before its first batch."""
-        write_states(self._own, self._cursor.opening.at_iter)
+        """Put the sampler's state and its own generators back, for a pass that is dropped before its first batch."""
+        opening = self._cursor.opening
+        if opening.sampler_state is not None:
+            self._load_members(codec.decode(opening.sampler_state))
+        write_states(self._own, opening.at_iter)
+
+    def _load_members(self, saved: dict[str, Any] | None) -> None:
+        for member, state in zip(self._chain.members, saved["members"] if saved else (), strict=False):
+            if state is not None:
+                member.load_state_dict(state)
 
     def generator_states(self) -> States:
         return read_states(self._own)

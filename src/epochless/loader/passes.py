@@ -143,7 +143,8 @@ class MapPass(Pass):
 
 
 class StreamPass(Pass):
-    def __init__(self, settings: Settings, cursor: Cursor) -> None:
+    def __init__(self, settings: Settings, cursor: Cursor, serial: int) -> None:
+        self._serial = serial
         lanes = cursor.lanes or (Lane(),) * max(1, settings.workers)
         super().__init__(settings, cursor._replace(lanes=lanes))
         self._queues: list[collections.deque[Job]] = [collections.deque() for _ in lanes]
@@ -175,8 +176,8 @@ class StreamPass(Pass):
 
     def fill(self, crew: Crew, depth: int, elsewhere: int = 0, leaving: Job | None = None) -> None:
         for worker in sorted(self._unopened):
-            base_seed = self.cursor.opening.base_seed
-            crew.open(worker, OpenStream(base_seed, self._seed("stream", worker), self.cursor.lanes[worker]))
+            seeds = self.cursor.opening.base_seed, self._seed("stream", worker)
+            crew.open(worker, OpenStream(*seeds, self.cursor.lanes[worker], self._serial))
             self._unopened.remove(worker)
         for worker in self._live():
             queue = self._queues[worker]

@@ -6,9 +6,9 @@ from epochless.loader.cursor import Cursor, Opening
 from epochless.loader.order import Order, read_states, shuffling_generators
 from epochless.loader.passes import MapPass, Pass, StreamPass
 from epochless.loader.progress import Progress
-from epochless.loader.samplers import Chain
+from epochless.loader.samplers import Chain, holds_an_iterator
 from epochless.loader.seeding import draw_base_seed, mix
-from epochless.loader.settings import Settings, length_of
+from epochless.loader.settings import Settings
 from epochless.watch import generators
 
 
@@ -33,8 +33,9 @@ class Plan:
         self.batches: int | None = None
         lazy = not (endless or settings.workers or settings.stream or self.saved) and settings.seed is None
         self._unspent = read_states(shuffling_generators(settings, self.chain)) if lazy else {}
-        self.length = settings.dataset_length()
-        self._sampler = None if settings.stream or not endless else self.chain.snapshot()
+        self.length = None if settings.stream else settings.dataset_length()
+        self._sampler = None if settings.stream or (self.chain.built_in and not endless) else self.chain.snapshot()
+        self._repeatable = self._sampler is None or not holds_an_iterator(self.chain, self._sampler)
         self._generators: dict[str, object] | None = None
         self.run = self._resume(self.saved) if self.saved else self._open(epoch, announce, base_seed)
 
@@ -58,20 +59,20 @@ class Plan:
             base_seed = mix(settings.seed, settings.rank, epoch)
         elif base_seed is None:
             # torch calls iter() on the sampler, draws the seed, and with workers calls iter() again.
-            if settings.workers:
+            if self._progress.draws_as(settings)[1]:
                 iter(settings.sampler)
             elif not settings.stream:
                 order = Order(settings, self.chain, cursor, resumed=False)
             base_seed = draw_base_seed(settings.generator)
         cursor.opening.base_seed = base_seed
         if settings.stream:
-            return StreamPass(settings, cursor)
+            return StreamPass(settings, cursor, self._progress.passes)
         return MapPass(settings, cursor, order or Order(settings, self.chain, cursor, resumed=False))
 
     def _resume(self, cursor: Cursor) -> Pass:
         cursor = cursor._replace(opening=dataclasses.replace(cursor.opening))
         if self.settings.stream:
-            return StreamPass(self.settings, cursor)
+            return StreamPass(self.settings, cursor, self._progress.passes)
         return MapPass(self.settings, cursor, Order(self.settings, self.chain, cursor, resumed=True))
 
     def redraw(self) -> None:
@@ -102,7 +103,12 @@ class Plan:
             if self.endless:
                 self._generators = self.run.order.generator_states()
             else:
+                self._repeatable &= self.run.order.stateful or self.sampler_unchanged()
                 self._sampler = self.chain.snapshot()
+
+    def accept_sampler(self) -> None:
+        if self._sampler is not None:
+            self._sampler = self.chain.snapshot(self._sampler)
 
     def publish(self) -> None:
         """Let a checkpoint that is taken before the first batch come back to this very pass."""
@@ -114,7 +120,7 @@ class Plan:
 
     def may_look_ahead(self) -> bool:
         """Not if opening the next pass early could show, or could not be taken back."""
-        if hasattr(self.settings.dataset, "set_epoch"):
+        if hasattr(self.settings.dataset, "set_epoch") or not self._repeatable:
             return False
         return not (isinstance(self.run, MapPass) and self.run.order.stateful) and self.sampler_unchanged()
 
@@ -129,7 +135,9 @@ class Plan:
             run.cursor = run.cursor._replace(epoch=epoch)
         if not isinstance(run, MapPass):
             return True
-        if self._reseeded() or settings.dataset_length() != self.length or (edited and not self.chain.built_in):
+        # A sampler of the user's may have read the dataset. One that uses up what it draws keeps its draws.
+        outdated = edited and not self.chain.built_in and self._repeatable
+        if outdated or self._reseeded() or settings.dataset_length() != self.length:
             return False
         return self.sampler_unchanged()
 
@@ -152,6 +160,7 @@ class Plan:
         progress.pending = progress.pending[1:] if self.saved else []
         progress.chosen_epoch, progress.epoch_after_resume = progress.epoch_after_resume if self.saved else None, None
         progress.ahead, progress.unspent, progress.cursor = None, {}, cursor
+        progress.passes += 1
         self.committed = True
 
     @property
@@ -159,8 +168,8 @@ class Plan:
         return self.saved is not None and self._chosen is not None
 
     def check_length(self) -> None:
-        length = self.settings.dataset_length()
-        if length != self.length and not self.settings.stream and not self.spent:
+        length = None if self.settings.stream else self.settings.dataset_length()
+        if length != self.length and not self.spent:
             raise RuntimeError(
                 f"The dataset's length changed from {self.length} to {length} in the middle of a pass, whose indices "
                 "are already drawn. Call loader.reset() to open a new pass."
@@ -173,4 +182,4 @@ class Plan:
         return run.over or (isinstance(run, MapPass) and not run.jobs and run.cursor.position == self.batches)
 
     def count_batches(self) -> None:
-        self.batches = None if self.settings.stream else length_of(self.settings.sampler)
+        self.batches = None if self.settings.stream else self.chain.length()

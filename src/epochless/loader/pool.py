@@ -16,6 +16,7 @@ import os
 import select
 import signal
 import socket
+import threading
 import time
 import weakref
 from collections.abc import Iterable, Iterator
@@ -25,7 +26,6 @@ from typing import Any
 from epochless.loader import worker
 from epochless.loader.cargo import Cargo
 from epochless.loader.channel import Channel
-from epochless.loader.messages import Stop
 from epochless.loader.slots import TrainerSlots
 from epochless.loader.worker import GROUP_SIGNALS, SHOW_STACK, Setup
 
@@ -57,6 +57,7 @@ class Member:
             process.name = _DeafName(name)
         with _group_signals_held(method), self._their_end, self._their_lifeline:
             process.start()
+            process._popen.terminate = process._popen.kill  # what multiprocessing does at exit, should it come first
             self.process, self.exit_fd = process, process.sentinel
             # The sentinel stays open in the worker's own children, and under a fork server tells of that one's death.
             with contextlib.suppress(AttributeError, OSError):
@@ -101,7 +102,7 @@ class Member:
         while self.process.exitcode is None and time.monotonic() < deadline:  # a fork server reports it a little later
             time.sleep(0.001)
         code: int | None = self.process.exitcode
-        if code is not None:
+        if code is not None and not util.is_exiting():  # multiprocessing may be about to look at it
             self.process.close()
         return code
 
@@ -159,11 +160,19 @@ class Pool:
 
     def launch(self, setups: Iterable[Setup], cargo: Cargo) -> None:
         for setup in setups:
+            leave_if_exiting()
             member = self.members[setup.id] = Member(self._prefetch)
             member.start(self._context, setup, cargo)
 
+    def closed(self) -> bool:
+        """By a signal handler, another thread or the end of the program, while this thread was waiting."""
+        leave_if_exiting()
+        return not self.close.still_active()
+
     def wait(self, timeout: float | None) -> list[tuple[int, bool]]:
         """The workers that have written or ended, and for each whether it has ended."""
+        if self.closed():
+            return []
         poll, lanes = select.poll(), {}
         for lane, member in self.members.items():
             channel = member.channel
@@ -190,18 +199,23 @@ class Pool:
         self.close()
 
 
+def leave_if_exiting() -> None:
+    """Ends a daemon thread without a word once the program is ending. Workers that it started now would never
+    be stopped, and multiprocessing would wait for them for ever."""
+    if util.is_exiting() and threading.current_thread() is not threading.main_thread():
+        raise SystemExit
+
+
 def _end_all(members: dict[int, Member]) -> None:
     deadline = time.monotonic() + _GRACE
     try:
-        for member in members.values():
+        for member in list(members.values()):
             with contextlib.suppress(OSError):
-                member.channel.post(Stop())
-                member.channel.flush(block=False)
-                member.channel.socket.shutdown(socket.SHUT_RDWR)  # frees one that is blocked on sending a batch
-        for member in members.values():
+                member.channel.socket.shutdown(socket.SHUT_RDWR)  # also frees one that is blocked on sending
+        for member in list(members.values()):
             member.end(deadline - time.monotonic())
     finally:  # if the wait is interrupted, closing the lifelines kills the rest
-        for member in members.values():
+        for member in list(members.values()):
             member.let_go()
         members.clear()
 

@@ -12,6 +12,7 @@ from epochless.loader.cursor import Cursor, States
 from epochless.loader.edits import Looks
 from epochless.loader.order import GLOBALS, read_states, write_states
 from epochless.loader.samplers import Chain
+from epochless.loader.settings import Settings
 from epochless.watch import generators
 
 
@@ -40,6 +41,7 @@ class LoaderStats:
 class Progress:
     def __init__(self) -> None:
         self.step = 0
+        self.passes = 0  # that have delivered a batch in this process
         self.cursor: Cursor | None = None  # of the latest pass that has delivered a batch
         self.ahead: Cursor | None = None  # of a pass whose order is drawn, and which has not delivered yet
         self.unspent: States = {}  # generators as they were before a pass opened whose order is not drawn yet
@@ -47,7 +49,9 @@ class Progress:
         self.chosen_epoch: int | None = None  # by set_epoch
         self.epoch_after_resume: int | None = None  # what the saved run had chosen to follow its pass
         self.sampler_mark: tuple[int, int] | None = (0, 0)  # the sampler's epoch as we left it
-        self.resumed_persistent: bool | None = None  # whether the saved run's workers were
+        # How a pass draws its random numbers depends on these, so a resumed run goes by the saved run's.
+        self.resumed_persistent: bool | None = None
+        self.resumed_with_workers: bool | None = None
         self.continuation: States = {}  # of the saved run's global generators
         self.seed_at_resume: int | None = None
         self.batches = self.updates = self.restarts = 0
@@ -70,6 +74,12 @@ class Progress:
     def stats(self) -> LoaderStats:
         seconds = max(0.0, self.last_delivered - self.first_asked)
         return LoaderStats(self.batches, self.waited, self.updates, self.restarts, seconds)
+
+    def draws_as(self, settings: Settings) -> tuple[bool, bool]:
+        """Whether passes draw as torch's do with persistent workers, and with workers at all."""
+        if self.resumed_persistent is None:
+            return settings.persistent, settings.workers > 0
+        return self.resumed_persistent, bool(self.resumed_with_workers)
 
     def abandon_pass(self) -> None:
         if self.cursor is not None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch.utils import data
 
+from epochless.loader.settings import length_of
 from epochless.watch import kinds
 from epochless.watch.inventory import Inventory
 from epochless.watch.snapshot import Snapshot
@@ -69,6 +70,10 @@ class Chain:
         sizes = (getattr(member, "batch_size", None) for member in self.members)
         return next((size for size in sizes if isinstance(size, int)), None)
 
+    def length(self) -> int | None:
+        """Only a built-in one is asked: some samplers shuffle in `__len__`, and this may be in mid-pass."""
+        return length_of(self.members[0]) if self.built_in else None
+
     def generators(self) -> dict[str, Any]:
         return {str(path): generator for path, generator in Inventory(self._roots, self._view).generators.values()}
 
@@ -85,3 +90,13 @@ class Chain:
             for name, item in found.items()
             if item is not self._dataset and not isinstance(item, data.Dataset) and name != "data_source"
         }
+
+
+def holds_an_iterator(chain: Chain, snapshot: Snapshot) -> bool:
+    """If so, what the sampler has drawn cannot be drawn again."""
+    held = (
+        *chain.members,
+        *(leaf[0] for leaf in snapshot.leaves.values()),
+        *(node.value for node in snapshot.nodes.values()),
+    )
+    return any(hasattr(type(value), "__next__") for value in held)

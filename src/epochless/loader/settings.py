@@ -55,7 +55,7 @@ class Settings:
             context=loader.multiprocessing_context or multiprocessing,
             worker_init_fn=loader.worker_init_fn,
             generator=loader.generator,
-            seed=None if loader.seed is None else int(loader.seed),
+            seed=int(loader.seed) if loader._seed_is_ours and loader.seed is not None else None,
             rank=_rank(),
             max_restarts=loader.max_restarts,
             unwatched=Excluded.parse(loader.unwatched, "unwatched"),
@@ -85,7 +85,7 @@ class Settings:
 def length_of(sized: Any) -> int | None:
     try:
         return len(sized)
-    except (TypeError, NotImplementedError, OverflowError, ValueError):
+    except Exception:
         return None
 
 

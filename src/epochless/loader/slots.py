@@ -176,13 +176,13 @@ class TrainerSlots:
         start = 0
         for slot, size in packed.parts:
             if slot is None:
-                buffers.append(small[start : start + size])
+                buffers.append(_copy(small[start : start + size]))
                 start += size
             elif adopt:
                 buffers.append(lease := np.frombuffer(self._memory[slot].data, np.uint8, size))
                 self._leases[slot] = weakref.ref(lease, functools.partial(_release, self._freed, slot, _forks))
             else:
-                buffers.append(self._memory[slot].data[:size])
+                buffers.append(_copy(self._memory[slot].data[:size]))
         try:
             return pickled.loads(buffers[0], buffers[1:])
         finally:
@@ -191,6 +191,11 @@ class TrainerSlots:
     def clear(self) -> None:
         self._memory.clear()
         self._leases.clear()
+
+
+def _copy(data: memoryview) -> Bytes | memoryview:
+    """As an array, to be adopted like a slot: such a tensor keeps its views valid through share_memory_()."""
+    return np.array(data) if len(data) else data
 
 
 def _release(freed: collections.deque[int], slot: int, forks: int, _: object) -> None:

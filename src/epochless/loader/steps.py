@@ -40,7 +40,7 @@ class StepsUntil(Steps):
         self._step = step
 
     def __len__(self) -> int:
-        return max(0, self._step - int(self._loader.step))
+        return max(0, self._step - int(self._loader._progress.step))
 
     def __next__(self) -> Any:
         if not len(self):

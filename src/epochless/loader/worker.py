@@ -13,16 +13,17 @@ from typing import Any
 
 import torch
 
+from epochless import codec
 from epochless._warnings import forward_warnings
 from epochless.codec import arrays, shipping
 from epochless.loader import seeding
 from epochless.loader.channel import Channel
 from epochless.loader.fetch import END, Fetcher, MapFetcher, StreamFetcher
-from epochless.loader.messages import Cancel, Done, Failure, OpenStream, Ready, Stale, Stop, Task, Update, Warned
+from epochless.loader.messages import Cancel, Done, Failure, OpenStream, Ready, Stale, Task, Update, Warned
 from epochless.loader.slots import WorkerSlots
 from epochless.loader.torch_private import collate_tensor_fn, default_collate_fn_map, set_worker_info
 from epochless.watch import patch
-from epochless.watch.inventory import Inventory
+from epochless.watch.baseline import Baseline
 from epochless.watch.walk import Excluded, Roots
 
 # Terminals and schedulers send these to the whole process group. What happens then is the trainer's decision.
@@ -109,11 +110,9 @@ class _Worker:
                 return
 
     def _listen(self) -> bool:
-        """Read all that has come, so that cancelled tasks are skipped. False when it is time to go."""
+        """Read all that has come, so that cancelled tasks are skipped. False once the trainer has hung up."""
         while (received := self._channel.receive(block=not self._queue)) is not None:
             for message, fd in received:
-                if isinstance(message, Stop):
-                    return False
                 if isinstance(message, Cancel):
                     kept = [
                         item for item in self._queue if not (isinstance(item[0], Task) and item[0].id in message.ids)
@@ -130,7 +129,8 @@ class _Worker:
             error, self._unopened = self._broken or self._unopened, None
             if error is not None:
                 raise error
-            batch = self._fetcher.fetch(task.load)
+            load = task.load._replace(indices=codec.decode(task.load.indices)) if task.encoded else task.load
+            batch = self._fetcher.fetch(load)
             return Done(task.id, None if batch is END else self._slots.pack(batch), None, self._fetcher.lane)
         except Exception as error:
             lane = self._fetcher.lane
@@ -151,7 +151,7 @@ class _Worker:
         try:
             if message.whole:
                 self._adopt(*shipping.unpack(fd, message.label))
-            elif self._as_received.put_back():
+            elif self._as_received.restore():
                 patch.apply(self._roots, fd, message.label)
                 self._adopt(self._roots, self._init_fn)
             else:
@@ -166,7 +166,7 @@ class _Worker:
     def _adopt(self, roots: Roots, init_fn: Any) -> None:
         setup = self._setup
         self._roots, self._init_fn = roots, init_fn
-        self._as_received = Inventory(roots, setup.unwatched)
+        self._as_received = Baseline(roots, setup.unwatched, init_fn)
         self._fetcher: Fetcher = (
             StreamFetcher(roots, setup.batch_size, setup.drop_last)
             if setup.stream

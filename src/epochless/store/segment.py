@@ -70,8 +70,9 @@ class Segment:
             weakref.finalize(self, discovery.release, name + suffix).atexit = False
         self._header = system.map_file(index, HEADER)
         self.words = self._header.data.cast("q")
-        self._locked: bool
+        self._depth: int
         self.joined: bool
+        self.deferred: list[Callable[[], object]]  # writes that wait for the interrupted operation to end
         self._forget_locks()
         _open[name] = self
 
@@ -157,17 +158,24 @@ class Segment:
         return Segment.attach, (self.name, os.getpid())
 
     def run(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        """Call `action` under the lock. A signal handler or a finalizer may re-enter."""
+        """Call `action` under the lock. A signal handler or a finalizer may re-enter, but only to read."""
         with self._mutex:
-            if self._locked:
-                return action(*arguments)
             try:
+                self._depth += 1
+                self._holder = threading.get_ident()
                 system.lock(self.index, _MUTEX)
-                self._locked = True
                 return action(*arguments)
             finally:
-                self._locked = False
-                system.lockf(self.index, system.UNLOCK, 1, _MUTEX)
+                self._depth -= 1
+                if not self._depth:
+                    system.lockf(self.index, system.UNLOCK, 1, _MUTEX)
+                    while self.deferred:
+                        self.deferred.pop(0)()
+
+    @property
+    def entered(self) -> bool:
+        """Whether this thread is under the lock. At the start of an operation, that means it interrupted another."""
+        return self._depth > 0 and self._holder == threading.get_ident()
 
     def join(self) -> bool:
         """Count this process as a user. False if the segment has been retired."""
@@ -234,7 +242,8 @@ class Segment:
 
     def _forget_locks(self) -> None:
         self._mutex = threading.RLock()
-        self._locked = False
+        self._depth = self._holder = 0
+        self.deferred = []
         self._tickets: dict[int, int] = {}
         self.joined = False
 

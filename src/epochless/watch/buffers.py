@@ -34,6 +34,7 @@ class Location:
     place: Place
     path: str = ""
     offset: int = 0
+    copy_on_write: bool = False
 
 
 _PRIVATE, _SHARED = Location(Place.PRIVATE), Location(Place.SHARED)
@@ -79,19 +80,19 @@ class Locator:
                 return _PRIVATE
             if (whole := memmap_behind(array)) is not None and whole.filename:
                 offset = whole.offset + arrays.address_of(array) - arrays.address_of(whole)
-                return Location(Place.FILE, os.fspath(whole.filename), offset)
+                return Location(Place.FILE, os.fspath(whole.filename), offset, whole.mode == "c")
         address = arrays.address_of(array)
         starts, regions = self._mapped_files
         index = bisect.bisect_right(starts, address) - 1
         if index < 0 or address >= regions[index][0] or not array.nbytes:
             return _SHARED if isinstance(array, torch.Tensor) and is_shared(array) else _PRIVATE
-        _, offset, shared, path = regions[index]
-        if shared and (path.startswith("/dev/") or path.endswith("(deleted)")):
+        _, offset, permissions, path = regions[index]
+        if permissions[3] == "s" and (path.startswith("/dev/") or path.endswith("(deleted)")):
             return _SHARED
-        return Location(Place.FILE, path, offset + address - starts[index])
+        return Location(Place.FILE, path, offset + address - starts[index], permissions[1::2] == "wp")
 
     @functools.cached_property
-    def _mapped_files(self) -> tuple[list[int], list[tuple[int, int, bool, str]]]:
+    def _mapped_files(self) -> tuple[list[int], list[tuple[int, int, str, str]]]:
         starts, regions = [], []
         try:
             with open("/proc/self/maps", errors="replace") as file:
@@ -104,8 +105,33 @@ class Locator:
             # A batch or a parcel is its holder's own memory.
             if start not in system.mappings and not path.startswith("/memfd:" + system.PREFIX):
                 starts.append(start)
-                regions.append((end, int(offset, 16), permissions[3] == "s", path))
+                regions.append((end, int(offset, 16), permissions, path))
         return starts, regions
+
+
+def file_print(array: "torch.Tensor | np.ndarray[Any, Any]", location: Location) -> tuple[Any, ...]:
+    """What stands for a mapped array: its place in its file, and whatever this process has written over it."""
+    return location.path, location.offset, strides(array), _written_pages(array) if location.copy_on_write else b""
+
+
+def _written_pages(array: "torch.Tensor | np.ndarray[Any, Any]") -> bytes:
+    """The page table tells which pages no longer belong to the file, so the file itself is never read."""
+    unit = array.itemsize if isinstance(array, torch.Tensor) else 1
+    reaches = [(size - 1) * step * unit for size, step in zip(array.shape, strides(array), strict=True)]
+    start = arrays.address_of(array) + sum(reach for reach in reaches if reach < 0)
+    end = start + sum(map(abs, reaches)) + array.itemsize
+    first, state = start // system.PAGE, xxhash.xxh3_128()
+    try:
+        with open("/proc/self/pagemap", "rb", buffering=0) as file:
+            entries = system.read_at(file.fileno(), (-(-end // system.PAGE) - first) * 8, first * 8)
+    except OSError:
+        return b""
+    flags = np.frombuffer(entries, np.uint64) >> np.uint64(61)  # present, swapped, backed by the file
+    for page in np.flatnonzero((flags == 0b100) | (flags == 0b010)).tolist():
+        low = max(start, (first + page) * system.PAGE)
+        state.update(page.to_bytes(8, "little"))
+        state.update(arrays.borrow(low, min(end, (first + page + 1) * system.PAGE) - low))
+    return state.digest()
 
 
 def content_hash(array: "torch.Tensor | np.ndarray[Any, Any]") -> bytes:

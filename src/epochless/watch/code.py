@@ -20,20 +20,24 @@ def full_name(definition: Any) -> str:
 
 
 def code_digest(definition: type | types.FunctionType) -> bytes:
-    """Of a function or all of a class's methods, and of the functions of their own modules that they name."""
     state = xxhash.xxh3_128(full_name(definition).encode())
-    pending = list(methods(definition)) if isinstance(definition, type) else [definition]
-    seen = set(pending)
-    for function in pending:
-        digest, names = _read(function.__code__)
-        state.update(function.__name__.encode() + digest + _constant(function.__defaults__).encode())
-        state.update(_constant(tuple((function.__kwdefaults__ or {}).items())).encode())
-        for name in names:
+    for function in functions_of(definition):
+        defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
+        state.update(function.__name__.encode() + _read(function.__code__)[0] + _constant(defaults).encode())
+    return state.digest()
+
+
+def functions_of(definition: type | types.FunctionType) -> list[types.FunctionType]:
+    """A function or all of a class's methods, and the functions of their own modules that they name."""
+    found = list(methods(definition)) if isinstance(definition, type) else [definition]
+    seen = set(found)
+    for function in found:
+        for name in _read(function.__code__)[1]:
             for helper in _functions_in(function.__globals__.get(name)):
                 if helper.__globals__ is function.__globals__ and helper not in seen:
                     seen.add(helper)
-                    pending.append(helper)
-    return state.digest()
+                    found.append(helper)
+    return found
 
 
 def methods(cls: type) -> Iterator[types.FunctionType]:

@@ -37,6 +37,7 @@ class Digester:
 
     def __init__(self, view: View = everything, *, lenient: bool = False) -> None:
         self.exact = True
+        self.met_generator = False  # they count only as their type
         self._view, self._lenient = view, lenient
         self._done: dict[int, tuple[Any, bytes]] = {}
         self._inside: dict[int, int] = {}
@@ -73,12 +74,13 @@ class Digester:
         if kind is Kind.ARRAY:
             return self._array(value, path)
         if kind is Kind.GENERATOR:
+            self.met_generator = True
             return []
         if kind is Kind.HANDLE:
             portable = value._epochless_digest_() if hasattr(value, "_epochless_digest_") else None
             return self._refuse(value, path) if portable is None else [portable]
         if isinstance(value, type):
-            return [code.code_digest(value)]
+            return [code.code_digest(value), *self._settings(value, path)]
         if isinstance(value, types.ModuleType | logging.Logger):
             return [self.digest(value.__name__ if isinstance(value, types.ModuleType) else value.name)]
         if isinstance(value, enum.Enum):
@@ -93,10 +95,8 @@ class Digester:
 
     def _composite(self, value: Any, path: Path) -> list[bytes]:
         if isinstance(value, types.FunctionType):
-            held = kinds.captured(value)
-            if has_name(value):  # a decorator's function and settings count; the rest is state, like any global
-                held = [item for item in held if isinstance(item, types.FunctionType) or type(item) in kinds.BASIC]
-            return [code.code_digest(value), *self._each(held, path)]
+            held = () if has_name(value) else kinds.captured(value)
+            return [code.code_digest(value), *self._each(held, path), *self._settings(value, path)]
         items = kinds.children(value)
         if isinstance(value, set | frozenset):
             return sorted(self.digest(item, path) for item in items)
@@ -113,6 +113,21 @@ class Digester:
             )
         return parts
 
+    def _settings(self, definition: type | types.FunctionType, path: Path) -> list[bytes]:
+        """The defaults and closure values in a definition's code, as far as they have a digest. What a decorator
+        keeps and can change is left out: that is state, like any global."""
+        held = []
+        for function in code.functions_of(definition):
+            *cells, defaults, keyword_defaults = kinds.captured(function)
+            decorated = hasattr(function, "__wrapped__")
+            held += [item for item in cells if not decorated or _is_setting(item)]
+            held += [item for item in (defaults, keyword_defaults) if item]
+        if not held:
+            return []
+        inner = Digester(self._view, lenient=True)
+        inner._inside = self._inside
+        return inner._each(held, path)
+
     def _each(self, items: Sequence[Any], path: Path, start: int = 0) -> list[bytes]:
         return [self.digest(item, Path(path, at)) for at, item in enumerate(items, start)]
 
@@ -123,7 +138,7 @@ class Digester:
         if isinstance(value, torch.Tensor | np.ndarray) and not isinstance(value, np.memmap):
             parts.append(self.digest(getattr(value, "__dict__", {}), path))
         if location.place is Place.FILE:
-            return [*parts, self.digest((location.path, location.offset, buffers.strides(array)))]
+            return [*parts, self.digest(buffers.file_print(array, location))]
         if location.place is Place.SHARED and self._lenient:
             return self._refuse(value, path)
         if isinstance(array, np.ndarray) and array.dtype.hasobject:
@@ -156,6 +171,12 @@ class Digester:
 def digest(value: Any, view: View = everything) -> bytes:
     """16 bytes. Raises NotPortable."""
     return Digester(view).digest(value)
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, tuple | frozenset):
+        return all(map(_is_setting, value))
+    return isinstance(value, types.FunctionType) or kinds.kind_of(type(value)) in (Kind.ATOM, Kind.CODE)
 
 
 def _spell(value: Any) -> str:

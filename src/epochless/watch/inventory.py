@@ -1,6 +1,7 @@
 """What an object graph holds, without reading its data: cheap enough for every worker to take."""
 
 import collections
+import functools
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from epochless.watch.kinds import MISSING, Kind
 from epochless.watch.walk import MOST_WALKED, Node, Path, Roots, View, Walker, everything
 
 _MUTABLE = list, dict, set, collections.deque
+_LRU_CACHE = type(functools.cache(int))
 
 
 class Inventory(Walker):
@@ -19,6 +21,7 @@ class Inventory(Walker):
         self.generators: dict[int, tuple[Path, Any]] = {}
         self.data: list[tuple[Path, Any]] = []  # arrays and handles
         self._containers: dict[int, tuple[Any, int, list[Any] | None]] = {}
+        self._memos: list[Any] = []
         self._seen_through = view
         self.walk(root)
 
@@ -27,6 +30,8 @@ class Inventory(Walker):
             self.generators.setdefault(id(value), (path, value))
         elif kind is Kind.ARRAY or kind is Kind.HANDLE:
             self.data.append((path, value))
+        elif isinstance(value, _LRU_CACHE):
+            self._memos.append(value)
 
     def on_composite(self, value: Any, visited: Sequence[Any], path: Path) -> None:
         base = _mutable_base(value)
@@ -37,9 +42,12 @@ class Inventory(Walker):
 
     def on_bulk(self, value: Any, items: Sequence[Any], path: Path) -> None:
         self.on_composite(value, (), path)
+        for item in items if len(items) <= MOST_WALKED else ():  # records, say, each with a lazily opened handle
+            if type(item) in _MUTABLE:
+                self.on_composite(item, (), path)
 
     def put_back(self) -> bool:
-        """Undo what this process has rebound, and what it did to small containers. False if a large container
+        """Undo what this process has rebound, and what it did to small containers and `lru_cache`s. False if a large container
         has changed its length, which cannot be undone."""
         if any(
             kept is None and _mutable_base(value).__len__(value) != size
@@ -52,6 +60,14 @@ class Inventory(Walker):
         for value, _, kept in self._containers.values():
             if kept is not None and not same_objects(kept, _contents(value)):
                 _refill(value, kept)
+        members = (
+            member
+            for cls in {type(node.value) for node in self.nodes.values()}
+            for base in cls.__mro__
+            for member in vars(base).values()
+        )
+        for memo in (*self._memos, *(member for member in members if isinstance(member, _LRU_CACHE))):
+            memo.cache_clear()
         return True
 
 

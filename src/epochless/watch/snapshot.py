@@ -17,8 +17,9 @@ import torch
 import xxhash
 
 from epochless.codec import arrays
+from epochless.codec.classes import MAIN
 from epochless.codec.shipping import has_name
-from epochless.watch import buffers, kinds
+from epochless.watch import buffers, code, kinds
 from epochless.watch.buffers import Place
 from epochless.watch.inventory import same_objects
 from epochless.watch.kinds import MISSING, Kind
@@ -88,6 +89,7 @@ class Snapshot(Walker):
         self._frozen: dict[int, _Frozen] = {}
         self._frozen_earlier = {} if earlier is None else earlier._frozen
         self._kept: list[Any] = []
+        self._codes: dict[int, bytes] = {}
         self._unhashed: list[tuple[list[bytes], Any, Path]] | None = []
         self._locator = buffers.Locator()
         self.walk(root)
@@ -114,7 +116,7 @@ class Snapshot(Walker):
         return node.number if self._by_value else id(node.value)
 
     def on_node(self, node: Node) -> None:
-        prints = self.prints[id(node.value)] = {"__class__": self._identity(type(node.value))}
+        prints = self.prints[id(node.value)] = {"__class__": self._type_print(node.value)}
         for name, value in node.attributes.items():
             started, path = time.perf_counter(), Path(node.path, name)
             prints[name] = self.visit(value, path)
@@ -172,7 +174,7 @@ class Snapshot(Walker):
         metadata = self._pickled(vars(extra), value, path) if getattr(extra, "__dict__", None) else None
         printed = id(type(value)), buffers.describe(array), metadata
         if location.place is Place.FILE:
-            return *printed, location.path, location.offset, buffers.strides(array)
+            return *printed, buffers.file_print(array, location)
         if location.place is Place.DEVICE:
             return *printed, self._identity(value), 0 if value.is_inference() else value._version
         if location.place is Place.SHARED and not self._by_value:
@@ -225,6 +227,8 @@ class Snapshot(Walker):
             return _mark, (self._type_print(value),), list(kinds.children(value))
         if kind is not Kind.FOREIGN:
             return _mark, (self._leaf(kind, value, path, top=False),)
+        if (column := kinds.instance_dict(value).get("_pa_array")) is not None:  # pandas pickles a new copy each time
+            return _mark, (str(value.dtype), self._identity(column))
         try:
             reduced = value.__reduce_ex__(4)
         except Exception:
@@ -233,8 +237,16 @@ class Snapshot(Walker):
 
     def _type_print(self, value: Any) -> Any:
         if isinstance(value, types.FunctionType):
-            return self._identity(value.__code__), has_name(value)
-        return self._identity(type(value))
+            return self._identity(value.__code__), has_name(value), self._code_in_main(value)
+        return self._identity(type(value)), self._code_in_main(type(value))
+
+    def _code_in_main(self, definition: Any) -> bytes | None:
+        """Running a notebook's cell again replaces a function that other definitions go on calling by name."""
+        if definition.__module__ not in MAIN:
+            return None
+        if id(definition) not in self._codes:
+            self._codes[self._identity(definition)] = code.code_digest(definition)
+        return self._codes[id(definition)]
 
     def _identity(self, value: Any) -> int:
         self._kept.append(value)

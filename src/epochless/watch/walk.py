@@ -9,6 +9,7 @@ import torch
 
 from epochless.watch import kinds
 from epochless.watch.kinds import Kind
+from epochless.watch.writes import Writes, loading_writes
 
 # A container with more items is bulk data: it is compared and replaced whole, and the objects in it are not
 # followed one by one. One with fewer than _FEW is not worth a survey.
@@ -140,6 +141,11 @@ class Walker:
             )
         finally:
             del self._inside[id(value)]
+
+    def loading_writes(self, also: Any = None) -> Writes:
+        """What the methods of the objects reached write while loading, with the function `also`."""
+        classes = frozenset(type(node.value) for node in self.nodes.values())
+        return loading_writes(classes, getattr(getattr(also, "func", also), "__code__", None))
 
     def on_node(self, node: Node) -> None:
         for name, value in node.attributes.items():

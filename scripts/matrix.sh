@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# The core tests on the oldest and the newest Python and torch that epochless supports.
+# Uses python3.10 and python3.14 from PATH, or else gets them from conda-forge through micromamba.
+# Arguments go to pytest; ONLY=3.10 runs one of the two.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+run() {
+    local version=$1 folder=.venv-$1
+    shift
+    [ "${ONLY:-$version}" = "$version" ] || return 0
+    if [ ! -x "$folder/bin/python" ]; then
+        if "python$version" -c "" 2>/dev/null; then
+            "python$version" -m venv "$folder"
+        elif command -v micromamba >/dev/null; then
+            micromamba create --yes --quiet --prefix "$PWD/$folder" --channel conda-forge "python=$version" pip
+        else
+            echo "Python $version was not found. Put python$version or micromamba on PATH." >&2
+            exit 1
+        fi
+    fi
+    "$folder/bin/python" -m pip install --quiet "pip>=25.1"
+    "$folder/bin/python" -m pip install --quiet --upgrade --editable . --group core "$@"
+    "$folder/bin/python" -c "import sys, torch; print('Python', sys.version.split()[0], 'with torch', torch.__version__)"
+    "$folder/bin/python" -m pytest -n 2 --ignore tests/frameworks --ignore tests/test_docs.py \
+        --ignore tests/test_examples.py --ignore tests/test_benchmarks.py "${arguments[@]}"
+}
+
+arguments=("$@")
+run 3.10 "torch==2.6.*"
+run 3.14 torch

@@ -1,0 +1,38 @@
+"""The manual's code runs, and its links lead somewhere."""
+
+import re
+
+import pytest
+from support import ROOT, run_python, write_script
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(<!-- not run -->\n)?```python\n(.*?)```", re.DOTALL)
+
+# What the pages take for granted: a folder of photographs at `root`.
+GIVEN = """
+import multiprocessing, os, pathlib, numpy, PIL.Image
+os.chdir(os.path.dirname(__file__))
+os.environ["HOME"] = os.getcwd()
+multiprocessing.set_start_method("fork")
+root = "photos"
+for number in range(24):
+    path = pathlib.Path(root, str(number % 2), f"{number}.jpg")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    PIL.Image.fromarray(numpy.random.randint(256, size=(40, 48, 3), dtype="uint8")).save(path)
+"""
+
+
+def code_of(page):
+    return "\n".join(code for skipped, code in BLOCK.findall(page.read_text()) if not skipped)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+def test_the_code_runs_without_warnings_of_ours(page, tmp_path):
+    result = run_python(write_script(tmp_path, GIVEN + code_of(page)), HF_HUB_OFFLINE="1")
+    assert "EpochlessWarning" not in result.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
