@@ -283,3 +283,20 @@ def test_a_registered_collate_function_is_respected(monkeypatch):
     monkeypatch.setitem(torch.utils.data._utils.collate.default_collate_fn_map, int, lambda batch, **_: sum(batch))
     loader = DataLoader(constant(lambda index: index, 10), 10)
     assert [*loader, *loader] == [default_collate(range(10))] * 2 == [45, 45]
+
+
+RAGGED = [
+    lambda i: torch.arange(i),
+    lambda i: {"ids": torch.arange(i + 1).bfloat16(), "more": [torch.ones(i + 1, 2), np.ones(i), str(i)], "none": ()},
+    lambda i: (torch.arange(i + 1), i if i % 2 else None),
+]
+
+
+@pytest.mark.parametrize("make", RAGGED)
+def test_samples_decoded_together_are_equal_and_separate(make):
+    cache = constant(make, 20)
+    for order in range(20), range(19, -1, -1), range(20):
+        samples = cache.__getitems__(order)
+        assert_same(samples, [make(index) for index in order])
+        tensors = [leaf for leaf in torch.utils._pytree.tree_leaves(samples) if isinstance(leaf, torch.Tensor)]
+        assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in tensors)

@@ -5,7 +5,7 @@ import torch
 from support import Augmented, StatefulStream, Stream, Values, column, wait_until, with_workers
 from torch.utils import data
 
-from epochless import DataLoader
+from epochless import DataLoader, cached
 
 
 @pytest.mark.parametrize("generator", [False, True])
@@ -137,3 +137,12 @@ def test_close_does_not_disturb_a_stream_without_workers():
     first = list(loader.steps(3))
     loader.close()
     assert first + list(loader.steps(3)) == list(range(6))
+
+
+def test_prefetching_deeper_from_a_warm_cache_does_not_move_any_draw():
+    def run(dataset):
+        torch.manual_seed(0)
+        with DataLoader(dataset, 10, shuffle=True, **with_workers(2)) as loader:
+            return [(batch.tolist(), float(torch.rand(()))) for batch in loader.steps(200)]
+
+    assert run(cached(list(range(400)))) == run(list(range(400)))

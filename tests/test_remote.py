@@ -109,7 +109,7 @@ def test_a_missing_secret_or_client_says_how_to_get_one(monkeypatch):
     with pytest.raises(ValueError, match=r"export EPOCHLESS_SECRET=.*token_hex"):
         TierOptions.parse(None, None, "redis://127.0.0.1")
     monkeypatch.setitem(sys.modules, "valkey", None)
-    with pytest.raises(ImportError, match=r"epochless\[remote\]"):
+    with pytest.raises(ImportError, match=r"pip install valkey"):
         TierOptions.parse(None, None, "redis://127.0.0.1")
 
 

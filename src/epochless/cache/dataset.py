@@ -1,5 +1,6 @@
 """`cached`: a map-style dataset whose samples are loaded once for all processes."""
 
+import array
 import contextlib
 import copy
 import functools
@@ -104,7 +105,7 @@ class CachedDataset(Dataset[Any]):
         return self._read([index], batched=False)[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
-        return self._read(indices, batched=True)  # type: ignore[no-any-return]
+        return list(self._read(indices, batched=True))
 
     def __len__(self) -> int:
         length, keeper = len(self.dataset), self._epochless_keeper
@@ -204,10 +205,13 @@ class CachedDataset(Dataset[Any]):
         if warning:
             warn(warning)
 
-    def _epochless_batch_(self, indices: Sequence[Any], collate: Callable[[Any], Any], allocate: Allocate) -> Any:
-        """The loader's way in, for when `collate` is torch's default: gathers the batch directly if it can."""
+    def _epochless_batch_(
+        self, indices: Sequence[Any], collate: Callable[[Any], Any], allocate: Allocate
+    ) -> tuple[Any, bool]:
+        """The loader's way in, for when `collate` is torch's default: gathers the batch directly if it can.
+        Also tells whether it did so from memory, in which case none of the user's code has run."""
         result = self._read(indices, batched=True, allocate=allocate)
-        return result.batch if isinstance(result, Gathered) else collate(result)
+        return (result.batch, result.warm) if isinstance(result, Gathered) else (collate(result), False)
 
     def _epochless_fill_(self, indices: Sequence[int]) -> bool:
         """Load these into the cache. False once it has no room."""
@@ -273,11 +277,11 @@ class CachedDataset(Dataset[Any]):
             samples = lifter.finish_batch(list(samples))
         elif lifter is not None:  # lazily: a sample's transform and its `after` draw in turn, whatever the batch
             samples = (lifter.finish(index, sample) for index, sample in zip(indices, samples, strict=True))
-        if (after := self.after) is None:
-            return list(samples)
-        if options.with_index:
-            return [after(sample, index) for sample, index in zip(samples, indices, strict=True)]
-        return [after(sample) for sample in samples]
+        if (after := self.after) is not None and options.with_index:
+            samples = (after(sample, index) for sample, index in zip(samples, indices, strict=True))
+        elif after is not None:
+            samples = (after(sample) for sample in samples)
+        return list(samples)
 
     def _keys(self, indices: Sequence[Any], dense: int) -> tuple[list[Any], Any]:
         """The indices in their one spelling, and their keys, or None if one of them has none."""
@@ -286,9 +290,10 @@ class CachedDataset(Dataset[Any]):
         indices = list(indices)
         if len(indices) >= _VECTORISED_FROM and set(map(type, indices)) == {int}:
             with contextlib.suppress(OverflowError):
-                array = np.array(indices, np.int64)
-                if array.view(np.uint64).max() < dense:
-                    return indices, array
+                packed = array.array("q", indices)
+                unsigned = np.frombuffer(packed, np.uint64)  # so that a negative index is too large
+                if unsigned.item(unsigned.argmax()) < dense:
+                    return indices, unsigned.view(np.int64)
         indices = [index if type(index) is int and index >= 0 else self._normalised(index) for index in indices]
         keys = [_key(index, dense) for index in indices]
         return indices, None if None in keys else keys

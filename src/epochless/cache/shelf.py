@@ -11,7 +11,7 @@ from epochless import codec
 from epochless._warnings import warn
 from epochless.cache.stats import CacheStats
 from epochless.cache.storage import Storage
-from epochless.codec import gather
+from epochless.codec import columns, gather
 from epochless.codec.gather import Allocate, Rows, ScatteredRows, WindowRows
 from epochless.store.memory import Claim, Key, MemoryStore, Offsets
 from epochless.store.segment import Segment
@@ -35,6 +35,7 @@ class _Unstorable:
 @dataclass(frozen=True, slots=True)
 class Gathered:
     batch: Any
+    warm: bool  # all of it came from memory
 
 
 class Shelf:
@@ -60,7 +61,7 @@ class Shelf:
         loaded = 0
         for _ in range(0 if self.segment.entered else _TRIES):  # a signal handler must not write under another
             generation, cells = store.find(keys)
-            if isinstance(cells, np.ndarray) and cells.min() > 0:
+            if isinstance(cells, np.ndarray) and cells[cells.argmin()] > 0:
                 rows: Any = WindowRows(store.window(), cells)
             else:
                 if isinstance(keys, np.ndarray):
@@ -234,5 +235,5 @@ def _build(rows: Rows | list[Buffer | _Unstorable], allocate: Allocate | None) -
             return [row.value if isinstance(row, _Unstorable) else codec.decode(row) for row in rows]
         rows = ScatteredRows(rows)  # type: ignore[arg-type]
     if allocate is not None and (batch := gather.gather(rows, allocate)) is not None:
-        return Gathered(batch)
-    return list(map(codec.decode, rows.each()))
+        return Gathered(batch, warm=isinstance(rows, WindowRows))
+    return columns.decode_all(rows.each())

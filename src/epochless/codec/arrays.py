@@ -19,6 +19,12 @@ Order = tuple[int, ...] | None  # the dimensions from outermost to innermost, or
 
 CPU = torch.device("cpu")
 
+_SHARED_NAMES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
+TORCH_DTYPES: "dict[np.dtype[Any], torch.dtype]" = {
+    np.dtype(name): getattr(torch, name) for name in _SHARED_NAMES.split()
+}
+_NUMPY_DTYPES = {dtype: described for described, dtype in TORCH_DTYPES.items()}
+
 
 class _Region(ctypes.c_ubyte * (sys.maxsize // 2)):  # type: ignore[misc]
     """Memory from some address on. Tensor.numpy() is no way to it: it is slower, knows no bfloat16,
@@ -90,15 +96,17 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def tensor_over(memory: Bytes, dtype: torch.dtype, shape: Shape, order: Order = None) -> torch.Tensor:
     """A tensor on these very bytes, which stay alive as long as its storage."""
-    flat = torch.frombuffer(memory, dtype=dtype, count=math.prod(shape))
-    vars(flat.untyped_storage())["memory"] = memory  # share_memory_() moves the data from under older NumPy views
-    return flat.as_strided_(shape, strides_of(shape, order))
+    if order is None and dtype in _NUMPY_DTYPES:  # one call into torch, not two
+        return torch.from_numpy(np.ndarray(shape, _NUMPY_DTYPES[dtype], memory))
+    return torch.frombuffer(memory, dtype=dtype, count=math.prod(shape)).as_strided_(shape, strides_of(shape, order))
 
 
 def rebuild_tensor(data: Bytes | memoryview, dtype: str, shape: Shape, order: Order) -> torch.Tensor:
     """Adopts an array of bytes, and copies a memoryview."""
     if isinstance(data, np.ndarray):
-        return tensor_over(data, getattr(torch, dtype), shape, order)
+        tensor = tensor_over(data, getattr(torch, dtype), shape, order)
+        vars(tensor.untyped_storage())["memory"] = data  # share_memory_() moves the data from under older NumPy views
+        return tensor
     tensor = torch.empty_strided(shape, strides_of(shape, order), dtype=getattr(torch, dtype), device=CPU)
     borrow(tensor.data_ptr(), tensor.nbytes)[:] = data
     return tensor

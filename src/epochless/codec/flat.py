@@ -24,6 +24,7 @@ Spec = Any  # a kind's letter, or a tuple that starts with one
 Reader = Callable[[memoryview], Any]
 
 TUPLE, LIST, DICT, TENSOR, ARRAY, SCALAR, INT, FLOAT, BOOL, NONE, TEXT, BYTES = "tldTASifbnsy"
+CONTAINERS = TUPLE, LIST, DICT
 NUMBERS = {INT: struct.Struct("<q"), FLOAT: struct.Struct("<d"), BOOL: struct.Struct("<?")}
 
 _MOST_PARTS = 48  # beyond this, pickle's walk in C beats ours in Python
@@ -134,17 +135,18 @@ class Field:
 
 
 class Layout:
-    __slots__ = ("end", "head", "read", "root")
+    __slots__ = ("end", "head", "read", "root", "skeleton")
 
     def __init__(self, head: bytes) -> None:
         self.head = head
         self.end = len(head)  # of the fixed fields
         self.root = self._field(json.loads(head[2:]))
         self.read = self.root.read
+        self.skeleton = repr(_skeleton(self.root))  # the same for layouts that differ only in sizes
 
     def _field(self, spec: Spec) -> Field:
         kind, start = spec[0], self.end
-        if kind in (TUPLE, LIST, DICT):
+        if kind in CONTAINERS:
             keys = tuple(key for key, _ in spec[1:]) if kind == DICT else ()
             children = tuple(self._field(child[1] if kind == DICT else child) for child in spec[1:])
             return Field(kind, _container_reader(kind, keys, children), children=children, keys=keys)
@@ -171,6 +173,10 @@ class Layout:
         start, size = _SPAN.unpack_from(view, at)
         data = view[self.end + start : self.end + start + size]
         return str(data, "utf-8", "surrogatepass") if text else bytes(data)
+
+
+def _skeleton(field: Field) -> tuple[Any, ...]:
+    return field.kind, field.dtype, len(field.shape), field.keys, *map(_skeleton, field.children)
 
 
 def _container_reader(kind: str, keys: tuple[str, ...], children: tuple[Field, ...]) -> Reader:

@@ -3,6 +3,7 @@
 The result is what `default_collate` gives for the decoded samples, or None where that is not certain.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -11,16 +12,13 @@ import torch
 from numpy.typing import NDArray
 
 from epochless.codec import arrays, flat
-from epochless.codec.flat import Field
+from epochless.codec.flat import Field, Layout
 from epochless.store.system import Buffer, Bytes
 
-Allocate = Callable[[arrays.Shape, torch.dtype], torch.Tensor]
+# Memory of that many bytes in which a batch's field is best built, or None if any will do.
+Allocate = Callable[[int], Bytes | None]
 
-_DTYPES = {
-    np.dtype(name): getattr(torch, name)
-    for name in "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128".split()  # noqa: SIM905
-}
-_NARROW = 256  # bytes per row up to which NumPy's indexing, with its extra copy, beats a call into torch
+_NARROW = 256  # bytes per row up to which joining slices beats copying them one by one
 
 
 class Rows(Protocol):
@@ -29,9 +27,11 @@ class Rows(Protocol):
     def __len__(self) -> int: ...
     def first(self) -> memoryview: ...
     def each(self) -> Sequence[memoryview]: ...
-    def shortest(self) -> int: ...
-    def copy(self, offset: int, size: int, out: memoryview) -> None:
-        """Put bytes `offset` to `offset + size` of each row end to end in `out`."""
+
+    def all_start_with(self, head: bytes) -> bool: ...
+
+    def take(self, offset: int, size: int, out: Bytes | None) -> Bytes:
+        """Bytes `offset` to `offset + size` of each row, end to end, in `out` if it is given."""
 
 
 class ScatteredRows:
@@ -47,89 +47,113 @@ class ScatteredRows:
     def each(self) -> Sequence[memoryview]:
         return self._rows
 
-    def shortest(self) -> int:
-        return min(map(len, self._rows))
+    def all_start_with(self, head: bytes) -> bool:
+        return b"".join([row[: len(head)] for row in self._rows]) == head * len(self._rows)
 
-    def copy(self, offset: int, size: int, out: memoryview) -> None:
-        span = slice(offset, offset + size)
+    def take(self, offset: int, size: int, out: Bytes | None) -> Bytes:
+        out = np.empty(size * len(self._rows), np.uint8) if out is None else out
+        span, target = slice(offset, offset + size), out.data
         if size <= _NARROW:
-            out[:] = b"".join([row[span] for row in self._rows])
-            return
-        for start, row in zip(range(0, len(out), size), self._rows, strict=True):
-            out[start : start + size] = row[span]
+            target[:] = b"".join([row[span] for row in self._rows])
+        else:
+            for start, row in zip(range(0, len(out), size), self._rows, strict=True):
+                target[start : start + size] = row[span]
+        return out
 
 
 class WindowRows:
-    """Rows in one mapping, each with its length in the 8 aligned bytes before it."""
+    """Rows in one mapping, each with its length in the 8 aligned bytes before it. The mapping can be read for
+    64 KiB past any row, which is the longest head.
+
+    Seen as overlapping rows that start at every byte, the window makes a gather one indexing operation.
+    """
 
     def __init__(self, window: Bytes, offsets: NDArray[np.int64]) -> None:
         self._window, self._offsets = window, offsets
-        self._lengths = window.view(np.int64)[(offsets >> 3) - 1]
 
     def __len__(self) -> int:
         return len(self._offsets)
 
     def first(self) -> memoryview:
-        return self._window.data[self._offsets[0] : self._offsets[0] + self._lengths[0]]
+        data, start = self._window.data, self._offsets.item(0)
+        return data[start : start + int.from_bytes(data[start - 8 : start], "little")]
 
     def each(self) -> Sequence[memoryview]:
-        data = self._window.data
-        starts, ends = self._offsets.tolist(), (self._offsets + self._lengths).tolist()
-        return [data[start:end] for start, end in zip(starts, ends, strict=True)]
+        data, ends = self._window.data, self._offsets + self._window.view(np.int64)[(self._offsets >> 3) - 1]
+        return [data[start:end] for start, end in zip(self._offsets.tolist(), ends.tolist(), strict=True)]
 
-    def shortest(self) -> int:
-        return int(self._lengths.min())
+    def all_start_with(self, head: bytes) -> bool:
+        return self.take(0, len(head), None).tobytes() == head * len(self._offsets)
 
-    def copy(self, offset: int, size: int, out: memoryview) -> None:
-        # Seen as overlapping rows that start at every byte, the window makes a gather one indexing operation.
+    def take(self, offset: int, size: int, out: Bytes | None) -> Bytes:
         starts = len(self._window) - offset - size + 1
-        if size <= _NARROW:
-            everywhere = np.ndarray(starts, f"V{size}", self._window, offset, 1)
-            out[:] = everywhere[self._offsets].view(np.uint8).data
-        elif starts * size < 2**63:
-            source = torch.from_numpy(self._window).as_strided((starts, size), (1, 1), offset)
-            target = torch.from_numpy(np.ndarray((len(self), size), np.uint8, out))
-            torch.index_select(source, 0, torch.from_numpy(self._offsets), out=target)
-        else:
-            ScatteredRows(self.each()).copy(offset, size, out)
+        if starts * size >= 2**63 or size >= 2**31:  # beyond what a shape or a dtype can express
+            return ScatteredRows(self.each()).take(offset, size, out)
+        if out is None:
+            return np.ndarray(starts, _row_type(size), self._window, offset, 1)[self._offsets].view(np.uint8)
+        # NumPy's take() would first copy the whole window.
+        source = torch.from_numpy(self._window).as_strided((starts, size), (1, 1), offset)
+        torch.index_select(source, 0, torch.from_numpy(self._offsets), out=torch.from_numpy(out.reshape(-1, size)))
+        return out
+
+
+@functools.lru_cache(256)
+def _row_type(size: int) -> "np.dtype[np.void]":
+    return np.dtype((np.void, size))
 
 
 def gather(rows: Rows, allocate: Allocate) -> Any:
     layout = flat.layout_of(rows.first())
-    if layout is None or rows.shortest() < layout.end or not _can_gather(layout.root):
-        return None
-    heads = bytearray(len(layout.head) * len(rows))
-    rows.copy(0, len(layout.head), memoryview(heads))
-    if heads != layout.head * len(rows):
-        return None
-    return _gather(layout.root, rows, allocate, list)
+    build = None if layout is None else _builder_of(layout)
+    return build(rows, allocate) if layout and build and rows.all_start_with(layout.head) else None
+
+
+Builder = Callable[[Rows, Allocate], Any]
+
+
+@functools.lru_cache(256)
+def _builder_of(layout: Layout) -> Builder | None:
+    return _builder(layout.root, list) if _can_gather(layout.root) else None
 
 
 def _can_gather(field: Field) -> bool:
-    if field.kind in (flat.TUPLE, flat.LIST, flat.DICT):
+    if field.kind in flat.CONTAINERS:
         return all(map(_can_gather, field.children))
     if field.order is not None and len(field.shape) > 3:  # stacking may keep these channels-last
         return False
     if field.kind in (flat.ARRAY, flat.SCALAR):
-        return np.dtype(field.dtype) in _DTYPES
+        return np.dtype(field.dtype) in arrays.TORCH_DTYPES
     return field.kind != flat.NONE
 
 
-def _gather(field: Field, rows: Rows, allocate: Allocate, strings: type) -> Any:
+def _builder(field: Field, strings: type) -> Builder:
     if field.kind == flat.DICT:
-        return {
-            key: _gather(child, rows, allocate, list) for key, child in zip(field.keys, field.children, strict=True)
-        }
-    if field.kind in (flat.TUPLE, flat.LIST):
-        return [_gather(child, rows, allocate, tuple) for child in field.children]
+        named = [(key, _builder(child, list)) for key, child in zip(field.keys, field.children, strict=True)]
+        return lambda rows, allocate: {key: build(rows, allocate) for key, build in named}
+    if field.kind in flat.CONTAINERS:
+        builders = [_builder(child, tuple) for child in field.children]
+        return lambda rows, allocate: [build(rows, allocate) for build in builders]
     if field.kind in (flat.TEXT, flat.BYTES):
-        return strings(map(field.read, rows.each()))
-    dtype = getattr(torch, field.dtype) if field.kind == flat.TENSOR else _DTYPES[np.dtype(field.dtype)]
-    shape = (len(rows), *field.shape)
-    batch = target = allocate(shape, dtype)
-    if field.order is not None:
-        order = (0, *(dimension + 1 for dimension in field.order))
-        target = torch.empty_strided(shape, arrays.strides_of(shape, order), dtype=dtype, device=arrays.CPU)
-    if field.size:
-        rows.copy(field.offset, field.size, arrays.borrow(target.data_ptr(), field.size * len(rows)))
-    return batch if target is batch else batch.copy_(target)
+        return lambda rows, allocate: strings(map(field.read, rows.each()))
+    dtype = getattr(torch, field.dtype) if field.kind == flat.TENSOR else arrays.TORCH_DTYPES[np.dtype(field.dtype)]
+
+    def build(rows: Rows, allocate: Allocate) -> torch.Tensor:
+        shape, size = (len(rows), *field.shape), len(rows) * field.size
+        if field.order is None and size:
+            return arrays.tensor_over(rows.take(field.offset, field.size, allocate(size)), dtype, shape)
+        batch = empty(shape, dtype, allocate)
+        if field.order is not None:
+            order = (0, *(dimension + 1 for dimension in field.order))
+            batch.copy_(arrays.tensor_over(rows.take(field.offset, field.size, None), dtype, shape, order))
+        return batch
+
+    return build
+
+
+def empty(shape: arrays.Shape, dtype: torch.dtype, allocate: Allocate) -> torch.Tensor:
+    memory = allocate(torch.Size(shape).numel() * dtype.itemsize)
+    return (
+        torch.empty(shape, dtype=dtype, device=arrays.CPU)
+        if memory is None
+        else arrays.tensor_over(memory, dtype, shape)
+    )

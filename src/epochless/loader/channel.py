@@ -14,12 +14,16 @@ import socket
 import struct
 from typing import Any
 
+from epochless.loader.messages import MESSAGES
+
 _HEAD = struct.Struct("<I?")
 _CHUNK = 2**16
 _FD = struct.Struct("i")
 _ANCILLARY = socket.CMSG_SPACE(_FD.size)
-_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
-_CLOEXEC = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
+_NO_WAIT = int(socket.MSG_DONTWAIT)  # plain numbers: combining enum flags takes microseconds
+_TRUNCATED = int(socket.MSG_CTRUNC)
+_NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
+_CLOEXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 
 
 class Channel:
@@ -33,11 +37,16 @@ class Channel:
 
     def post(self, message: Any, fd: int | None = None, owner: object = None) -> None:
         """Queue a message. `owner` keeps the descriptor open until it is sent."""
-        data = pickle.dumps(message, 5)
-        self.outbox.append((memoryview(_HEAD.pack(len(data), fd is not None) + data), fd, owner))
+        data = pickle.dumps((MESSAGES.index(type(message)), *message), 5)
+        data = _HEAD.pack(len(data), fd is not None) + data
+        if fd is None and self.outbox and len(self.outbox[-1][0]) < _CHUNK:  # one send, and one wake-up, for several
+            earlier, fd, owner = self.outbox[-1]
+            self.outbox[-1] = memoryview(earlier.tobytes() + data), fd, owner
+        else:
+            self.outbox.append((memoryview(data), fd, owner))
 
     def flush(self, block: bool) -> None:
-        flags = _NO_SIGNAL if block else _NO_SIGNAL | socket.MSG_DONTWAIT
+        flags = _NO_SIGNAL if block else _NO_SIGNAL | _NO_WAIT
         while self.outbox:
             data, fd, _ = self.outbox[0]
             try:
@@ -58,9 +67,7 @@ class Channel:
     def receive(self, block: bool) -> list[tuple[Any, int | None]] | None:
         """The messages that one read completes, with their descriptors. None if there was nothing to read."""
         try:
-            data, ancillary, flags, _ = self.socket.recvmsg(
-                _CHUNK, _ANCILLARY, _CLOEXEC | (0 if block else socket.MSG_DONTWAIT)
-            )
+            data, ancillary, flags, _ = self.socket.recvmsg(_CHUNK, _ANCILLARY, _CLOEXEC | (0 if block else _NO_WAIT))
         except BlockingIOError:
             return None
         except ConnectionError:
@@ -70,7 +77,7 @@ class Channel:
             return None
         for _, _, fds in ancillary:
             self._fds += array.array("i", fds)
-        if flags & socket.MSG_CTRUNC:
+        if flags & _TRUNCATED:
             raise OSError(24, "Too many open files: a batch's shared memory could not be received. Raise ulimit -n.")
         inbox, messages = self._inbox, []
         inbox += data
@@ -78,9 +85,8 @@ class Channel:
             size, has_fd = _HEAD.unpack_from(inbox)
             if len(inbox) < _HEAD.size + size:
                 break
-            messages.append(
-                (pickle.loads(inbox[_HEAD.size : _HEAD.size + size]), self._fds.popleft() if has_fd else None)
-            )
+            kind, *fields = pickle.loads(inbox[_HEAD.size : _HEAD.size + size])
+            messages.append((MESSAGES[kind]._make(fields), self._fds.popleft() if has_fd else None))
             del inbox[: _HEAD.size + size]
         return messages
 

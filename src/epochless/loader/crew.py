@@ -30,6 +30,7 @@ class ProcessCrew:
         self._snapshot: Snapshot | None = None  # of what the workers have
         self._jobs: dict[int, Job] = {}
         self._submitted = 0
+        self.effortless = False
         self._warnings: list[str] = []
 
     def missing(self) -> set[int]:
@@ -48,6 +49,7 @@ class ProcessCrew:
             self.seed = mix(self.seed, "again")
         if earlier is not None and changes:
             self._progress.updates += 1
+            self.effortless = False
             self.cancel(list(self._jobs.values()))
             if packed := edits.pack(changes, earlier, now, self._roots, settings):
                 parcel, label, whole = packed
@@ -79,11 +81,9 @@ class ProcessCrew:
         job.id = self._submitted = self._submitted + 1
         freed = member.slots.freed()
         try:
-            load, indices = job.load, job.load.indices
+            indices, seed = job.load
             encoded = not set(map(type, indices if type(indices) is list else [indices])) <= BASIC
-            member.channel.post(
-                Task(job.id, load._replace(indices=codec.encode(indices)) if encoded else load, encoded, freed)
-            )
+            member.channel.post(Task(job.id, codec.encode(indices) if encoded else indices, seed, encoded, freed))
         except Exception as error:  # the indices cannot be pickled
             if is_interruption(error):
                 raise
@@ -91,7 +91,11 @@ class ProcessCrew:
             job.error, job.done = error, True
             return
         self._jobs[job.id] = job
-        member.channel.flush(block=False)
+
+    def flush(self) -> None:
+        for member in self._pool.members.values():
+            if member.channel.outbox:
+                member.channel.flush(block=False)
 
     def cancel(self, jobs: list[Job]) -> None:
         pending = [job for job in jobs if self._jobs.pop(job.id, None)]
@@ -157,7 +161,7 @@ class ProcessCrew:
             if is_interruption(error):
                 raise
             job.error = error
-        job.lane, job.done = message.lane, True
+        job.lane, job.done, self.effortless = message.lane, True, message.effortless
 
     def _lose(self, lane: int) -> Loss:
         member = self._pool.members[lane]

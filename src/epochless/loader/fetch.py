@@ -30,6 +30,7 @@ class Fetcher:
     """`roots` holds the dataset and the collate function. `lane` tells where a stream stands."""
 
     lane: Lane | None = None
+    effortless = False  # the last batch was only copied from memory
 
     def __init__(self, roots: Roots) -> None:
         self._roots = roots
@@ -62,6 +63,7 @@ class MapFetcher(Fetcher):
         self._may_gather = None
 
     def fetch(self, load: Load) -> Any:
+        self.effortless = False
         if load.seed is not None:
             self.seeder.seed(load.seed, held=True)
         try:
@@ -80,7 +82,8 @@ class MapFetcher(Fetcher):
             if hasattr(type(inner), "_epochless_batch_") and self._gathers():
                 while dataset is not inner:
                     dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
-                return inner._epochless_batch_(indices, collate, self._allocate)
+                batch, self.effortless = inner._epochless_batch_(indices, collate, self._allocate)
+                return batch
         if getattr(dataset, "__getitems__", None):
             return collate(dataset.__getitems__(indices))
         return collate([dataset[index] for index in indices])

@@ -4,10 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from epochless.cache import looks
-from epochless.codec import arrays
 from epochless.loader import edits, pinning
 from epochless.loader.fetch import END, Fetcher, MapFetcher, StreamFetcher
 from epochless.loader.jobs import Job, Loss, is_interruption
@@ -20,6 +17,7 @@ from epochless.watch.walk import Roots
 class InlineCrew:
     size = 1
     depth = 0
+    effortless = False
 
     def __init__(self, settings: Settings, seed: int) -> None:
         self.seed = seed
@@ -31,7 +29,7 @@ class InlineCrew:
         self._fetcher: Fetcher = (
             StreamFetcher(self._roots, settings.batch_size, settings.drop_last)
             if settings.stream
-            else MapFetcher(self._roots, settings.batched, _allocate)
+            else MapFetcher(self._roots, settings.batched, lambda size: None)
         )
 
     def catch_up(self, settings: Settings, new_pass: bool, keep_seed: bool) -> bool:
@@ -51,6 +49,9 @@ class InlineCrew:
 
     def submit(self, job: Job) -> None:
         self._job = job
+
+    def flush(self) -> None:
+        pass
 
     def cancel(self, jobs: list[Job]) -> None:
         self._job = None
@@ -92,7 +93,3 @@ class InlineCrew:
                 yield
             finally:
                 self._private = generators.states(generators.GLOBAL) if self._stream else None
-
-
-def _allocate(shape: arrays.Shape, dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device=arrays.CPU)

@@ -9,6 +9,8 @@ from epochless.loader.cursor import Lane
 from epochless.loader.messages import Load, OpenStream
 from epochless.loader.settings import Settings
 
+DEEP = 8  # jobs for each worker while batches are effortless, so that it sleeps and wakes less often
+
 
 @dataclass(slots=True, eq=False)
 class Job:
@@ -37,6 +39,7 @@ class Crew(Protocol):
     size: int
     seed: int
     depth: int  # jobs to keep under way for each worker
+    effortless: bool  # the latest batch was small, and only copied from the cache
 
     def catch_up(self, settings: Settings, new_pass: bool, keep_seed: bool) -> bool:
         """Bring every worker to the dataset as it is now, starting those that are missing.
@@ -47,6 +50,9 @@ class Crew(Protocol):
 
     def open(self, worker: int, message: OpenStream) -> None: ...
     def submit(self, job: Job) -> None: ...
+    def flush(self) -> None:
+        """Send what has been submitted."""
+
     def cancel(self, jobs: list[Job]) -> None: ...
 
     def work(self, timeout: float | None) -> list[Loss] | None:

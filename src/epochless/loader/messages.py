@@ -24,7 +24,8 @@ class OpenStream(NamedTuple):
 
 class Task(NamedTuple):
     id: int
-    load: Load
+    indices: Any
+    seed: int | None
     encoded: bool  # the indices went through the codec: pickle would send a tensor index's whole storage
     freed: list[int]  # slots that the trainer is done with; ~slot for one that must not be used again
 
@@ -52,11 +53,9 @@ class DropSlot(NamedTuple):
     slot: int
 
 
-class Packed(NamedTuple):
-    """A batch on its way. The pickle and the small buffers lie end to end in `small`, or in the slot it names."""
-
-    small: bytes | int
-    parts: list[tuple[int | None, int]]  # the slot, if it has its own, and the size: of the pickle, then each buffer
+# A batch on its way. First the pickle and the small buffers, end to end, or the slot that holds them. Then for
+# the pickle and for each buffer its own slot, if it has one, and its size.
+Packed = tuple[bytes | int, list[tuple[int | None, int]]]
 
 
 class Failure(NamedTuple):
@@ -94,6 +93,7 @@ class Done(NamedTuple):
     packed: Packed | None
     failure: Failure | None
     lane: Lane | None  # where a stream stands now
+    effortless: bool = False  # a small batch that was only copied from the cache
 
 
 class Ready(NamedTuple):
@@ -106,3 +106,8 @@ class Stale(NamedTuple):
 
 class Warned(NamedTuple):
     message: str
+
+
+# On the wire a message is a plain tuple that starts with its place here: looking up a class by name takes
+# longer than all the rest of a task.
+MESSAGES: tuple[Any, ...] = Task, Done, OpenStream, Cancel, Update, NewSlot, DropSlot, Ready, Stale, Warned

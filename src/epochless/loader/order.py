@@ -60,6 +60,7 @@ class Order:
         self._ended = False
         self._iterator: Any = None
         self.stateful = any(map(is_stateful, chain.members))
+        self.unobservable = chain.built_in and not self._own  # when it is drawn from, after the first time
         self.drawn = 0
         opening = cursor.opening
         if settings.seed is not None:

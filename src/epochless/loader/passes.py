@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection
 
 from epochless.loader.cursor import Cursor, Lane
-from epochless.loader.jobs import Crew, Job
+from epochless.loader.jobs import DEEP, Crew, Job
 from epochless.loader.messages import Load, OpenStream
 from epochless.loader.order import Draw, Order
 from epochless.loader.seeding import mix
@@ -69,6 +69,7 @@ class MapPass(Pass):
         self._draws: dict[int, Draw] = {}
         self._jobs: dict[int, Job] = {}
         self._exhausted = False
+        self._handed_over: Job | None = None
         self._held_back: list[int] = []
 
     @property
@@ -98,7 +99,10 @@ class MapPass(Pass):
             self.drawing = False
 
     def fill(self, crew: Crew, depth: int, elsewhere: int = 0, leaving: Job | None = None) -> None:
-        self.draw(depth * crew.size - elsewhere + (leaving is not None))
+        if not (crew.effortless and self.order.unobservable and not elsewhere):
+            self.draw(depth * crew.size - elsewhere + (leaving is not None))
+        elif len(self._jobs) <= max(depth + 1, DEEP // 2) * crew.size:
+            self.draw(max(depth + 2, DEEP) * crew.size)
         while self._held_back:
             position = self._held_back[0]
             worker = position % crew.size if self.settings.in_order else self._least_busy(crew.size, position)
@@ -107,6 +111,7 @@ class MapPass(Pass):
             )
             del self._held_back[0]
             crew.submit(job)
+        crew.flush()
 
     def _least_busy(self, size: int, position: int) -> int:
         busy = collections.Counter(job.worker for job in self._jobs.values() if not job.done)
@@ -121,7 +126,7 @@ class MapPass(Pass):
         return next((job for job in self._jobs.values() if job.done), None)
 
     def after(self, job: Job) -> Cursor:
-        cursor = self.cursor
+        cursor, self._handed_over = self.cursor, job
         position, state, taken = cursor.position, cursor.sampler_state, {*cursor.early, job.position}
         while position in taken and position in self._draws:
             taken.remove(position)
@@ -129,9 +134,9 @@ class MapPass(Pass):
         return Cursor(cursor.epoch, cursor.opening, position, tuple(taken), state)
 
     def tidy(self) -> None:
-        for position in [position for position, job in self._jobs.items() if job.delivered]:
-            del self._jobs[position]
-        for position in [position for position in self._draws if position < self.cursor.position]:
+        if self._handed_over is not None and self._handed_over.delivered:
+            self._jobs.pop(self._handed_over.position, None)
+        while self._draws and (position := next(iter(self._draws))) < self.cursor.position:
             del self._draws[position]
 
     def redo(self, crew: Crew, workers: Collection[int]) -> None:
@@ -186,6 +191,7 @@ class StreamPass(Pass):
             ):
                 queue.append(Job(worker, Load(None, None)))
                 crew.submit(queue[-1])
+        crew.flush()
 
     def ready(self) -> Job | None:
         for worker in self._live()[: 1 if self.settings.in_order else None]:

@@ -7,7 +7,6 @@ alive. The worker reuses a slot once its own lease and the trainer's have both d
 
 import collections
 import functools
-import math
 import os
 import threading
 import weakref
@@ -16,9 +15,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from epochless.codec import arrays, pickled
+from epochless.loader.jobs import DEEP
 from epochless.loader.messages import DropSlot, NewSlot, Packed
 from epochless.store import system
 from epochless.store.system import Buffer, Bytes
@@ -48,12 +47,9 @@ class WorkerSlots:
         self._made = self._batches = 0
         self._mutex = threading.Lock()  # a dataset may collate in threads
 
-    def allocate(self, shape: arrays.Shape, dtype: torch.dtype) -> torch.Tensor:
-        size = math.prod(shape) * dtype.itemsize
+    def allocate(self, size: int) -> Bytes | None:
         leased = self._lease(size) if size >= LARGE else None
-        if leased is None:
-            return torch.empty(shape, dtype=dtype, device=arrays.CPU)
-        return arrays.tensor_over(leased[1], dtype, shape)
+        return None if leased is None else leased[1]
 
     def pack(self, batch: Any) -> Packed:
         stream, buffers = pickled.dumps(batch)
@@ -69,7 +65,7 @@ class WorkerSlots:
         self._batches += 1
         if not self._batches % _IDLE_BATCHES:
             self._drop_idle()
-        return Packed(joined if slot is None else slot, parts)
+        return joined if slot is None else slot, parts
 
     def take_back(self, numbers: list[int]) -> None:
         for number in numbers:
@@ -140,7 +136,7 @@ class TrainerSlots:
     """The trainer's side of one worker's slots. A batch outlives this object, and the worker."""
 
     def __init__(self, prefetch: int) -> None:
-        self._most_batches = prefetch + _MOST_KEPT
+        self._most_batches = max(prefetch, DEEP) + _MOST_KEPT
         self._memory: dict[int, Bytes] = {}
         self._leases: dict[int, weakref.ref[Bytes]] = {}
         self._freed: collections.deque[int] = collections.deque()
@@ -164,17 +160,19 @@ class TrainerSlots:
         self._freed += numbers
 
     def discard(self, packed: Packed) -> None:
-        self._freed += [slot for slot, _ in packed.parts if slot is not None]
-        if isinstance(packed.small, int):
-            self._freed.append(packed.small)
+        where, parts = packed
+        self._freed += [slot for slot, _ in parts if slot is not None]
+        if isinstance(where, int):
+            self._freed.append(where)
 
     def unpack(self, packed: Packed) -> Any:
-        small = self._memory[packed.small].data if isinstance(packed.small, int) else memoryview(packed.small)
-        large = sum(slot is not None for slot, _ in packed.parts)
+        where, parts = packed
+        small = self._memory[where].data if isinstance(where, int) else memoryview(where)
+        large = len([slot for slot, _ in parts if slot is not None])
         adopt = len(self._leases) - len(self._freed) < self._most_batches * large
-        buffers: list[Any] = []
-        start = 0
-        for slot, size in packed.parts:
+        start = parts[0][1]
+        buffers: list[Any] = [small[:start]]
+        for slot, size in parts[1:]:
             if slot is None:
                 buffers.append(_copy(small[start : start + size]))
                 start += size
@@ -186,7 +184,7 @@ class TrainerSlots:
         try:
             return pickled.loads(buffers[0], buffers[1:])
         finally:
-            self.discard(Packed(packed.small, [] if adopt else packed.parts))
+            self.discard((where, [] if adopt else parts))
 
     def clear(self) -> None:
         self._memory.clear()

@@ -15,11 +15,11 @@ import torch
 
 from epochless import codec
 from epochless._warnings import forward_warnings
-from epochless.codec import arrays, shipping
+from epochless.codec import arrays, gather, shipping
 from epochless.loader import seeding
 from epochless.loader.channel import Channel
 from epochless.loader.fetch import END, Fetcher, MapFetcher, StreamFetcher
-from epochless.loader.messages import Cancel, Done, Failure, OpenStream, Ready, Stale, Task, Update, Warned
+from epochless.loader.messages import Cancel, Done, Failure, Load, OpenStream, Ready, Stale, Task, Update, Warned
 from epochless.loader.slots import WorkerSlots
 from epochless.loader.torch_private import collate_tensor_fn, default_collate_fn_map, set_worker_info
 from epochless.watch import patch
@@ -29,6 +29,7 @@ from epochless.watch.walk import Excluded, Roots
 # Terminals and schedulers send these to the whole process group. What happens then is the trainer's decision.
 GROUP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
 SHOW_STACK = signal.SIGURG  # does nothing to a process that has no handler for it yet
+_SMALL_BATCH = 2**21  # bytes up to which waking a process costs about as much as the copy
 
 
 @dataclass(frozen=True)
@@ -129,9 +130,12 @@ class _Worker:
             error, self._unopened = self._broken or self._unopened, None
             if error is not None:
                 raise error
-            load = task.load._replace(indices=codec.decode(task.load.indices)) if task.encoded else task.load
-            batch = self._fetcher.fetch(load)
-            return Done(task.id, None if batch is END else self._slots.pack(batch), None, self._fetcher.lane)
+            batch = self._fetcher.fetch(Load(codec.decode(task.indices) if task.encoded else task.indices, task.seed))
+            packed = None if batch is END else self._slots.pack(batch)
+            effortless = (
+                self._fetcher.effortless and packed is not None and sum(size for _, size in packed[1]) <= _SMALL_BATCH
+            )
+            return Done(task.id, packed, None, self._fetcher.lane, effortless)
         except Exception as error:
             lane = self._fetcher.lane
             if lane is not None and self._broken is not None:
@@ -191,7 +195,7 @@ class _Worker:
         first = batch[0]
         if not arrays.is_dense(first) or os.getpid() != self._pid:
             return collate_tensor_fn(batch, collate_fn_map=collate_fn_map)  # type: ignore[no-any-return]
-        out = self._slots.allocate((len(batch), *first.shape), first.dtype)
+        out = gather.empty((len(batch), *first.shape), first.dtype, self._slots.allocate)
         return torch.stack(batch, 0, out=out if type(first) is torch.Tensor else first.new(out))
 
     def _send(self, message: Any, fd: int | None = None) -> None:

@@ -88,7 +88,7 @@ def _library() -> Any:
         import valkey
     except ImportError as error:
         raise ImportError(
-            'remote= needs the Valkey client. Install it with: pip install "epochless[remote]"'
+            'remote= needs the Valkey client. Install it with: pip install valkey (the extra "remote")'
         ) from error
     return valkey
 

@@ -48,6 +48,8 @@ Offsets = NDArray[np.int64]
 MOST_DENSE = 2**28  # beyond this, a sparsely used array of cells would cost more than hashing
 _SMALLEST_WINDOW = 2**28
 _FREE_TABLE = 2**17  # bytes outside the budget, so that even a store without room can hold claims
+_READ_AHEAD = 2**17  # bytes past the last value that a gather may read, so the file must reach that far
+_GROWTH = 2**22
 _LENGTH = struct.Struct("<q")
 
 
@@ -160,7 +162,10 @@ class MemoryStore:
         """Store loaded values. False if there was no room for some."""
         if not self.admitting:
             return True
-        start, end, admitted = self._reserve(items)
+        try:
+            start, end, admitted = self._reserve(items)
+        except OSError:  # a limit on file sizes
+            return False
         parts: list[Buffer] = []
         for _, value, _ in admitted:
             parts += _LENGTH.pack(len(value)), value, bytes(-len(value) % 8)
@@ -181,6 +186,8 @@ class MemoryStore:
             if self.budget.allows(self.segment, held + end - start, size):
                 admitted.append((key, value, end + 8))
                 end += size
+        if not start or (start + _READ_AHEAD) // _GROWTH != (end + _READ_AHEAD) // _GROWTH:
+            system.grow(self.segment.data, ((end + _READ_AHEAD) // _GROWTH + 1) * _GROWTH)
         words[CURSOR] = end
         words[USED] += end - start
         words[FULL] = len(admitted) < len(items)

@@ -47,8 +47,8 @@ class Inventory(Walker):
                 self.on_composite(item, (), path)
 
     def put_back(self) -> bool:
-        """Undo what this process has rebound, and what it did to small containers and `lru_cache`s. False if a large container
-        has changed its length, which cannot be undone."""
+        """Undo what this process has rebound, and what it did to small containers and `lru_cache`s.
+        False if a large container has changed its length, which cannot be undone."""
         if any(
             kept is None and _mutable_base(value).__len__(value) != size
             for value, size, kept in self._containers.values()
