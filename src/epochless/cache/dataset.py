@@ -1,34 +1,25 @@
 """`cached`: a map-style dataset whose samples are loaded once for all processes."""
 
-import array
-import contextlib
 import copy
-import functools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
-import numpy as np
-import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from epochless._warnings import warn
 from epochless.cache import lifting, looks, warming
 from epochless.cache.keeper import Keeper, Options
-from epochless.cache.keys import canonical, listed_indices
+from epochless.cache.keys import key_of, listed_indices, normalised
 from epochless.cache.lifting import Lifter
-from epochless.cache.probes import Probes, RandomSourceError
+from epochless.cache.probes import Probes
+from epochless.cache.reading import Read
 from epochless.cache.shelf import Gathered, Shelf
 from epochless.cache.stats import CacheStats
 from epochless.cache.storage import Directory, Storage
 from epochless.codec.gather import Allocate
-from epochless.store.memory import Key
 from epochless.store.sizes import Size
-from epochless.watch.digest import NotPortable, digest
 from epochless.watch.walk import Excluded
-
-_VECTORISED_FROM = 8  # indices; fewer are looked up faster one by one
-_SELECTIONS = slice, list, range, np.ndarray, torch.Tensor
 
 
 def cached(
@@ -82,7 +73,10 @@ def _check_source(dataset: Any) -> None:
 
 
 class CachedDataset(Dataset[Any]):
-    """What `cached` returns. Attributes other than its own are read from and written to `dataset`."""
+    """What `cached` returns. Attributes other than its own are read from and written to `dataset`.
+
+    Its private names have a prefix so that they hide none of the source's.
+    """
 
     dataset: Any
     after: Callable[..., Any] | None
@@ -99,13 +93,14 @@ class CachedDataset(Dataset[Any]):
         self._epochless_options, self._epochless_probes = options, Probes(options.allow_random)
         self._epochless_closed, self._epochless_edits = False, ()
         self._epochless_lifts = bool(lifting.lifted_names(dataset))
-        self._epochless_shelf = self._keep(Keeper(dataset, options)).open(dataset)
+        self._epochless_shelf = self._epochless_keep_(Keeper(dataset, options)).open(dataset)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._read([index], batched=False)[0]
+        samples: Any = self._epochless_read_(batched=False).samples([index])
+        return samples[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
-        return list(self._read(indices, batched=True))
+        return cast(list[Any], self._epochless_read_(batched=True).samples(indices))
 
     def __len__(self) -> int:
         length, keeper = len(self.dataset), self._epochless_keeper
@@ -116,13 +111,9 @@ class CachedDataset(Dataset[Any]):
     def stats(self) -> CacheStats:
         """Hits, misses, entries and bytes, over all processes."""
         shelf, keeper = self._epochless_shelf, self._epochless_keeper
-        return (
-            keeper.stats()
-            if keeper and (self._owner() or self._epochless_closed)
-            else shelf.stats()
-            if shelf
-            else CacheStats(0, 0, 0, 0)
-        )
+        if keeper is not None and (shelf is None or shelf is keeper.shelf):
+            return keeper.stats()
+        return CacheStats(0, 0, 0, 0) if shelf is None else shelf.stats()
 
     def warm(self, num_workers: int | None = None, progress: bool = True) -> CacheStats:
         """Load every sample now, with one worker per core by default. Stops early when the cache is full."""
@@ -138,14 +129,17 @@ class CachedDataset(Dataset[Any]):
             return
         if indices is None:
             return shelf.invalidate(None)
-        keys = [_key(self._normalised(index), shelf.store.dense) for index in listed_indices(indices, self.dataset)]
+        keys = [
+            key_of(normalised(index, self.dataset), shelf.store.dense)
+            for index in listed_indices(indices, self.dataset)
+        ]
         if None in keys:
             raise TypeError(f"invalidate() takes an index, several, a slice or a mask, not {indices!r}.")
         return shelf.invalidate([key for key in keys if key is not None])
 
     def close(self) -> None:
         """Give the memory back, unless other processes share it by name. Later reads go to the source."""
-        keeper = self._owner()
+        keeper = self._epochless_owner_()
         self._epochless_closed, self._epochless_shelf = True, None
         if keeper is not None:
             keeper.close()
@@ -183,14 +177,16 @@ class CachedDataset(Dataset[Any]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _epochless_keeper=None)
         if get_worker_info() is None:
-            self._keep(Keeper(self.dataset, self._epochless_options, self._epochless_shelf, state["_epochless_keeper"]))
+            self._epochless_keep_(
+                Keeper(self.dataset, self._epochless_options, self._epochless_shelf, state["_epochless_keeper"])
+            )
 
     def _epochless_parts_(self) -> tuple[str, ...]:
         return "dataset", "after", "_epochless_shelf", "_epochless_lifts", "_epochless_edits"
 
     def _epochless_refresh_(self, new_pass: bool) -> None:
         """Look for edits, and move to a new shelf if there are any."""
-        keeper = self._owner()
+        keeper = self._epochless_owner_()
         if keeper is None:
             return
         with keeper.identity.mutex:
@@ -210,33 +206,31 @@ class CachedDataset(Dataset[Any]):
     ) -> tuple[Any, bool]:
         """The loader's way in, for when `collate` is torch's default: gathers the batch directly if it can.
         Also tells whether it did so from memory, in which case none of the user's code has run."""
-        result = self._read(indices, batched=True, allocate=allocate)
+        result = self._epochless_read_(batched=True).samples(indices, allocate)
         return (result.batch, result.warm) if isinstance(result, Gathered) else (collate(result), False)
 
     def _epochless_fill_(self, indices: Sequence[int]) -> bool:
         """Load these into the cache. False once it has no room."""
-        self._read(indices, batched=True, finish=False)
+        self._epochless_read_(batched=True).fill(indices)
         shelf = self._epochless_shelf
         return shelf is not None and (
             shelf.storage.tiers is not None or (shelf.store.admitting and not shelf.store.full)
         )
 
-    def _owner(self) -> Keeper | None:
+    def _epochless_owner_(self) -> Keeper | None:
         keeper = self._epochless_keeper
         if keeper is None or self._epochless_closed:
             return None
         return keeper if keeper.in_worker or get_worker_info() is None else None
 
-    def _keep(self, keeper: Keeper) -> Keeper:
+    def _epochless_keep_(self, keeper: Keeper) -> Keeper:
         self._epochless_keeper = keeper
         looks.caches[id(self)] = self
         if keeper.options.storage.portable:
             weakref.finalize(self, keeper.settle)
         return keeper
 
-    def _current_shelf(self, keeper: Keeper | None) -> Shelf | None:
-        if keeper is None:
-            return self._epochless_shelf
+    def _epochless_current_shelf_(self, keeper: Keeper) -> Shelf | None:
         looks.before_reading(self)
         while (shelf := self._epochless_shelf) is None or shelf.store.retired or keeper.identity.rebound(self.dataset):
             with keeper.identity.mutex:
@@ -245,111 +239,14 @@ class CachedDataset(Dataset[Any]):
                     return self._epochless_shelf
         return shelf
 
-    def _read(
-        self, indices: Sequence[Any], batched: bool, allocate: Allocate | None = None, finish: bool = True
-    ) -> Any:
-        keeper = self._owner()
-        shelf, options = self._current_shelf(keeper), self._epochless_options
+    def _epochless_read_(self, batched: bool) -> Read:
+        keeper, options = self._epochless_owner_(), self._epochless_options
+        shelf = self._epochless_shelf if keeper is None else self._epochless_current_shelf_(keeper)
         lifter = Lifter(self.dataset, options.encoded) if self._epochless_lifts else None
-        indices, keys = self._keys(indices, shelf.store.dense if shelf else 0)
-        samples: Iterable[Any] | Gathered
-        if shelf is None or keys is None or not indices:
-            if shelf is not None and indices:
-                shelf.warn_once(
-                    "selection",
-                    f"{shelf.label} was indexed with something that is not one key, such as a slice or a list. "
-                    "Such reads are not cached.",
-                )
-            samples, lifter = _fetch(self.dataset, batched, indices), None
-        else:
-            if allocate is not None and not (self.after is None and (lifter is None or lifter.idle(indices))):
-                allocate = None
-            originals = None if isinstance(keys, np.ndarray) else dict(zip(keys, indices, strict=True))
-            load = functools.partial(self._load, shelf, lifter, batched, originals)
-            try:
-                samples = shelf.read(keys, load, allocate)
-            except RandomSourceError:
-                shelf.invalidate(None)  # samples that passed by luck are frozen too
-                raise
-        if isinstance(samples, Gathered) or not finish:
-            return samples
-        if lifter is not None and batched and lifter.finishes_batches():
-            samples = lifter.finish_batch(list(samples))
-        elif lifter is not None:  # lazily: a sample's transform and its `after` draw in turn, whatever the batch
-            samples = (lifter.finish(index, sample) for index, sample in zip(indices, samples, strict=True))
-        if (after := self.after) is not None and options.with_index:
-            samples = (after(sample, index) for sample, index in zip(samples, indices, strict=True))
-        elif after is not None:
-            samples = (after(sample) for sample in samples)
-        return list(samples)
-
-    def _keys(self, indices: Sequence[Any], dense: int) -> tuple[list[Any], Any]:
-        """The indices in their one spelling, and their keys, or None if one of them has none."""
-        if isinstance(indices, np.ndarray | torch.Tensor) and indices.ndim == 1:
-            indices = indices.tolist()
-        indices = list(indices)
-        if len(indices) >= _VECTORISED_FROM and set(map(type, indices)) == {int}:
-            with contextlib.suppress(OverflowError):
-                packed = array.array("q", indices)
-                unsigned = np.frombuffer(packed, np.uint64)  # so that a negative index is too large
-                if unsigned.item(unsigned.argmax()) < dense:
-                    return indices, unsigned.view(np.int64)
-        indices = [index if type(index) is int and index >= 0 else self._normalised(index) for index in indices]
-        keys = [_key(index, dense) for index in indices]
-        return indices, None if None in keys else keys
-
-    def _normalised(self, index: Any) -> Any:
-        index, source = canonical(index), self.dataset
-        if type(index) is int and index < 0 and hasattr(source, "__len__") and not isinstance(source, Mapping):
-            return index + len(source) if -index <= len(source) else index
-        return index
-
-    def _load(
-        self, shelf: Shelf, lifter: Lifter | None, batched: bool, originals: dict[Key, Any] | None, keys: list[Key]
-    ) -> Iterator[Any]:
-        source, probes = self.dataset, self._epochless_probes
-        indices = keys if originals is None else [originals[key] for key in keys]
-        together = batched and lifter is None and bool(getattr(source, "__getitems__", None))
-        load_one = lifter.load if lifter else source.__getitem__
-
-        def fetch(some: list[Any]) -> list[Any]:
-            return _fetch(source, True, some) if together else [load_one(index) for index in some]
-
-        keeper, active = self._owner(), True
-        if keeper is not None and shelf.storage.portable:
-            keeper.unverified += keys
-        with keeper.identity.loading() if keeper else contextlib.nullcontext():
-            if together:
-                yield from (
-                    probes.fetch(source, fetch, indices, shelf.segment)
-                    if probes.active(shelf.segment)
-                    else fetch(indices)
-                )
-            for index in () if together else indices:
-                active = active and probes.active(shelf.segment)
-                yield probes.fetch(source, fetch, [index], shelf.segment)[0] if active else load_one(index)
+        return Read(
+            self.dataset, shelf, keeper, self._epochless_probes, lifter, self.after, options.with_index, batched
+        )
 
 
 def _is_own(name: str) -> bool:
     return name in ("dataset", "after") or name.startswith("_epochless_")
-
-
-def _key(index: Any, dense: int) -> Key | None:
-    if type(index) is int and 0 <= index < dense:
-        return index
-    try:
-        return None if isinstance(index, _SELECTIONS) else digest(index)
-    except NotPortable:
-        return None
-
-
-def _fetch(source: Any, batched: bool, indices: list[Any]) -> list[Any]:
-    if not (batched and getattr(source, "__getitems__", None)):
-        return [source[index] for index in indices]
-    samples = source.__getitems__(indices)
-    if not isinstance(samples, list | np.ndarray | torch.Tensor) or len(samples) != len(indices):
-        raise TypeError(
-            f"{type(source).__name__}.__getitems__ returned a {type(samples).__name__}, not a list with one sample for "
-            "each index, so its samples cannot be cached one by one. Return such a list, and collate in collate_fn."
-        )
-    return list(samples)

@@ -1,15 +1,16 @@
-"""Turning what people index with into digests."""
+"""Turning what people index with into keys."""
 
 import inspect
 import numbers
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from epochless.watch.digest import digest
+from epochless.store.memory import Key
+from epochless.watch.digest import NotPortable, digest
 
 
 def canonical(key: Any) -> Any:
@@ -21,6 +22,24 @@ def canonical(key: Any) -> Any:
     if type(key) is tuple:
         return tuple(map(canonical, key))
     return key
+
+
+def normalised(index: Any, source: Any) -> Any:
+    """Canonical, and counted from the front."""
+    index = canonical(index)
+    if type(index) is int and index < 0 and hasattr(source, "__len__") and not isinstance(source, Mapping):
+        return index + len(source) if -index <= len(source) else index
+    return index
+
+
+def key_of(index: Any, dense: int) -> Key | None:
+    """None for what selects several samples, or has no digest."""
+    if type(index) is int and 0 <= index < dense:
+        return index
+    try:
+        return None if isinstance(index, slice | list | range | np.ndarray | torch.Tensor) else digest(index)
+    except NotPortable:
+        return None
 
 
 def mapping_digest(key: Any) -> bytes:

@@ -12,7 +12,7 @@ from epochless._warnings import warn
 
 _STARTERS = {"__init__": "torch.utils.data.dataloader", "launch": "epochless.loader.pool"}
 _FETCHERS = {"fetch": "torch.utils.data._utils.fetch"}
-_DEEPEST_NEST = 12  # frames between a fetcher and a cache; every read pays for this many
+_DEEPEST_NEST = 14  # frames between a fetcher and a cache; every read pays for this many
 
 caches: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _served: "weakref.WeakKeyDictionary[Any, set[int]]" = weakref.WeakKeyDictionary()

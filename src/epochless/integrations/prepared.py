@@ -100,7 +100,7 @@ class PreparedLoader:
         self._loader.steps(n, until=until)  # checks the arguments
         if n is not None:
             return CountedSteps(self, int(n))
-        return Steps(self) if until is None else StepsUntil(self, int(until))
+        return Steps(self) if until is None else StepsUntil(self, int(until), lambda: self._step)
 
     @property
     def step(self) -> int:

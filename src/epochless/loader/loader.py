@@ -151,7 +151,7 @@ class DataLoader(data.DataLoader[_T_co]):
             raise ValueError(f"Give steps({n}) for that many more batches, or steps(until={until}), not both.")
         if n is not None:
             return CountedSteps(self, _whole(n, "n"))
-        return Steps(self) if until is None else StepsUntil(self, _whole(until, "until"))
+        return Steps(self) if until is None else StepsUntil(self, _whole(until, "until"), lambda: self._progress.step)
 
     @_Shadowable
     def step(self) -> int:

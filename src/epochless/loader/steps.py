@@ -1,6 +1,6 @@
 """What `loader.steps()` returns."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -35,12 +35,12 @@ class CountedSteps(Steps):
 class StepsUntil(Steps):
     """Its length is the number of batches still to come."""
 
-    def __init__(self, loader: Any, step: int) -> None:
+    def __init__(self, loader: Any, step: int, current: Callable[[], int]) -> None:
         super().__init__(loader)
-        self._step = step
+        self._step, self._current = step, current
 
     def __len__(self) -> int:
-        return max(0, self._step - int(self._loader._progress.step))
+        return max(0, self._step - self._current())
 
     def __next__(self) -> Any:
         if not len(self):

@@ -1,0 +1,114 @@
+"""One read of a cached dataset: indices to keys, misses to the source, and what runs after the cache."""
+
+import array
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from epochless.cache.keeper import Keeper
+from epochless.cache.keys import key_of, normalised
+from epochless.cache.lifting import Lifter
+from epochless.cache.probes import Probes, RandomSourceError
+from epochless.cache.shelf import Gathered, Shelf
+from epochless.codec.gather import Allocate
+from epochless.store.memory import Key
+
+_VECTORISED_FROM = 8  # indices; fewer are looked up faster one by one
+
+
+@dataclass(slots=True)
+class Read:
+    source: Any
+    shelf: Shelf | None  # None: the cache is closed, or out of this process's reach
+    keeper: Keeper | None  # None in a worker
+    probes: Probes
+    lifter: Lifter | None
+    after: Callable[..., Any] | None
+    with_index: bool
+    batched: bool  # through __getitems__
+
+    def samples(self, indices: Sequence[Any], allocate: Allocate | None = None) -> list[Any] | Gathered:
+        """With `allocate`, their default batch instead if it can be gathered directly."""
+        indices, keys = self._keys(indices)
+        lifter, after = self.lifter, self.after
+        samples: Iterable[Any] | Gathered
+        if self.shelf is None or keys is None:
+            samples, lifter = self._uncached(indices), None
+        else:
+            untouched = allocate is not None and after is None and (lifter is None or lifter.idle(indices))
+            samples = self._cached(self.shelf, indices, keys, allocate if untouched else None)
+        if isinstance(samples, Gathered):
+            return samples
+        if lifter is not None and self.batched and lifter.finishes_batches():
+            samples = lifter.finish_batch(list(samples))
+        elif lifter is not None:  # lazily: a sample's transform and its `after` draw in turn, whatever the batch
+            samples = (lifter.finish(index, sample) for index, sample in zip(indices, samples, strict=True))
+        if after is not None and self.with_index:
+            return [after(sample, index) for sample, index in zip(samples, indices, strict=True)]
+        return list(samples) if after is None else [after(sample) for sample in samples]
+
+    def fill(self, indices: Sequence[int]) -> None:
+        if self.shelf is not None:
+            self._cached(self.shelf, *self._keys(indices), None)
+
+    def _keys(self, indices: Sequence[Any]) -> tuple[list[Any], Any]:
+        """The indices in their one spelling, and their keys, or None if one of them has none."""
+        dense = 0 if self.shelf is None else self.shelf.store.dense
+        listed = (
+            indices.tolist() if isinstance(indices, np.ndarray | torch.Tensor) and indices.ndim == 1 else list(indices)
+        )
+        if len(listed) >= _VECTORISED_FROM and set(map(type, listed)) == {int}:
+            with contextlib.suppress(OverflowError):
+                unsigned = np.frombuffer(array.array("q", listed), np.uint64)  # so that a negative index is too large
+                if unsigned.item(unsigned.argmax()) < dense:
+                    return listed, unsigned.view(np.int64)
+        listed = [index if type(index) is int and index >= 0 else normalised(index, self.source) for index in listed]
+        keys = [key_of(index, dense) for index in listed]
+        return listed, None if None in keys else keys
+
+    def _uncached(self, indices: list[Any]) -> list[Any]:
+        if self.shelf is not None:
+            self.shelf.warn_once(
+                "selection",
+                f"{self.shelf.label} was indexed with something that is not one key, such as a slice or a list. "
+                "Such reads are not cached.",
+            )
+        return self._together(indices) if self._takes_batches() else [self.source[index] for index in indices]
+
+    def _cached(self, shelf: Shelf, indices: list[Any], keys: Any, allocate: Allocate | None) -> list[Any] | Gathered:
+        index_of = None if isinstance(keys, np.ndarray) else dict(zip(keys, indices, strict=True))
+        try:
+            return shelf.read(keys, lambda missing: self._load(shelf, missing, index_of), allocate) if indices else []
+        except RandomSourceError:
+            shelf.invalidate(None)  # samples that passed by luck are frozen too
+            raise
+
+    def _load(self, shelf: Shelf, keys: list[Key], index_of: dict[Key, Any] | None) -> Iterator[Any]:
+        indices = keys if index_of is None else [index_of[key] for key in keys]
+        together = self.lifter is None and self._takes_batches()
+        load_one = self.lifter.load if self.lifter else self.source.__getitem__
+        fetch = self._together if together else lambda some: [load_one(index) for index in some]
+        keeper, probing = self.keeper, True
+        if keeper is not None and shelf.storage.portable:
+            keeper.unverified += keys
+        with keeper.identity.loading() if keeper else contextlib.nullcontext():
+            for some in [indices] if together else ([index] for index in indices):
+                probing = probing and self.probes.active(shelf.segment)
+                yield from self.probes.fetch(self.source, fetch, some, shelf.segment) if probing else fetch(some)
+
+    def _takes_batches(self) -> bool:
+        return self.batched and bool(getattr(self.source, "__getitems__", None))
+
+    def _together(self, indices: list[Any]) -> list[Any]:
+        samples = self.source.__getitems__(indices)
+        if not isinstance(samples, list | np.ndarray | torch.Tensor) or len(samples) != len(indices):
+            raise TypeError(
+                f"{type(self.source).__name__}.__getitems__ returned a {type(samples).__name__}, not a list with one "
+                "sample for each index, so its samples cannot be cached one by one. Return such a list, and collate "
+                "in collate_fn."
+            )
+        return list(samples)
