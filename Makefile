@@ -9,9 +9,9 @@ demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
 
 test: .venv/installed-dev
-	@command -v valkey-server redis-server >/dev/null || \
+	@command -v valkey-server >/dev/null || command -v redis-server >/dev/null || \
 		echo "No server found, so the tests of remote= are skipped. Install one: apt-get install redis-server, or brew install valkey."
-	$(BIN)/python -m pytest -n $(JOBS) $(ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ pytest.register_assert_rewrite("support")
 from support import Log  # noqa: E402
 
 # Workers of the fork server would otherwise each spend seconds on importing torch.
-multiprocessing.set_forkserver_preload(["torch", "epochless"])
+multiprocessing.set_forkserver_preload(["torch", "torchvision", "epochless"])
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks the network
 
 

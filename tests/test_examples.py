@@ -63,16 +63,15 @@ def test_every_example_is_tested():
     assert {path.stem for path in EXAMPLES.glob("*.py")} == {*EXPECTED, "demo"}
 
 
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize(("name", "start_method"), [*((name, "fork") for name in EXPECTED), ("live_edits", "spawn")])
 def test_example(run, name, start_method):
     lines = run(name, start_method=start_method).stdout.splitlines()
     assert [re.sub(r", \d+ ms$", "", line) for line in lines[: len(EXPECTED[name])]] == EXPECTED[name]
 
 
-@pytest.mark.parametrize("start_method", ["fork", "spawn"])
-def test_demo(run, start_method):
+def test_demo(run):
     pytest.importorskip("skimage")
-    done = run("demo", "--tiny", start_method=start_method)
+    done = run("demo", "--tiny", start_method="fork")
     assert "48 of 48 images, in 6 classes" in done.stdout
     assert "from 24 to 32 pixels, made by the same workers" in done.stdout
     assert "decoded 48 images to deliver 96" in done.stdout

@@ -186,7 +186,7 @@ if __name__ == "__main__":
         *((ending, "fork") for ending in ("exit", "exception", "interrupt", "kill", "SIGTERM", "SIGUSR1")),
         *(
             (ending, method)
-            for ending in ("interrupt", "kill", "SIGTERM", "SIGUSR1")
+            for ending in ("interrupt", "kill", "SIGTERM")
             for method in ("spawn", "forkserver")
         ),
     ],

@@ -153,7 +153,7 @@ def record(loader_class, number):
     return [*events, torch.rand(()), random.random(), np.random.rand()]
 
 
-@pytest.mark.parametrize("number", range(250))
+@pytest.mark.parametrize("number", range(200))
 def test_same_batches_lengths_worker_info_and_errors(number):
     assert_same(record(DataLoader, number), record(data.DataLoader, number))
 

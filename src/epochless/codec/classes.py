@@ -45,7 +45,8 @@ def reduce(cls: type) -> Any:
 def rebuild_class(module: str, qualname: str, token: int) -> type:
     if token not in _by_token and (token, qualname) not in _searched:
         _search(token)
-        _searched.add((token, qualname))
+        if token not in _by_token:  # only then: a class that was found may die and leave its address to another
+            _searched.add((token, qualname))
     found = _by_token.get(token)
     if found is not None and found.__qualname__ == qualname:
         return found

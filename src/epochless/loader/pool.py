@@ -210,7 +210,9 @@ def _end_all(members: dict[int, Member]) -> None:
     deadline = time.monotonic() + _GRACE
     try:
         for member in list(members.values()):
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, ValueError):
+                if not (member.ready or _readable(member.channel.socket.fileno(), 0)):
+                    member.signal(signal.SIGKILL)  # still importing: it has no batch to finish
                 member.channel.socket.shutdown(socket.SHUT_RDWR)  # also frees one that is blocked on sending
         for member in list(members.values()):
             member.end(deadline - time.monotonic())
