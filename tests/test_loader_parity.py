@@ -150,6 +150,8 @@ def record(loader_class, number):
                 events.append((type(error), str(error).splitlines()[0], str(error).strip().splitlines()[-1]))
         else:  # an endless pass can only be abandoned, and parity ends there
             break
+    if loader_class is data.DataLoader and options.get("num_workers"):
+        iterator._shutdown_workers()  # left to the collector, torch waits seconds for each worker
     return [*events, torch.rand(()), random.random(), np.random.rand()]
 
 
