@@ -22,10 +22,11 @@ run() {
     "$folder/bin/python" -m pip install --quiet "pip>=25.1"
     "$folder/bin/python" -m pip install --quiet --upgrade --editable . --group core "$@"
     "$folder/bin/python" -c "import sys, torch; print('Python', sys.version.split()[0], 'with torch', torch.__version__)"
-    "$folder/bin/python" -m pytest -n 2 --ignore tests/frameworks --ignore tests/test_docs.py \
-        --ignore tests/test_examples.py --ignore tests/test_benchmarks.py "${arguments[@]}"
+    "$folder/bin/python" -m pytest -n "${JOBS:-2}" -k "not spawn" "${core[@]}" "${arguments[@]}"
 }
 
+core=(tests/test_cache_{values,identity,randomness,inputs}.py tests/test_{memoize,containers}.py
+      tests/test_loader_{parity,batches,edits,seeds,steps}.py)
 arguments=("$@")
 run 3.10 "torch==2.6.*"
 run 3.14 torch

@@ -390,6 +390,14 @@ def test_what_a_worker_has_remembered_does_not_survive_an_edit(kind):
         assert loader.stats().restarts == 0
 
 
+def test_an_edit_to_one_of_many_tensors():
+    dataset = Values(list(torch.zeros(5000, 2)))
+    with DataLoader(dataset, sampler=[4999], **with_workers(1, persistent=True)) as loader:
+        assert column(loader) == column(loader) == [[0, 0]]
+        dataset.data[4999][1] = 3
+        assert (column(loader), loader.stats().updates) == ([[0, 3]], 1)
+
+
 class CarriesOn(data.Sampler):
     def __init__(self):
         self.indices = (index for index in range(100))

@@ -60,6 +60,7 @@ class ProcessCrew:
                 self._replace_pool(kill=False)
         self._snapshot = now
         if self.missing():
+            now.loading_writes(settings.worker_init_fn)  # read once here, not in each forked worker
             self._launch()
         return bool(changes)
 

@@ -216,6 +216,10 @@ class Snapshot(Walker):
 
     def reduce_within_bulk(self, value: Any, path: Path) -> Any:
         """How `_pickled` writes a value that is no built-in container or scalar."""
+        if type(value) is torch.Tensor and not value.__dict__:  # there may be millions, so one string says it all
+            place = self._locator.locate(value).place
+            if place is Place.PRIVATE or (place is Place.SHARED and self._by_value):
+                return _mark, (repr(buffers.describe(value)).encode() + buffers.content_hash(value),)
         kind = kinds.kind_of(type(value))
         if kind is Kind.ATOM or value is _mark:
             return NotImplemented
