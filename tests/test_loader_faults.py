@@ -184,11 +184,7 @@ if __name__ == "__main__":
     ("ending", "method"),
     [
         *((ending, "fork") for ending in ("exit", "exception", "interrupt", "kill", "SIGTERM", "SIGUSR1")),
-        *(
-            (ending, method)
-            for ending in ("interrupt", "kill", "SIGTERM")
-            for method in ("spawn", "forkserver")
-        ),
+        *((ending, method) for ending in ("interrupt", "kill", "SIGTERM") for method in ("spawn", "forkserver")),
     ],
 )
 def test_nothing_outlives_the_trainer_and_nothing_is_printed(ending, method, tmp_path):
