@@ -62,6 +62,7 @@ _RESOURCE_PACKAGES = frozenset(
         "tqdm",
     }
 )
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # of a class's __flags__
 _T = TypeVar("_T")
 _EMPTY_CELL = "<empty cell>"
 
@@ -106,7 +107,8 @@ def _is_dataset(cls: type) -> bool:
 def _keeps_state_in_c(cls: type) -> bool:
     if cls is object or cls is types.SimpleNamespace or cls.__module__ == "typing":
         return False
-    return isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType) or not cls.__flags__ & 1 << 9  # heap type
+    like_a_python_class = cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+    return isinstance(vars(cls).get("__new__"), types.BuiltinFunctionType) or not like_a_python_class
 
 
 @per_class
