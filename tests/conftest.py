@@ -50,3 +50,9 @@ def start_method(request):
 @pytest.fixture
 def log(tmp_path):
     return Log(tmp_path / "log")
+
+
+@pytest.fixture(autouse=True)
+def no_warning_of_slow_looks(monkeypatch):
+    """It depends on how busy the machine is. Its own test sets a threshold."""
+    monkeypatch.setattr("epochless.loader.edits._SLOW", float("inf"))
