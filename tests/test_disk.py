@@ -450,7 +450,27 @@ def test_a_writer_killed_at_any_moment_loses_only_its_last_batch(tmp_path):
             time.sleep(round_number * 0.0001)  # moves the moment of death through a save
         assert tiers.fetch(keys(saved.value)) == values(keys(saved.value), 200)
         read_through(tiers, keys(saved.value, saved.value + 20), 200)
-    assert not tiers.warnings
+    assert set(tiers.warnings) <= {"disk-interrupted"}
+
+
+@pytest.mark.parametrize("then", ["read", "clear"])
+def test_a_killed_writer_costs_one_warning_and_a_living_one_none(then, filled):
+    inside, more = FORK.Event(), keys(200, 220)
+
+    def write():
+        index.Index.add = lambda *arguments, **options: (inside.set(), signal.pause())
+        Watched(filled).save(items(more))
+
+    during, first, second = (Watched(filled) for _ in range(3))
+    with child(write):
+        assert inside.wait(30)
+        assert read_through(during, KEYS) == 0
+    if then == "clear":
+        clear_folder(filled)
+        assert not list(filled.iterdir())
+    else:
+        assert [read_through(tiers, KEYS + more) for tiers in (first, second)] == [20, 0]
+        assert [list(tiers.warnings) for tiers in (during, first, second)] == [[], ["disk-interrupted"], []]
 
 
 def test_a_writer_stopped_and_then_killed_inside_a_commit(filled, monkeypatch):

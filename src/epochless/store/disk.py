@@ -9,7 +9,6 @@ mapped into memory, and nothing read is believed before its checksum, which cove
 
 import contextlib
 import errno
-import functools
 import os
 import shlex
 import time
@@ -17,10 +16,11 @@ from collections.abc import Iterator, Sequence
 
 from xxhash import xxh3_64_intdigest
 
-from epochless.store import folder
+from epochless.store import folder, marks
 from epochless.store.faults import Pause, WarnOnce
 from epochless.store.index import Damaged, Index, Row
 from epochless.store.sizes import format_size
+from epochless.store.system import keep_freed_memory
 
 # An append is atomic only as one system call, and Linux moves just under 2 GiB and 1024 buffers in one.
 LARGEST_VALUE = 2_000_000_000
@@ -46,7 +46,7 @@ class Disk:
         self._path = folder.source_path(directory, identity)
         self._values = os.path.join(self._path, folder.VALUES)
         self._index = Index(os.path.join(self._path, folder.INDEX))
-        self._checked = False
+        self._checked = self._swept = False
         self._reading, self._writing = Pause(), Pause()
         self._credit, self._credit_until = 0, 0.0
 
@@ -63,6 +63,14 @@ class Disk:
                         self._drop(bad)
         if damaged:
             self._warn_damaged("a value does not match its checksum")
+        if self._checked and not self._swept:
+            self._swept = True
+            if marks.take_abandoned(self._path):
+                self._warn_once(
+                    "disk-interrupted",
+                    f"A process was killed while it wrote to the cache of {self._label} in {self._directory}. "
+                    "The samples that it was writing are loaded again. All others are whole.",
+                )
         return found
 
     def put(self, items: Sequence[Item]) -> None:
@@ -99,7 +107,7 @@ class Disk:
 
     def _read(self, descriptor: int, rows: list[Row], found: dict[bytes, bytes]) -> list[Row]:
         """Put the sound values into `found` and return the rows of the others."""
-        _keep_freed_memory()
+        keep_freed_memory()
         end = os.fstat(descriptor).st_size
         bad = []
         for row in rows:
@@ -134,7 +142,7 @@ class Disk:
             return full
         if not os.path.exists(self._path):
             folder.create_source(self._directory, self._identity, self._label)
-        with self._opened(os.O_WRONLY | os.O_APPEND) as descriptor:
+        with self._opened(os.O_WRONLY | os.O_APPEND) as descriptor, marks.writing(self._path):
             if descriptor is None:
                 return full
             rows: list[Row] = []
@@ -256,15 +264,6 @@ class Disk:
             f"The cache in {self._directory} is full: {reason}. It serves what it holds and admits no more. "
             f"Set a larger disk=, free some space, or run `epochless clear {shlex.quote(self._directory)}`.",
         )
-
-
-@functools.cache
-def _keep_freed_memory() -> None:
-    """Let glibc reuse one batch's memory for the next, instead of having the kernel clear new pages.
-
-    Its limits adapt to the largest block freed so far, up to 32 MiB. This one is never touched, so it is free.
-    """
-    bytes(31 << 20)
 
 
 def _groups(items: list[Item]) -> Iterator[list[Item]]:

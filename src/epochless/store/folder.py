@@ -15,7 +15,7 @@ import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from epochless.store import index
+from epochless.store import index, marks
 
 FORMAT = 1
 INDEX, VALUES, LABEL = "index.sqlite", "values", "label"
@@ -162,7 +162,7 @@ def clear_folder(directory: Directory) -> list[StoredSource]:
     for path, match in _sources(directory):
         with contextlib.suppress(FileNotFoundError):
             # A folder that also holds someone's own files keeps its name, and them.
-            if set(os.listdir(path)) <= set(_FILES):
+            if all(map(_is_ours, os.listdir(path))):
                 _delete(_retire(directory, path, match[1]))
             else:
                 _delete(path)
@@ -207,13 +207,18 @@ def _size(path: str) -> int:
     return size
 
 
+def _is_ours(name: str) -> bool:
+    return name in _FILES or marks.NAME.fullmatch(name) is not None
+
+
 def _delete(path: str) -> None:
     """Remove our files by name, and the folder if that empties it."""
     if os.path.islink(path):
         os.unlink(path)
         return
-    for name in _FILES:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(os.path.join(path, name))
+    with contextlib.suppress(FileNotFoundError):
+        for name in filter(_is_ours, [*_FILES, *os.listdir(path)]):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(os.path.join(path, name))
     with contextlib.suppress(OSError):
         os.rmdir(path)
