@@ -2,7 +2,7 @@
 
 The data file is a log between TAIL and CURSOR:
 
-    record   | size | digest | length of the key | key | value |
+    record   | size | home of the row | length of the key | key | value |
     row      | digest | offset of the record + 1 | insertion number |
 
 A write appends a record and then points the key's row at it, in one word, so death at any instant leaves
@@ -18,9 +18,9 @@ from epochless.store import system
 from epochless.store.budget import Budget
 from epochless.store.segment import BYTES, CREDIT, CURSOR, DIRTY, ENTRIES, HEADER, SERIAL, TAIL, Segment, locked
 from epochless.store.system import PAGE, Buffer
-from epochless.store.table import CELL, Table
+from epochless.store.table import CELL, Table, home_of
 
-_RECORD = struct.Struct("<q16sq")
+_RECORD = struct.Struct("<qII")
 _ORDER = CELL + 1
 _SLACK = 2**18  # garbage that is not worth moving anything for
 _EFFORT = 8  # bytes of log to go through for each byte of garbage made; a fifth of them are garbage
@@ -76,8 +76,8 @@ class MutableStore:
         if row is None:
             raise FullError
         try:
-            offset = self._append([_RECORD.pack(size, digest, len(key)), key, value])
-        except OSError as error:
+            offset = self._append([_RECORD.pack(size, home_of(digest), len(key)), key, value])
+        except (OSError, struct.error) as error:  # the latter for a key of 4 GB
             raise FullError from error
         words[SERIAL] += 1
         if old is None:
@@ -105,7 +105,7 @@ class MutableStore:
         rows = self._living_rows()
         if not len(rows):
             return None
-        return self.pop(self._head(int(rows[rows[:, _ORDER].argmax(), CELL]) - 1)[1], True)
+        return self.pop(struct.pack("<qq", *rows[rows[:, _ORDER].argmax(), :CELL].tolist()), True)
 
     @locked
     def clear(self) -> None:
@@ -142,9 +142,8 @@ class MutableStore:
         stop = min(words[CURSOR], start + _EFFORT * garbage_made)
         while words[TAIL] < stop and words[CURSOR] - words[TAIL] > words[BYTES] * 1.25 + _SLACK:
             tail = words[TAIL]
-            size, digest, _ = self._head(tail)
-            row = self._table.find(digest)
-            if row is not None and self._table.words[row + CELL] == tail + 1:
+            size, home, _ = self._head(tail)
+            if (row := self._table.holding(tail + 1, home)) is not None:
                 try:
                     self._table.words[row + CELL] = self._append([system.read_at(self.segment.data, size, tail)]) + 1
                 except OSError:
@@ -167,7 +166,7 @@ class MutableStore:
         cell = 0 if row is None else self._table.words[row + CELL]
         return cell - 1 if cell else None
 
-    def _head(self, offset: int) -> tuple[int, bytes, int]:
+    def _head(self, offset: int) -> tuple[int, int, int]:
         return _RECORD.unpack(system.read_at(self.segment.data, _RECORD.size, offset))
 
     def _key(self, offset: int) -> Buffer:

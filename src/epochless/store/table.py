@@ -18,7 +18,7 @@ from epochless.store.segment import TABLE, TABLE_FILL, Segment
 
 CELL = 2
 _SMALLEST = 64
-_FULLEST = 0.7
+_FULLEST = 0.85
 _halves = struct.Struct("<qq").unpack
 
 
@@ -55,6 +55,17 @@ class Table:
         self.words[row + 1] = high
         self.words[row] = low | 1
         return row
+
+    def holding(self, cell: int, home: int) -> int | None:
+        """The row with this cell, given `home_of` its key."""
+        self._follow()
+        words, width, mask = self.words, self._width, self._capacity - 1
+        slot = home & mask
+        while self._capacity and words[slot * width]:
+            if words[slot * width + CELL] == cell:
+                return slot * width
+            slot = (slot + 1) & mask
+        return None
 
     def clear(self) -> None:
         start = self._segment.words[TABLE]
@@ -113,6 +124,11 @@ class Table:
         header[TABLE_FILL] = int(np.count_nonzero(kept))
         system.punch(self._segment.index, *self._extent(old))
         return True
+
+
+def home_of(key: bytes) -> int:
+    """The 32 bits of a key that decide where probing starts, in any table that fits a machine's memory."""
+    return int.from_bytes(key[8:12], "little")
 
 
 def _capacity(start: int) -> int:
