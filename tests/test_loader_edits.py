@@ -33,6 +33,8 @@ from workloads import Collate, Editable, Opening, Scale, Sharded, shard
 from epochless import DataLoader, EpochlessWarning, SharedDict
 from epochless.loader import edits
 from epochless.watch import buffers
+from epochless.watch.snapshot import Snapshot
+from epochless.watch.walk import Roots
 
 
 def editable():
@@ -388,6 +390,62 @@ def test_what_a_worker_has_remembered_does_not_survive_an_edit(kind):
         for dataset.scale in 1, 10:
             assert list(loader) == [dataset.scale * number for number in (1, 2, 3, 4)]
         assert loader.stats().restarts == 0
+
+
+MANY = {
+    "tensors": lambda: list(torch.zeros(5000, 2)),
+    "arrays": lambda: [np.zeros(2) for _ in range(5000)],
+    "both, in pairs": lambda: [(torch.zeros(2), np.zeros(2)) for _ in range(5000)],
+    "strided": lambda: list(torch.zeros(2, 5000).T),
+    "over numpy": lambda: list(map(torch.from_numpy, np.zeros((5000, 2)))),
+}
+
+
+@pytest.mark.parametrize("by_value", [False, True])
+@pytest.mark.parametrize("make", MANY.values(), ids=MANY)
+def test_a_look_at_many_arrays_tells_each_edit_and_no_other(make, by_value):
+    roots = Roots(data=make())
+    looks = [Snapshot(roots, by_value=by_value)]
+
+    def edited():
+        looks.append(Snapshot(roots, earlier=looks[-1], by_value=by_value))
+        return bool(looks[-1].changes(looks[-2]))
+
+    def replace(change):
+        item = roots.data[7]
+        roots.data[7] = (change(item[0]), item[1]) if isinstance(item, tuple) else change(item)
+
+    assert not edited()
+    for array in torch.utils._pytree.tree_leaves(roots.data[7]):
+        array[1] = 1
+        assert edited()
+    replace(lambda array: array.reshape(1, 2))
+    assert edited()
+    replace(lambda array: array.view(torch.int32 if isinstance(array, torch.Tensor) else np.int64).reshape(1, -1))
+    assert edited()
+    roots.data[7], roots.data[8] = roots.data[8], roots.data[7]
+    assert (edited(), edited()) == (True, False)
+
+
+def test_many_arrays_in_shared_or_mapped_memory(tmp_path):
+    shared, mapped = torch.zeros(5000, 2), np.memmap(tmp_path / "file", "f4", "w+", shape=(5000, 2))
+    roots = Roots(shared=list(shared), mapped=list(torch.from_numpy(mapped)), arrays=list(np.asarray(mapped)))
+    private = Snapshot(roots, by_value=True)
+    shared.share_memory_()
+    by_value, by_handle = Snapshot(roots, by_value=True), Snapshot(roots)
+    assert not by_value.changes(private)
+    shared[9] = mapped[9] = 1
+    assert not Snapshot(roots).changes(by_handle)
+    assert [change.name for change in Snapshot(roots, by_value=True).changes(by_value)] == ["shared"]
+
+
+@pytest.mark.parametrize("position", [0, 500, 999])
+def test_a_long_list_is_compared_item_by_item(position):
+    roots = Roots(labels=[1] * 1000)
+    before = Snapshot(roots)
+    assert not Snapshot(roots, earlier=before).changes(before)
+    roots.labels[position] = 1.0
+    assert Snapshot(roots, earlier=before).changes(before)
 
 
 def test_an_edit_to_one_of_many_tensors():

@@ -54,6 +54,10 @@ class Identity:
         self._bind()
         self.seconds, self.looked_at = self._snapshot.seconds, time.monotonic()
 
+    @property
+    def size(self) -> int:
+        return self._snapshot.size
+
     def digest(self, settings: Any) -> bytes:
         try:
             return digest(digest(self._root, self._view) + digest(settings))

@@ -17,7 +17,7 @@ from epochless.codec import FORMAT
 from epochless.store.memory import MOST_DENSE, Key
 from epochless.watch.walk import Excluded, name_to_exclude
 
-_CHEAP_LOOK = 0.002  # seconds
+_SMALL_SOURCE = 1000  # a snapshot's size up to which it takes about 2 ms
 _LOOK_SHARE = 0.05  # of the time, at most, for looks that nobody asked for
 
 
@@ -61,8 +61,11 @@ class Keeper:
         return self.shelf
 
     def can_afford_a_look(self) -> bool:
-        seconds = self.identity.seconds
-        return seconds < _CHEAP_LOOK or seconds < _LOOK_SHARE * (time.monotonic() - self.identity.looked_at)
+        """Always for a small source, however busy the machine is."""
+        identity = self.identity
+        return identity.size <= _SMALL_SOURCE or identity.seconds < _LOOK_SHARE * (
+            time.monotonic() - identity.looked_at
+        )
 
     def look(self, source: Any, new_pass: bool) -> list[Edit]:
         """The edits that `move` has not acted on yet. Call it under the identity's mutex."""

@@ -11,6 +11,7 @@ from torch.utils.data import get_worker_info
 from epochless._warnings import warn
 
 _STARTERS = {"__init__": "torch.utils.data.dataloader", "launch": "epochless.loader.pool"}
+_FEEDS = {"_guarded": "epochless.loader.feed"}
 _FETCHERS = {"fetch": "torch.utils.data._utils.fetch"}
 _DEEPEST_NEST = 14  # frames between a fetcher and a cache; every read pays for this many
 
@@ -30,6 +31,11 @@ def before_reading(cache: Any) -> None:
     """Without workers, torch's loader tells nobody of a pass, but reads it all through one new fetcher."""
     if (fetcher := _caller(_FETCHERS, _DEEPEST_NEST)) is not None:
         _look_once(cache, fetcher)
+
+
+def our_loader_is_asking() -> bool:
+    """It measures a dataset several times a pass, and looks for edits at moments of its own."""
+    return _caller(_FEEDS, _DEEPEST_NEST + 10) is not None
 
 
 def _caller(functions: dict[str, str], depth: int) -> Any:

@@ -5,7 +5,9 @@ channels-last and Fortran order survive. Stored pickles name the `rebuild_` func
 """
 
 import ctypes
+import functools
 import math
+import operator
 import sys
 from typing import Any
 
@@ -18,6 +20,10 @@ Shape = tuple[int, ...]
 Order = tuple[int, ...] | None  # the dimensions from outermost to innermost, or None for C order
 
 CPU = torch.device("cpu")
+
+# One call tells whether a tensor is dense and needs no gradient.
+traits_of = operator.attrgetter("is_cpu", "layout", "is_quantized", "is_nested", "requires_grad")
+PLAIN = True, torch.strided, False, False, False
 
 _SHARED_NAMES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 complex64 complex128"
 TORCH_DTYPES: "dict[np.dtype[Any], torch.dtype]" = {
@@ -48,6 +54,20 @@ def bytes_of(packed: "torch.Tensor | np.ndarray[Any, Any]") -> memoryview:
     region = _Region.from_address(address_of(packed))
     region.owner = packed
     return memoryview(region).cast("B")[: packed.nbytes]
+
+
+def elements_of(tensor: torch.Tensor) -> "np.ndarray[Any, Any]":
+    """A dense tensor's elements as raw bytes in NumPy, valid only while the caller keeps the tensor alive."""
+    shape = tensor.shape
+    dtype, steps, extent = _in_bytes(shape, tensor.stride(), tensor.itemsize)
+    return np.ndarray(shape, dtype, borrow(tensor.data_ptr(), extent), 0, steps)
+
+
+@functools.lru_cache(4096)
+def _in_bytes(shape: Shape, strides: Shape, unit: int) -> "tuple[np.dtype[Any], Shape, int]":
+    steps = tuple(stride * unit for stride in strides)
+    extent = unit + sum((size - 1) * step for size, step in zip(shape, steps, strict=True))
+    return np.dtype(f"u{unit}" if unit <= 8 else f"V{unit}"), steps, extent
 
 
 def address_of(array: "torch.Tensor | np.ndarray[Any, Any]") -> int:

@@ -87,9 +87,18 @@ class Locator:
         if index < 0 or address >= regions[index][0] or not array.nbytes:
             return _SHARED if isinstance(array, torch.Tensor) and is_shared(array) else _PRIVATE
         _, offset, permissions, path = regions[index]
-        if permissions[3] == "s" and (path.startswith("/dev/") or path.endswith("(deleted)")):
+        if _place_of(permissions, path) is Place.SHARED:
             return _SHARED
         return Location(Place.FILE, path, offset + address - starts[index], permissions[1::2] == "wp")
+
+    def places(self, addresses: list[int]) -> set[Place] | None:
+        """Those of the addresses that lie in mapped files. None where the memory map cannot be read."""
+        starts, regions = self._mapped_files
+        if not starts and not os.path.exists("/proc/self/maps"):
+            return None
+        edges = [edge for start, region in zip(starts, regions, strict=True) for edge in (start, region[0])]
+        passed = np.unique(np.searchsorted(np.array(edges, np.uint64), np.array(addresses, np.uint64), "right"))
+        return {_place_of(*regions[count // 2][2:]) for count in passed.tolist() if count % 2}
 
     @functools.cached_property
     def _mapped_files(self) -> tuple[list[int], list[tuple[int, int, str, str]]]:
@@ -107,6 +116,11 @@ class Locator:
                 starts.append(start)
                 regions.append((end, int(offset, 16), permissions, path))
         return starts, regions
+
+
+def _place_of(permissions: str, path: str) -> Place:
+    shared = permissions[3] == "s" and (path.startswith("/dev/") or path.endswith("(deleted)"))
+    return Place.SHARED if shared else Place.FILE
 
 
 def file_print(array: "torch.Tensor | np.ndarray[Any, Any]", location: Location) -> tuple[Any, ...]:
@@ -141,11 +155,7 @@ def content_hash(array: "torch.Tensor | np.ndarray[Any, Any]") -> bytes:
             return b"".join(map(content_hash, _dense_parts(array.detach())))
         array = array.detach().resolve_conj().resolve_neg() if array.is_conj() or array.is_neg() else array
         if not array.is_contiguous():  # through NumPy: torch's threads must not start just before a fork
-            extent = 1 + sum((size - 1) * step for size, step in zip(array.shape, array.stride(), strict=True))
-            memory = arrays.borrow(array.data_ptr(), extent * array.itemsize)
-            steps = [step * array.itemsize for step in array.stride()]
-            kind = f"u{array.itemsize}" if array.itemsize <= 8 else f"V{array.itemsize}"
-            return content_hash(np.ndarray(tuple(array.shape), kind, memory, 0, steps))
+            return content_hash(arrays.elements_of(array))
         return _hash(array)
     if array.flags.c_contiguous:
         return _hash(array)

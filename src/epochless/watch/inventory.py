@@ -7,10 +7,12 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from epochless.codec import arrays
 from epochless.watch import kinds
 from epochless.watch.kinds import MISSING, Kind
 from epochless.watch.walk import MOST_WALKED, Node, Path, Roots, View, Walker, everything
 
+_LONG = 256  # items
 _MUTABLE = list, dict, set, collections.deque
 _LRU_CACHE = type(functools.cache(int))
 
@@ -96,7 +98,17 @@ class Bindings:
 
 
 def same_objects(these: Sequence[Any], those: Sequence[Any]) -> bool:
-    return len(these) == len(those) and all(map(operator.is_, these, those))
+    if len(these) != len(those):
+        return False
+    if len(these) < _LONG or type(these) not in (list, tuple) or type(those) not in (list, tuple):
+        return all(map(operator.is_, these, those))
+    these, those = tuple(these), tuple(those)  # another thread could move a list's items from under us
+    return len(these) == len(those) and _addresses(these) == _addresses(those)
+
+
+def _addresses(items: tuple[Any, ...]) -> bytes:
+    """A tuple holds its items' addresses right after its head. Comparing those is several times faster."""
+    return arrays.borrow(id(items) + tuple.__basicsize__, len(items) * tuple.__itemsize__).tobytes()
 
 
 def differing(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:

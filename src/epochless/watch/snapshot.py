@@ -5,6 +5,7 @@ objects by id, so a snapshot keeps those alive.
 """
 
 import io
+import math
 import pickle
 import time
 import types
@@ -19,13 +20,16 @@ import xxhash
 from epochless.codec import arrays
 from epochless.codec.classes import MAIN
 from epochless.codec.shipping import has_name
-from epochless.watch import buffers, code, kinds
+from epochless.watch import buffers, code, kinds, many
 from epochless.watch.buffers import Place
 from epochless.watch.inventory import same_objects
 from epochless.watch.kinds import MISSING, Kind
 from epochless.watch.walk import Node, Path, Roots, View, Walker, everything
 
 _CHUNK = 4096  # items pickled at a time, which keeps pickle's memo in the processor's cache
+# What costs about as much as visiting one value
+_FROZEN_ITEMS, _PICKLED_BYTES, _HASHED_BYTES = 64, 256, 2**14
+_MANY_ARRAYS = 64  # in bulk data, from which they are examined together
 _HASHED_LATER = 2**16  # bytes from which an array waits, to be hashed with the others in threads
 
 
@@ -45,7 +49,7 @@ class _Frozen:
     __slots__ = ("items",)
 
     def __init__(self, items: Sequence[Any]) -> None:
-        self.items = list(items)
+        self.items = tuple(items)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Frozen) or len(self.items) != len(other.items):
@@ -84,6 +88,7 @@ class Snapshot(Walker):
         self.leaves: dict[int, tuple[Any, Path, Any]] = {}
         self.contents: dict[Path, Any] = {}
         self.shared: dict[Path, Any] = {}  # those of `contents` that other processes can write
+        self.size = 0  # the work done, in values visited: unlike `seconds`, the same on a busy machine
         self._costs: dict[Path, float] = {}
         self._by_value = by_value
         self._frozen: dict[int, _Frozen] = {}
@@ -117,6 +122,7 @@ class Snapshot(Walker):
 
     def on_node(self, node: Node) -> None:
         prints = self.prints[id(node.value)] = {"__class__": self._type_print(node.value)}
+        self.size += len(node.attributes)
         for name, value in node.attributes.items():
             started, path = time.perf_counter(), Path(node.path, name)
             prints[name] = self.visit(value, path)
@@ -126,6 +132,7 @@ class Snapshot(Walker):
         return "object", self._key(node)
 
     def on_composite(self, value: Any, visited: list[Any], path: Path) -> Any:
+        self.size += len(visited)
         return self._type_print(value), visited
 
     def on_bulk(self, value: Any, items: Sequence[Any], path: Path) -> Any:
@@ -135,6 +142,7 @@ class Snapshot(Walker):
         if frozen is None:
             return self._type_print(value), [self._pickled(chunk, value, path) for chunk in _chunks(items)]
         self._frozen[id(value)] = frozen
+        self.size += len(items) // _FROZEN_ITEMS
         return self._type_print(value), frozen
 
     def on_leaf(self, kind: Kind, value: Any, path: Path) -> Any:
@@ -181,6 +189,7 @@ class Snapshot(Walker):
             self._kept.append(value)
             return *printed, arrays.address_of(array), buffers.strides(array)
         content: list[Any] = []
+        self.size += math.prod(printed[1][1]) * array.itemsize // _HASHED_BYTES
         if isinstance(array, np.ndarray) and array.dtype.hasobject:
             content += [self._pickled(chunk.tolist(), value, path) for chunk in _chunks(array.ravel())]  # type: ignore[arg-type, attr-defined]
         elif top and self._unhashed is not None and _is_large_block(array):
@@ -206,20 +215,32 @@ class Snapshot(Walker):
 
     def _pickled(self, value: Any, owner: Any, path: Path) -> Any:
         state = xxhash.xxh3_128()
-        pickler = _Printer(types.SimpleNamespace(write=state.update), 5)
-        pickler.snapshot, pickler.path = self, path
+
+        def write(data: bytes) -> None:
+            state.update(data)
+            self.size += memoryview(data).nbytes // _PICKLED_BYTES
+
+        pickler = _Printer(types.SimpleNamespace(write=write), 5)
+        pickler.snapshot, pickler.path, pickler.arrays = self, path, []
         try:
             pickler.dump(value)
+            if pickler.arrays:
+                state.update(self._arrays_within_bulk(pickler.arrays, owner, path))
         except Exception:  # a file, a connection: all that can be seen is whether it is the same one
             return self._identity(owner)
         return state.digest()
 
+    def _arrays_within_bulk(self, found: list[Any], owner: Any, path: Path) -> bytes:
+        """There may be millions."""
+        places = {Place.PRIVATE, Place.SHARED} if self._by_value else {Place.PRIVATE}
+        if len(found) >= _MANY_ARRAYS and (hashed := many.hash_plain(found, self._locator, places)):
+            self.size += len(found) + hashed.size // _HASHED_BYTES
+            return hashed.digest
+        prints = [self._array(array, path, top=False) for array in found]
+        return repr(self._pickled(prints, owner, path)).encode()
+
     def reduce_within_bulk(self, value: Any, path: Path) -> Any:
         """How `_pickled` writes a value that is no built-in container or scalar."""
-        if type(value) is torch.Tensor and not value.__dict__:  # there may be millions, so one string says it all
-            place = self._locator.locate(value).place
-            if place is Place.PRIVATE or (place is Place.SHARED and self._by_value):
-                return _mark, (repr(buffers.describe(value)).encode() + buffers.content_hash(value),)
         kind = kinds.kind_of(type(value))
         if kind is Kind.ATOM or value is _mark:
             return NotImplemented
@@ -264,8 +285,12 @@ def _mark(*arguments: Any) -> None:
 class _Printer(pickle.Pickler):
     snapshot: Snapshot
     path: Path
+    arrays: list[Any]  # left out of the pickle, in order
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor or type(value) is np.ndarray:
+            self.arrays.append(value)
+            return _mark, ()
         return self.snapshot.reduce_within_bulk(value, self.path)
 
 
