@@ -3,9 +3,13 @@
 import gc
 import multiprocessing
 import os
+import signal
 
 import psutil
 import pytest
+
+os.environ["OMP_WAIT_POLICY"] = "passive"  # torch's idle threads would spin on the cores that other tests need
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job, and its children, ignore it
 
 pytest.register_assert_rewrite("support")
 
@@ -14,6 +18,10 @@ from support import Log  # noqa: E402
 # Workers of the fork server would otherwise each spend seconds on importing torch.
 multiprocessing.set_forkserver_preload(["torch", "torchvision", "epochless"])
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks the network
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection goes through all that the tests have imported
 
 
 def child_processes():

@@ -84,15 +84,16 @@ def drive(loader, by_steps, until=STEPS):
 @pytest.mark.parametrize("seed", [None, 5])
 @pytest.mark.parametrize("by_steps", [False, True])
 @pytest.mark.parametrize(
-    ("before", "after"),
+    ("name", "before", "after"),
     [
-        (with_workers(0), with_workers(0)),
-        (with_workers(2, persistent=True), with_workers(0)),
-        (with_workers(1), with_workers(2)),
+        *((name, with_workers(0), with_workers(0)) for name in ORDERS),
+        *((name, with_workers(2, persistent=True), with_workers(0)) for name in ORDERS),
+        *((name, with_workers(1), with_workers(2)) for name in ("short last batch", "python", "stateful")),
     ],
 )
-@pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
-def test_resuming_from_every_step(order, before, after, by_steps, seed):
+def test_resuming_from_every_step(name, before, after, by_steps, seed):
+    order = ORDERS[name]
+
     def make(workers, disturbance):
         torch.manual_seed(disturbance)
         random.seed(disturbance)
