@@ -137,7 +137,7 @@ def test_a_64_mb_dev_shm_is_enough(tmp_path):
 @pytest.mark.parametrize(
     "files",
     [
-        "cache_values cache_identity cache_randomness cache_inputs",
+        "cache_values cache_identity cache_randomness cache_inputs cache_large_samples",
         "memoize containers cache_memory cache_races named five_jobs",
     ],
 )

@@ -289,6 +289,8 @@ RAGGED = [
     lambda i: torch.arange(i),
     lambda i: {"ids": torch.arange(i + 1).bfloat16(), "more": [torch.ones(i + 1, 2), np.ones(i), str(i)], "none": ()},
     lambda i: (torch.arange(i + 1), i if i % 2 else None),
+    lambda i: (torch.arange(i * 40 + 1), torch.ones(i % 3, dtype=torch.bool)),
+    lambda i: torch.arange(i + 1) if i % 7 else Record(i),
 ]
 
 

@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, cast
+from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
@@ -14,7 +14,7 @@ from epochless.cache.keys import key_of, listed_indices, normalised
 from epochless.cache.lifting import Lifter
 from epochless.cache.probes import Probes
 from epochless.cache.reading import Read
-from epochless.cache.shelf import Gathered, Shelf
+from epochless.cache.shelf import Shelf
 from epochless.cache.stats import CacheStats
 from epochless.cache.storage import Directory, Storage
 from epochless.codec.gather import Allocate
@@ -96,16 +96,15 @@ class CachedDataset(Dataset[Any]):
         self._epochless_shelf = self._epochless_keep_(Keeper(dataset, options)).open(dataset)
 
     def __getitem__(self, index: Any) -> Any:
-        samples: Any = self._epochless_read_(batched=False).samples([index])
-        return samples[0]
+        return self._epochless_read_(batched=False).samples([index])[0]
 
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
-        return cast(list[Any], self._epochless_read_(batched=True).samples(indices))
+        return self._epochless_read_(batched=True).samples(indices)
 
     def __len__(self) -> int:
         length, keeper = len(self.dataset), self._epochless_keeper
-        if keeper is not None and keeper.can_afford_a_look():  # a loop over the indices is about to start
-            self._epochless_refresh_(new_pass=False)
+        if keeper is not None and keeper.can_afford_a_look() and not looks.our_loader_is_asking():
+            self._epochless_refresh_(new_pass=False)  # a loop over the indices is about to start
         return length
 
     def stats(self) -> CacheStats:
@@ -206,8 +205,8 @@ class CachedDataset(Dataset[Any]):
     ) -> tuple[Any, bool]:
         """The loader's way in, for when `collate` is torch's default: gathers the batch directly if it can.
         Also tells whether it did so from memory, in which case none of the user's code has run."""
-        result = self._epochless_read_(batched=True).samples(indices, allocate)
-        return (result.batch, result.warm) if isinstance(result, Gathered) else (collate(result), False)
+        result = self._epochless_read_(batched=True).batch(indices, collate, allocate)
+        return result.batch, result.warm
 
     def _epochless_fill_(self, indices: Sequence[int]) -> bool:
         """Load these into the cache. False once it has no room."""

@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,8 @@ from epochless.cache.keeper import Keeper
 from epochless.cache.keys import key_of, normalised
 from epochless.cache.lifting import Lifter
 from epochless.cache.probes import Probes, RandomSourceError
-from epochless.cache.shelf import Gathered, Shelf
+from epochless.cache.shelf import Gathered, Runs, Shelf
+from epochless.cache.stacking import collate_runs
 from epochless.codec.gather import Allocate
 from epochless.store.memory import Key
 
@@ -31,25 +33,53 @@ class Read:
     with_index: bool
     batched: bool  # through __getitems__
 
-    def samples(self, indices: Sequence[Any], allocate: Allocate | None = None) -> list[Any] | Gathered:
+    def samples(self, indices: Sequence[Any]) -> list[Any]:
+        samples: Any = self._samples(indices, None)
+        return samples if isinstance(samples, list) else list(itertools.chain.from_iterable(samples))
+
+    def batch(self, indices: Sequence[Any], collate: Callable[[Any], Any], allocate: Allocate) -> Gathered:
+        """`collate` is torch's default."""
+        samples = self._samples(indices, allocate)
+        if isinstance(samples, Gathered):
+            return samples
+        batch = (
+            collate(samples) if isinstance(samples, list) else collate_runs(samples, len(indices), collate, allocate)
+        )
+        return Gathered(batch, warm=False)
+
+    def _samples(self, indices: Sequence[Any], allocate: Allocate | None) -> list[Any] | Runs | Gathered:
         """With `allocate`, their default batch instead if it can be gathered directly."""
         indices, keys = self._keys(indices)
-        lifter, after = self.lifter, self.after
-        samples: Iterable[Any] | Gathered
+        lifter = self.lifter
         if self.shelf is None or keys is None:
-            samples, lifter = self._uncached(indices), None
-        else:
-            untouched = allocate is not None and after is None and (lifter is None or lifter.idle(indices))
-            samples = self._cached(self.shelf, indices, keys, allocate if untouched else None)
+            return self._finished(self._uncached(indices), indices, None)
+        untouched = allocate is not None and self.after is None and (lifter is None or lifter.idle(indices))
+        samples = self._cached(self.shelf, indices, keys, allocate if untouched else None)
         if isinstance(samples, Gathered):
             return samples
         if lifter is not None and self.batched and lifter.finishes_batches():
-            samples = lifter.finish_batch(list(samples))
-        elif lifter is not None:  # lazily: a sample's transform and its `after` draw in turn, whatever the batch
-            samples = (lifter.finish(index, sample) for index, sample in zip(indices, samples, strict=True))
+            samples = samples if isinstance(samples, list) else list(itertools.chain.from_iterable(samples))
+            return self._finished(lifter.finish_batch(samples), indices, None)
+        if isinstance(samples, list):
+            return self._finished(samples, indices, lifter)
+        return self._finished_runs(samples, indices)
+
+    def _finished_runs(self, runs: Runs, indices: list[Any]) -> Runs:
+        start = 0
+        for run in runs:
+            end = start + len(run)
+            run[:] = self._finished(run, indices[start:end], self.lifter)  # in place, so that its reader can empty it
+            start = end
+            yield run
+
+    def _finished(self, samples: list[Any], indices: list[Any], lifter: Lifter | None) -> list[Any]:
+        after = self.after
+        finished: Iterable[Any] = samples
+        if lifter is not None:  # lazily: a sample's transform and its `after` draw in turn, whatever the batch
+            finished = (lifter.finish(index, sample) for index, sample in zip(indices, samples, strict=True))
         if after is not None and self.with_index:
-            return [after(sample, index) for sample, index in zip(samples, indices, strict=True)]
-        return list(samples) if after is None else [after(sample) for sample in samples]
+            return [after(sample, index) for sample, index in zip(finished, indices, strict=True)]
+        return list(finished) if after is None else [after(sample) for sample in finished]
 
     def fill(self, indices: Sequence[int]) -> None:
         if self.shelf is not None:
@@ -79,26 +109,35 @@ class Read:
             )
         return self._together(indices) if self._takes_batches() else [self.source[index] for index in indices]
 
-    def _cached(self, shelf: Shelf, indices: list[Any], keys: Any, allocate: Allocate | None) -> list[Any] | Gathered:
+    def _cached(
+        self, shelf: Shelf, indices: list[Any], keys: Any, allocate: Allocate | None
+    ) -> list[Any] | Runs | Gathered:
         index_of = None if isinstance(keys, np.ndarray) else dict(zip(keys, indices, strict=True))
-        try:
-            return shelf.read(keys, lambda missing: self._load(shelf, missing, index_of), allocate) if indices else []
-        except RandomSourceError:
-            shelf.invalidate(None)  # samples that passed by luck are frozen too
-            raise
+        return shelf.read(keys, lambda missing: self._load(shelf, missing, index_of), allocate) if indices else []
 
     def _load(self, shelf: Shelf, keys: list[Key], index_of: dict[Key, Any] | None) -> Iterator[Any]:
         indices = keys if index_of is None else [index_of[key] for key in keys]
         together = self.lifter is None and self._takes_batches()
         load_one = self.lifter.load if self.lifter else self.source.__getitem__
         fetch = self._together if together else lambda some: [load_one(index) for index in some]
-        keeper, probing = self.keeper, True
+        keeper, probes, segment = self.keeper, self.probes, shelf.segment
         if keeper is not None and shelf.storage.portable:
             keeper.unverified += keys
-        with keeper.identity.loading() if keeper else contextlib.nullcontext():
-            for some in [indices] if together else ([index] for index in indices):
-                probing = probing and self.probes.active(shelf.segment)
-                yield from self.probes.fetch(self.source, fetch, some, shelf.segment) if probing else fetch(some)
+        try:
+            with keeper.identity.loading() if keeper else contextlib.nullcontext():
+                done = 0
+                while done < len(indices) and probes.active(segment):
+                    some = indices if together else [indices[done]]
+                    yield from probes.fetch(self.source, fetch, some, segment)
+                    done += len(some)
+                if together and not done:
+                    yield from fetch(indices)
+                elif not together:
+                    for index in indices[done:]:
+                        yield load_one(index)
+        except RandomSourceError:
+            shelf.invalidate(None)  # samples that passed by luck are frozen too
+            raise
 
     def _takes_batches(self) -> bool:
         return self.batched and bool(getattr(self.source, "__getitems__", None))

@@ -1,9 +1,10 @@
 """One identity's entries, across the tiers: memory, then disk and the server, then the source."""
 
+import contextlib
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from epochless._warnings import warn
 from epochless.cache.stats import CacheStats
 from epochless.cache.storage import Storage
 from epochless.codec import columns, gather
-from epochless.codec.gather import Allocate, Rows, ScatteredRows, WindowRows
+from epochless.codec.gather import Allocate
+from epochless.codec.rows import Rows, ScatteredRows, WindowRows
 from epochless.store.memory import Claim, Key, MemoryStore, Offsets
 from epochless.store.segment import Segment
 from epochless.store.sizes import format_size
@@ -20,10 +22,13 @@ from epochless.store.system import Buffer
 from epochless.store.tiers import BUSY, Tiers
 
 Load = Callable[[list[Key]], Iterable[Any]]  # yields each key's value in turn
+Runs = Iterator[list[Any]]  # values, a few at a time
 
 PATIENCE = 120.0  # seconds without progress after which a waiter loads the keys too
 _LONGEST_NAP = 0.02
 _PUBLISH_EVERY = 0.05  # seconds: slow loads are published one by one, since others may be waiting
+_LARGE = 2**16  # bytes from which values are decoded a few at a time, just before their use
+_RUN = 2**21  # bytes of those that are decoded together
 _TRIES = 3  # to read between two invalidations
 
 
@@ -52,8 +57,11 @@ class Shelf:
     def _epochless_handle_(self) -> str:
         return self.segment.name
 
-    def read(self, keys: Sequence[Key] | Offsets, load: Load, allocate: Allocate | None = None) -> list[Any] | Gathered:
-        """The keys' values. With `allocate`, their default batch instead where it can be gathered directly."""
+    def read(
+        self, keys: Sequence[Key] | Offsets, load: Load, allocate: Allocate | None = None
+    ) -> list[Any] | Runs | Gathered:
+        """The keys' values, in runs if there are several large ones. With `allocate`, their default batch instead
+        where it can be gathered directly."""
         store = self.store
         if not self.segment.joined:
             self.segment.join()
@@ -72,6 +80,8 @@ class Shelf:
                     loaded += self._fill(missing, load, found, fresh)
                 values = {**dict(zip(found, store.values(list(found.values())), strict=True)), **fresh}
                 rows = [values[key] for key in keys]
+            if allocate is None and len(keys) > 1 and _are_large(rows):
+                return self._in_runs(keys, rows, generation, len(keys) - loaded, load)
             try:
                 result, failure = _build(rows, allocate), None
             except Exception as error:  # zeros where an entry was, unless the generation stands
@@ -87,6 +97,20 @@ class Shelf:
                 break
         store.count_misses(len(keys))
         return list(load(keys.tolist() if isinstance(keys, np.ndarray) else list(keys)))
+
+    def _in_runs(self, keys: Any, rows: Any, generation: int, hits: int, load: Load) -> Runs:
+        def decoded(start: int, end: int) -> list[Any]:
+            with contextlib.suppress(Exception):  # reading them alone tells what is wrong
+                values = list(map(_decoded, rows[start:end]))
+                if self.store.confirm(generation, max(0, min(end, hits) - start)):
+                    return values
+            return [cast(list[Any], self.read([key], load))[0] for key in keys[start:end]]
+
+        keys = keys.tolist() if isinstance(keys, np.ndarray) else keys
+        rows = rows if isinstance(rows, list) else rows.each()
+        length = -(-_RUN // max(_LARGE, len(rows[0])))
+        for start in range(0, len(keys), length):
+            yield decoded(start, start + length)
 
     def _fill(self, keys: list[Key], load: Load, found: dict[Key, int], fresh: dict[Key, Buffer | _Unstorable]) -> int:
         """Get each key into `found` or `fresh`, and return how many were loaded here. Our own claims are
@@ -229,11 +253,20 @@ def _tier_keys(keys: Iterable[Key]) -> list[bytes]:
     return [key if isinstance(key, bytes) else key.to_bytes(8, "little") for key in keys]
 
 
+def _are_large(rows: Rows | list[Buffer | _Unstorable]) -> bool:
+    first = rows[0] if isinstance(rows, list) else rows.first()
+    return not isinstance(first, _Unstorable) and len(first) >= _LARGE
+
+
+def _decoded(row: Buffer | _Unstorable) -> Any:
+    return row.value if isinstance(row, _Unstorable) else codec.decode(row)
+
+
 def _build(rows: Rows | list[Buffer | _Unstorable], allocate: Allocate | None) -> list[Any] | Gathered:
     if isinstance(rows, list):
         if allocate is None or _Unstorable in map(type, rows):
-            return [row.value if isinstance(row, _Unstorable) else codec.decode(row) for row in rows]
+            return list(map(_decoded, rows))
         rows = ScatteredRows(rows)  # type: ignore[arg-type]
     if allocate is not None and (batch := gather.gather(rows, allocate)) is not None:
         return Gathered(batch, warm=isinstance(rows, WindowRows))
-    return columns.decode_all(rows.each())
+    return columns.decode_all(rows)

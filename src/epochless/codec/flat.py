@@ -10,6 +10,7 @@ import functools
 import json
 import math
 import struct
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ import numpy as np
 import torch
 
 from epochless.codec import arrays
-from epochless.store.system import Buffer
+from epochless.store.system import ALIGNED_FROM, LINE, Buffer
 
 Spec = Any  # a kind's letter, or a tuple that starts with one
 Reader = Callable[[memoryview], Any]
@@ -54,10 +55,10 @@ class _Writer:
             self.fixed.append(value.to_bytes(8, "little", signed=True))
             return INT
         if kind is torch.Tensor:
-            if value.requires_grad or value.__dict__ or not arrays.is_dense(value):
+            if arrays.traits_of(value) != arrays.PLAIN or value.__dict__ or id(value) in self.kept:
                 raise _NotFlat
             packed, order = arrays.pack_tensor(value)
-            self._keep(value, packed)
+            self.kept[id(value)] = packed
             self.fixed.append(arrays.borrow(packed.data_ptr(), packed.nbytes))
             return TENSOR, value.dtype, value.shape, order
         if kind is tuple or kind is list or kind is dict:
@@ -107,15 +108,28 @@ def encode(value: Any) -> bytes | None:
     """None if the value has no flat form."""
     writer = _Writer()
     try:
-        writer.fixed[0] = _head(writer.write(value))
+        spec = writer.write(value)
+        writer.fixed[0] = _head(spec, _before_large(writer.fixed))
     except (_NotFlat, OverflowError):
         return None
     return b"".join(writer.fixed + writer.strings if writer.strings else writer.fixed)
 
 
+def _before_large(fields: list[Buffer]) -> int | None:
+    size = 0
+    for field in fields:
+        if len(field) >= ALIGNED_FROM:
+            return size
+        size += len(field)
+    return None
+
+
 @functools.lru_cache(_LAYOUTS)
-def _head(spec: Spec) -> bytes:
+def _head(spec: Spec, before_large: int | None) -> bytes:
+    """Spaces put the first large field at the start of a cache line, given the 8 bytes that a store puts first."""
     text = json.dumps(spec, separators=(",", ":"), default=arrays.dtype_name).encode()
+    if before_large is not None:
+        text += b" " * (-(8 + 2 + len(text) + before_large) % LINE)
     return len(text).to_bytes(2, "little") + text
 
 
@@ -142,7 +156,7 @@ class Layout:
         self.end = len(head)  # of the fixed fields
         self.root = self._field(json.loads(head[2:]))
         self.read = self.root.read
-        self.skeleton = repr(_skeleton(self.root))  # the same for layouts that differ only in sizes
+        self.skeleton = sys.intern(repr(_skeleton(self.root)))  # the same for layouts that differ only in sizes
 
     def _field(self, spec: Spec) -> Field:
         kind, start = spec[0], self.end
@@ -210,10 +224,16 @@ def _array_reader(start: int, size: int, name: str, shape: arrays.Shape, order: 
     return lambda view: np.ndarray(shape, dtype, view, start, strides).copy("K")
 
 
-_parse = functools.lru_cache(_LAYOUTS)(Layout)
+layout_with = functools.lru_cache(_LAYOUTS)(Layout)
+
+
+def head_of(view: memoryview) -> bytes:
+    """With its length. Empty if the value is pickled."""
+    size = view[0] | view[1] << 8
+    return view[: size + 2].tobytes() if size else b""
 
 
 def layout_of(view: memoryview) -> Layout | None:
     """None if the value is pickled."""
-    size = view[0] | view[1] << 8
-    return _parse(view[: size + 2].tobytes()) if size else None
+    head = head_of(view)
+    return layout_with(head) if head else None

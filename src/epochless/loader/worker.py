@@ -4,6 +4,7 @@ import collections
 import contextlib
 import faulthandler
 import fcntl
+import gc
 import os
 import signal
 import socket
@@ -22,6 +23,7 @@ from epochless.loader.fetch import END, Fetcher, MapFetcher, StreamFetcher
 from epochless.loader.messages import Cancel, Done, Failure, Load, OpenStream, Ready, Stale, Task, Update, Warned
 from epochless.loader.slots import WorkerSlots
 from epochless.loader.torch_private import collate_tensor_fn, default_collate_fn_map, set_worker_info
+from epochless.store.system import keep_freed_memory
 from epochless.watch import patch
 from epochless.watch.baseline import Baseline
 from epochless.watch.walk import Excluded, Roots
@@ -50,6 +52,8 @@ def main(setup: Setup, cargo: Any, end: socket.socket, lifeline: socket.socket) 
     _die_with_the_trainer(lifeline)
     faulthandler.register(SHOW_STACK, lifeline.fileno(), all_threads=True)
     torch.set_num_threads(1)
+    keep_freed_memory()
+    gc.freeze()  # a collection would write to every object that a fork has shared, and so copy them all
     _Worker(setup, cargo, Channel(end)).run()
     faulthandler.unregister(SHOW_STACK)
 

@@ -66,6 +66,10 @@ class Budget:
             return cls(None)
         return cls(parse_size(memory, "memory", lambda: min(limit.total for limit in memory_limits())))
 
+    def has_credit(self, segment: Segment, held: int, more: int) -> bool:
+        """Like `allows`, but it never looks at free memory, and a refusal means only that it cannot tell."""
+        return segment.words[CREDIT] >= more and self.allows(segment, held, more)
+
     def allows(self, segment: Segment, held: int, more: int) -> bool:
         """Whether a store that holds `held` bytes may take `more`. Call it under the segment's lock."""
         if more <= 0:

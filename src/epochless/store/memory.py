@@ -1,7 +1,7 @@
 """A cache's store in shared memory: append-only, with each key loaded once.
 
     index file   | header | one cell for each index below `dense` | hash table for other keys |
-    data file    | length | value | padding to 8 bytes | length | value | ...
+    data file    | length | value | padding to 8 bytes, or after a large value to 64 | length | value | ...
 
 A cell is 0, the offset of a value, or minus the ticket of whoever is loading it. A claim needs no
 clean-up: it is void as soon as its ticket's lock is free, whether the holder finished, raised or died.
@@ -10,6 +10,7 @@ Values are copied outside the lock and published last, and no offset is ever use
 given back reads as zeros, so GENERATION rises first and a reader confirms it after copying.
 """
 
+import itertools
 import os
 import struct
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from numpy.typing import NDArray
 
 from epochless.store import system
 from epochless.store.budget import Budget
+from epochless.store.huge import HugePages
 from epochless.store.segment import (
     BYTES,
     CURSOR,
@@ -39,18 +41,21 @@ from epochless.store.segment import (
     Segment,
     locked,
 )
-from epochless.store.system import PAGE, Buffer, Bytes
+from epochless.store.system import ALIGNED_FROM, LINE, PAGE, Buffer, Bytes
 from epochless.store.table import CELL, Table
 
 Key = int | bytes  # an index below `dense`, or a 16-byte digest
 Offsets = NDArray[np.int64]
+Entry = tuple[Key, int, int]  # with its value's offset and its footprint
 
 MOST_DENSE = 2**28  # beyond this, a sparsely used array of cells would cost more than hashing
 _SMALLEST_WINDOW = 2**28
 _FREE_TABLE = 2**17  # bytes outside the budget, so that even a store without room can hold claims
 _READ_AHEAD = 2**17  # bytes past the last value that a gather may read, so the file must reach that far
 _GROWTH = 2**22
+_MANY = 32  # keys from which NumPy is faster than a loop
 _LENGTH = struct.Struct("<q")
+_PADDING = bytes(LINE)
 
 
 @dataclass
@@ -74,6 +79,7 @@ class MemoryStore:
         self._cell_words = self._cells.data
         self._table = Table(segment, self._cells_end, width=3)
         self._window: Bytes = np.zeros(0, np.uint8)
+        self._huge_pages = HugePages()
 
     @locked
     def find(self, keys: Sequence[Key] | Offsets) -> tuple[int, Any]:
@@ -101,7 +107,8 @@ class MemoryStore:
         """The data file, mapped far enough for every offset that this thread has been given."""
         window, end = self._window, self._words[CURSOR]
         if len(window) < end:
-            window = self._window = system.map_file(self.segment.data, max(_SMALLEST_WINDOW, 8 << end.bit_length()))
+            size = max(_SMALLEST_WINDOW, 8 << end.bit_length())
+            window = self._window = system.map_file(self.segment.data, size, huge=True)
         return window
 
     def values(self, offsets: Sequence[int]) -> list[memoryview]:
@@ -115,6 +122,12 @@ class MemoryStore:
         claim.generation = words[GENERATION]
         claim.ticket = words[SERIAL] = words[SERIAL] + 1
         self.segment.hold_ticket(claim.ticket)
+        if len(keys) >= _MANY and set(map(type, keys)) == {int} and not words[RETIRED]:
+            indices = np.array(keys)
+            if not self._cells[indices].any():  # as in most of a first pass
+                claim.mine += keys
+                self._cells[indices] = -claim.ticket
+                return
         alive: dict[int, bool] = {}
         for key in keys:
             cell = self._cell(key)
@@ -162,52 +175,59 @@ class MemoryStore:
         """Store loaded values. False if there was no room for some."""
         if not self.admitting:
             return True
+        sizes = [_footprint(len(value)) for _, value in items]
         try:
-            start, end, admitted = self._reserve(items)
+            start, admitted = self._reserve(sizes)
         except OSError:  # a limit on file sizes
             return False
         parts: list[Buffer] = []
-        for _, value, _ in admitted:
-            parts += _LENGTH.pack(len(value)), value, bytes(-len(value) % 8)
+        entries, end = [], start
+        for (key, value), size in itertools.compress(zip(items, sizes, strict=True), admitted):
+            parts += _LENGTH.pack(len(value)), value, _PADDING[: size - 8 - len(value)]
+            entries.append((key, end + 8, size))
+            end += size
         try:
+            self._huge_pages.provide(self.segment.data, self.window(), start, end)
             system.write_at(self.segment.data, parts, start)
         except OSError:  # a full disk under the temporary file, or a limit on file sizes
             self.segment.run(self._free, start, end)
             return False
-        return self._commit(claim, admitted, start, end) and len(admitted) == len(items)
+        return self._commit(claim, entries, start, end) and all(admitted)
 
     @locked
-    def _reserve(self, items: Sequence[tuple[Key, Buffer]]) -> tuple[int, int, list[tuple[Key, Buffer, int]]]:
+    def _reserve(self, sizes: list[int]) -> tuple[int, list[bool]]:
+        """Where the values start, and which of them have room."""
         words, held = self._words, self._held()
-        start = end = words[CURSOR]
-        admitted = []
-        for key, value in items:
-            size = _footprint(len(value))
-            if self.budget.allows(self.segment, held + end - start, size):
-                admitted.append((key, value, end + 8))
-                end += size
-        if not start or (start + _READ_AHEAD) // _GROWTH != (end + _READ_AHEAD) // _GROWTH:
+        start = end = words[CURSOR] + (-words[CURSOR] % LINE if sizes[0] > ALIGNED_FROM else 0)
+        if self.budget.has_credit(self.segment, held, total := sum(sizes)):
+            admitted, end = [True] * len(sizes), start + total
+        else:
+            admitted = []
+            for size in sizes:
+                admitted.append(self.budget.allows(self.segment, held + end - start, size))
+                end += size * admitted[-1]
+        if not start or (words[CURSOR] + _READ_AHEAD) // _GROWTH != (end + _READ_AHEAD) // _GROWTH:
             system.grow(self.segment.data, ((end + _READ_AHEAD) // _GROWTH + 1) * _GROWTH)
         words[CURSOR] = end
         words[USED] += end - start
-        words[FULL] = len(admitted) < len(items)
-        return start, end, admitted
+        words[FULL] = not all(admitted)
+        return start, admitted
 
     @locked
-    def _commit(self, claim: Claim, admitted: list[tuple[Key, Buffer, int]], start: int, end: int) -> bool:
+    def _commit(self, claim: Claim, entries: list[Entry], start: int, end: int) -> bool:
         words = self._words
         if words[GENERATION] != claim.generation:  # invalidated meanwhile: the values may be out of date
             self._free(start, end)
             return True
         indexed = True
         words[DIRTY] += 1
-        for key, value, offset in admitted:
+        for key, offset, size in entries:
             if self._cell(key) <= 0 and self._set_cell(key, offset):
                 words[ENTRIES] += 1
-                words[BYTES] += _footprint(len(value))
+                words[BYTES] += size
             else:
                 indexed = indexed and self._cell(key) > 0
-                self._free(offset - 8, offset - 8 + _footprint(len(value)))
+                self._free(offset - 8, offset - 8 + size)
         words[DIRTY] -= 1
         return indexed
 
@@ -300,4 +320,4 @@ class MemoryStore:
 
 
 def _footprint(length: int) -> int:
-    return 8 + length + -length % 8
+    return 8 + length + -(8 + length) % (LINE if length >= ALIGNED_FROM else 8)
