@@ -55,7 +55,14 @@ def choose_cases(parser, options):
     return chosen
 
 
-def run_suite(suite, cases, timeout):
+def run_suite(suite, cases, options):
+    results = run_cases(suite, cases, options.timeout)
+    if follow_ups := getattr(suites.load(suite), "follow_ups", None):
+        results += run_cases(suite, list(follow_ups(results, options.scale)), options.timeout)
+    return results
+
+
+def run_cases(suite, cases, timeout):
     results = []
     for position, case in enumerate(cases, start=1):
         print(f"[{suite} {position}/{len(cases)}] {case}", end="", file=sys.stderr, flush=True)
@@ -106,7 +113,7 @@ def main():
     verdicts, failed = [], False
     for suite, cases in chosen.items():
         if not options.saved:
-            record = harness.save(folder, suite, options.scale, run_suite(suite, cases, options.timeout))
+            record = harness.save(folder, suite, options.scale, run_suite(suite, cases, options))
         elif (folder / f"{suite}.json").exists():
             record = harness.load(folder, suite)
         else:

@@ -1,5 +1,6 @@
-"""The case that several suites share: one contender's first and warm passes over one workload."""
+"""Cases that time passes over one workload."""
 
+import contextlib
 import statistics
 import time
 
@@ -24,3 +25,28 @@ def passes(workload, contender, workers, scale):
         "warm": len(work) / statistics.median(warm),
         "warm_seconds": warm,
     }
+
+
+def taking_turns(workload, entrants, scale):
+    """Warm passes of several contenders in one process, in short turns, so that the machine's noise hits all alike.
+
+    `entrants` is text such as "epochless:2+monai:0", with the worker counts.
+    """
+    work = workloads.make(workload, scale)
+    with contextlib.ExitStack() as stack:
+        loaders = {}
+        for name, workers in (entrant.split(":") for entrant in entrants.split("+")):
+            loader = stack.enter_context(contenders.prepare(name).open(work, int(workers)))
+            time_pass(loader)
+            loaders[name, int(workers)] = loader
+        turns = [{who: _turn(loader, scale) for who, loader in loaders.items()} for _ in rounds(effort(30, scale))]
+    medians = {who: statistics.median(turn[who] for turn in turns) for who in loaders}
+    return {
+        "turns": len(turns),
+        "rates": [{"contender": who[0], "workers": who[1], "warm": len(work) / medians[who]} for who in loaders],
+    }
+
+
+def _turn(loader, scale):
+    time_pass(loader)  # the last one's data is in the processor's caches, and its threads may still spin
+    return statistics.median(time_pass(loader) for _ in rounds(effort(0.2, scale), least=1))

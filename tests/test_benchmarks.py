@@ -34,10 +34,13 @@ def test_a_run_saves_results_and_judges_targets(tmp_path):
     done = benchmark(tmp_path, "peers --scale 0.005 --workload tokens --workers 2 --contender epochless,array")
     assert done.returncode == 0, done.stdout + done.stderr
     results = json.loads((tmp_path / "partial" / "peers.json").read_text())["results"]
-    assert [(result["case"], result["contender"], result["status"]) for result in results] == [
+    assert [
+        (result["case"], result.get("contender") or result["entrants"], result["status"]) for result in results
+    ] == [
         ("passes", "epochless", "ok"),
         ("passes", "array", "ok"),
         ("first_pass", "epochless", "ok"),
+        ("taking_turns", "epochless:2+array:2", "ok"),
     ]
     assert "against the best peer (multiprocessing.Array)" in done.stdout
     assert ", 0 not measured" in done.stdout
@@ -64,6 +67,12 @@ def test_ratios_are_against_the_best_per_sample_peer(module):
     results = [{**common, "contender": who, "workers": workers, "warm": rate} for (who, workers), rate in rates.items()]
     targets = module("suites.peers").report(results).targets
     assert [(target.measured, target.verdict) for target in targets] == [(6, "MISSED"), (3, "holds"), (6, "holds")]
+
+    (case,) = module("suites.peers").follow_ups(results, 1)
+    assert case.arguments["entrants"] == "epochless:2+monai:0+array:2+lmdb:2"
+    turns = [{"contender": who, "workers": 2, "warm": rate} for who, rate in [("epochless", 800), ("lmdb", 100)]]
+    results.append({"case": "taking_turns", "status": "ok", "workload": "small", "rates": turns})
+    assert module("suites.peers").report(results).targets[0].measured == 8
 
 
 @pytest.mark.parametrize("name", ["small", "variable", "tokens"])

@@ -148,7 +148,7 @@ def test_one_odd_sample_among_large_ones(odd):
             assert [label for _, label in cache.__getitems__(range(COUNT))] == [*range(9), odd, *range(10, COUNT)]
 
 
-@pytest.mark.parametrize("size", [150_528, 100_003, 32_768, 2047, 2049])
+@pytest.mark.parametrize("size", [150_528, 100_003, 32_768, 16_383, 16_385])
 def test_long_rows_are_gathered_whole(size, threads):
     class Rows(Photos):
         def __getitem__(self, index):

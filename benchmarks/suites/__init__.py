@@ -1,4 +1,7 @@
-"""One module per suite, with two functions: `cases(scale)` lists what to run, `report(results)` judges it."""
+"""One module per suite: `cases(scale)` lists what to run, and `report(results)` judges it.
+
+A suite may also have `follow_ups(results, scale)`, for cases that depend on how the others came out.
+"""
 
 import importlib
 

@@ -6,10 +6,11 @@ from .. import contenders, workloads
 from ..contenders import BATCHED, CONTENDERS, LIMIT, OURS, PER_SAMPLE
 from ..harness import Case
 from ..report import Report, figure, ratio, select
-from ..throughput import passes
+from ..throughput import passes, taking_turns
 from ..timing import effort, interleave, time_pass
 
 WORKERS = (0, 2)
+LEADERS = 2  # the peers that take turns with us, among all and among those with workers
 NAMES = ["epochless", *(name for name, contender in CONTENDERS.items() if contender.kind != OURS)]
 # Per workload: 2 workers against the best peer with 2, and our best against the best peer's best.
 TARGETS = {"small": (7, 2.5), "large": (5, 1.5), "variable": (1.5, 0.8), "tokens": (2.5, 0.8)}
@@ -23,6 +24,17 @@ def cases(scale):
                 if CONTENDERS[name].kind != LIMIT or workers == 0:
                     yield Case(passes, {**arguments, "contender": name})
             yield Case(first_pass, {**arguments, "contender": "epochless"})
+
+
+def follow_ups(results, scale):
+    """Cases that run minutes apart can differ by a third, so the leaders meet again."""
+    for workload in workloads.NAMES:
+        runs = sorted(select(results, case="passes", workload=workload), key=lambda run: -run["warm"])
+        ours, peers = ([r for r in runs if CONTENDERS[r["contender"]].kind == kind] for kind in (OURS, PER_SAMPLE))
+        if ours and peers:
+            leaders = [*ours, *peers[:LEADERS], *select(peers, workers=2)[:LEADERS]]
+            entrants = "+".join(dict.fromkeys(f"{run['contender']}:{run['workers']}" for run in leaders))
+            yield Case(taking_turns, {"workload": workload, "entrants": entrants, "scale": scale})
 
 
 def first_pass(workload, contender, workers, scale):
@@ -55,6 +67,7 @@ def report(results):
     )
     for workload in dict.fromkeys(result["workload"] for result in results):
         _report_workload(out, workload, select(results, case="passes", workload=workload))
+        _judge_workload(out, workload, select(results, workload=workload))
 
     fills = select(results, case="first_pass")
     if fills:
@@ -77,15 +90,26 @@ def _report_workload(out, workload, runs):
     out.say(f"### {workload}")
     columns = [f"{which}, {workers} workers" for which in ("first", "warm") for workers in WORKERS]
     out.table(["contender", "kind", *columns, "share of the limit"], rows)
-
-    for wanted, bound, what in zip(({"workers": 2}, {}), TARGETS[workload], ("2 workers", "best of each"), strict=True):
-        ours, _ = best(runs, OURS, **wanted)
-        theirs, title = best(runs, PER_SAMPLE, **wanted)
-        out.at_least(f"{workload}: warm, {what}, against the best peer ({title})", ratio(ours, theirs), bound)
     ours, _ = best(runs, OURS)
     theirs, title = best(runs, BATCHED)
     if ours and theirs:
         out.say(f"Our best is {ours / theirs:.2f} times the best of the batched peers ({title}).")
+
+
+def _judge_workload(out, workload, results):
+    runs = select(results, case="passes")
+    turns = [{**rate, "status": "ok"} for rate in figure(results, "rates", case="taking_turns") or ()]
+    if turns:
+        out.say("The leaders again, taking turns in one process. The targets are judged by these figures.")
+    out.table(
+        ["contender", "workers", "warm"], [[CONTENDERS[r["contender"]].title, r["workers"], r["warm"]] for r in turns]
+    )
+    for wanted, bound, what in zip(({"workers": 2}, {}), TARGETS[workload], ("2 workers", "best of each"), strict=True):
+        apart = ratio(best(runs, OURS, **wanted)[0], best(runs, PER_SAMPLE, **wanted)[0])
+        ours, _ = best(turns or runs, OURS, **wanted)
+        theirs, title = best(turns or runs, PER_SAMPLE, **wanted)
+        note = f"; {apart:.2f}× apart" if turns and apart else ""
+        out.at_least(f"{workload}: warm, {what}, against the best peer ({title}){note}", ratio(ours, theirs), bound)
     if workload == "small":
         pair = (figure(runs, "warm", contender=name, workers=2) for name in ("epochless", "array"))
         out.at_least("small: warm, 2 workers, against multiprocessing.Array", ratio(*pair), 4)

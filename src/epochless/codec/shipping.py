@@ -83,7 +83,7 @@ def has_name(definition: Any) -> bool:
 def is_shared(tensor: Any) -> bool:
     if isinstance(tensor, torch.Tensor) and (tensor.layout is not torch.strided or tensor.is_nested):
         return False
-    return bool(tensor.is_shared())
+    return bool(getattr(tensor, "_untyped_storage", tensor).is_shared())  # asking a TypedStorage prints a warning
 
 
 def reaches_workers_by_name(definition: Any) -> bool:

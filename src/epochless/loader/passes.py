@@ -14,6 +14,8 @@ from epochless.loader.order import Draw, Order
 from epochless.loader.seeding import mix
 from epochless.loader.settings import Settings
 
+_DEEPEST = 16  # effortless jobs in all: many workers keep up anyway, and each job holds a slot
+
 
 class Pass:
     def __init__(self, settings: Settings, cursor: Cursor) -> None:
@@ -99,10 +101,11 @@ class MapPass(Pass):
             self.drawing = False
 
     def fill(self, crew: Crew, depth: int, elsewhere: int = 0, leaving: Job | None = None) -> None:
-        if not (crew.effortless and self.order.unobservable and not elsewhere):
+        deep = min(DEEP * crew.size, _DEEPEST)
+        if not (crew.effortless and self.order.unobservable and not elsewhere and deep > (depth + 1) * crew.size):
             self.draw(depth * crew.size - elsewhere + (leaving is not None))
-        elif len(self._jobs) <= max(depth + 1, DEEP // 2) * crew.size:
-            self.draw(max(depth + 2, DEEP) * crew.size)
+        elif len(self._jobs) <= max((depth + 1) * crew.size, deep // 2):
+            self.draw(deep)
         while self._held_back:
             position = self._held_back[0]
             worker = position % crew.size if self.settings.in_order else self._least_busy(crew.size, position)

@@ -25,7 +25,7 @@ PAGE = mmap.PAGESIZE
 HUGE_PAGE = 2**21
 PREFIX = "epochless-"
 # A copy is up to a quarter faster from the start of a cache line, which is worth padding for from some size on.
-LINE, ALIGNED_FROM = 64, 2048
+LINE, ALIGNED_FROM = 64, 2**14
 
 mappings: dict[int, int] = {}  # the size of each mapping made here, by address
 
