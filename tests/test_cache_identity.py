@@ -338,3 +338,43 @@ def test_our_loader_does_not_look_each_time_that_it_measures_the_dataset(workers
         monkeypatch.setattr(cache._epochless_keeper, "look", lambda *arguments: looks.append(1) or look(*arguments))
         assert sum(1 for _ in loader) == 2
     assert 1 <= len(looks) <= 2
+
+
+class Positives:
+    """Never calls len(), which would look for edits too."""
+
+    def __init__(self, dataset, eager):
+        self.dataset, self.eager = dataset, eager
+
+    def __iter__(self):
+        chosen = (index for index in range(8) if self.dataset[index][1] >= 4)
+        return iter(list(chosen)) if self.eager else chosen
+
+
+@pytest.mark.filterwarnings("ignore:.*changed, so its cache")
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("own_cache", [False, True])
+@pytest.mark.parametrize("options", [with_workers(0), with_workers(1), with_workers(1, persistent=True)])
+def test_a_sampler_chooses_by_the_edited_samples(options, own_cache, eager):
+    source = Images(8)
+    cache = cached(source)
+    with DataLoader(source if own_cache else cache, 4, sampler=Positives(cache, eager), **options) as loader:
+        assert column(loader, 1) == [4, 5, 6, 7]
+        source.labels.reverse()
+        assert column(loader, 1) == [7, 6, 5, 4]
+
+
+@pytest.mark.filterwarnings("ignore:.*changed, so its cache")
+def test_len_looks_at_a_cache_that_the_loader_cannot_reach():
+    class Indirect:
+        def __len__(self):
+            return len(cache)
+
+        def __getitem__(self, index):
+            return cache[index]
+
+    cache = cached(Images(4))
+    loader = DataLoader(Indirect(), 4)
+    list(loader)
+    cache.labels.reverse()
+    assert column(loader, 1) == [3, 2, 1, 0]

@@ -2,12 +2,13 @@
 
 import collections
 import os
+import signal
 import weakref
 
 import numpy as np
 import pytest
 import torch
-from support import as_list, assert_same, shared_bytes, with_workers
+from support import as_list, assert_same, once_each, shared_bytes, with_workers
 from torch.utils._pytree import tree_leaves
 
 from epochless import DataLoader, EpochlessWarning, cached
@@ -175,3 +176,52 @@ def test_huge_pages_hold_only_entries_and_go_back(monkeypatch):
     data = cache._epochless_shelf.segment.data
     cache.invalidate()
     assert os.fstat(data).st_blocks == 0
+
+
+def test_an_invalidation_does_not_cost_what_the_batch_has_just_loaded(log):
+    def after(sample):
+        if sample[1] == 2:
+            cache.invalidate(COUNT)
+        return crop(sample)
+
+    source = Photos(lambda sample: log.add(sample[1]) or sample, COUNT + 1)
+    cache = cached(source, after=after, memory=0)
+    next(iter(DataLoader(cache, COUNT)))
+    assert log.counts() == once_each(COUNT)
+
+
+class Alarm(Exception):
+    pass
+
+
+def ring():
+    signal.raise_signal(signal.SIGUSR1)
+
+
+class RingingBytes(bytearray):
+    def __reduce_ex__(self, protocol):
+        ring()
+
+
+class Ringing:
+    def __init__(self, when):
+        self.when = when
+
+    def __reduce__(self):
+        return (ring, ()) if self.when == "decoding" else ring()
+
+
+@pytest.mark.parametrize("indices", [[0], range(COUNT)], ids=["alone", "in runs"])
+@pytest.mark.parametrize("when", ["decoding", "encoding", "looking"])
+def test_what_a_signal_handler_raises_is_not_taken_for_a_bad_sample(when, indices):
+    def handle(*_):
+        raise Alarm
+
+    source = Photos(lambda sample: (sample[0], Ringing(when)))
+    source.table = RingingBytes() if when == "looking" else None
+    previous = signal.signal(signal.SIGUSR1, handle)
+    try:
+        with pytest.raises(Alarm):
+            cached(source, ignore="after", allow_random=True).__getitems__(indices)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)

@@ -16,6 +16,7 @@ from torch.utils.data import default_collate
 from torchvision import tv_tensors
 
 from epochless import DataLoader, EpochlessWarning, SharedDict, SharedList, cached, codec, memoize
+from epochless.store.segment import CURSOR
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -302,3 +303,14 @@ def test_samples_decoded_together_are_equal_and_separate(make):
         assert_same(samples, [make(index) for index in order])
         tensors = [leaf for leaf in torch.utils._pytree.tree_leaves(samples) if isinstance(leaf, torch.Tensor)]
         assert all(tensor.untyped_storage().nbytes() == tensor.nbytes for tensor in tensors)
+
+
+def test_a_short_sample_at_the_very_end_of_the_mapping(monkeypatch):
+    monkeypatch.setattr("epochless.store.memory._SMALLEST_WINDOW", 2**21)
+    cache = constant(lambda index: {"a rather long name for a field" * 3: index} if index < 9 else None, 10)
+    cache.__getitems__(range(9))
+    store = cache._epochless_shelf.store
+    store.segment.words[CURSOR] = len(store.window()) - 16
+    assert cache[9] is None
+    assert cache.__getitems__(range(10))[9] is None
+    assert cache.stats().misses == 10

@@ -430,11 +430,12 @@ def test_a_look_at_many_arrays_tells_each_edit_and_no_other(make, by_value):
 def test_many_arrays_in_shared_or_mapped_memory(tmp_path):
     shared, mapped = torch.zeros(5000, 2), np.memmap(tmp_path / "file", "f4", "w+", shape=(5000, 2))
     roots = Roots(shared=list(shared), mapped=list(torch.from_numpy(mapped)), arrays=list(np.asarray(mapped)))
+    roots.arrays[-1] = roots.arrays[-1][:0]
     private = Snapshot(roots, by_value=True)
     shared.share_memory_()
     by_value, by_handle = Snapshot(roots, by_value=True), Snapshot(roots)
     assert not by_value.changes(private)
-    shared[9] = mapped[9] = 1
+    shared[9] = mapped[4998] = 1
     assert not Snapshot(roots).changes(by_handle)
     assert [change.name for change in Snapshot(roots, by_value=True).changes(by_value)] == ["shared"]
 

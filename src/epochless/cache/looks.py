@@ -11,7 +11,7 @@ from torch.utils.data import get_worker_info
 from epochless._warnings import warn
 
 _STARTERS = {"__init__": "torch.utils.data.dataloader", "launch": "epochless.loader.pool"}
-_FEEDS = {"_guarded": "epochless.loader.feed"}
+_FEED, _NOT_THE_USERS = "epochless.loader.feed", ("epochless.loader.", "torch.utils.data.")
 _FETCHERS = {"fetch": "torch.utils.data._utils.fetch"}
 _DEEPEST_NEST = 14  # frames between a fetcher and a cache; every read pays for this many
 
@@ -34,8 +34,14 @@ def before_reading(cache: Any) -> None:
 
 
 def our_loader_is_asking() -> bool:
-    """It measures a dataset several times a pass, and looks for edits at moments of its own."""
-    return _caller(_FEEDS, _DEEPEST_NEST + 10) is not None
+    """Whether the caller's caller is our loader, through none but its own code and torch's. That measures a
+    dataset several times a pass, and looks for edits at moments of its own."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and (module := str(frame.f_globals.get("__name__"))).startswith(_NOT_THE_USERS):
+        if module == _FEED:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def _caller(functions: dict[str, str], depth: int) -> Any:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from epochless import codec
+from epochless._signals import pass_on_interruption
 from epochless.store.segment import Segment
 from epochless.watch import buffers, generators, kinds
 from epochless.watch.buffers import Place
@@ -103,7 +104,8 @@ def _encoded(samples: list[Any]) -> list[bytes | None]:
     for sample in samples:
         try:
             encoded.append(codec.encode(sample))
-        except Exception:  # it will be served uncached, so it may be as random as it likes
+        except Exception as error:  # it will be served uncached, so it may be as random as it likes
+            pass_on_interruption(error)
             encoded.append(None)
     return encoded
 

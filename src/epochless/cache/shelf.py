@@ -1,14 +1,14 @@
 """One identity's entries, across the tiers: memory, then disk and the server, then the source."""
 
-import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 
 from epochless import codec
+from epochless._signals import ignoring_failure, pass_on_interruption
 from epochless._warnings import warn
 from epochless.cache.stats import CacheStats
 from epochless.cache.storage import Storage
@@ -81,10 +81,11 @@ class Shelf:
                 values = {**dict(zip(found, store.values(list(found.values())), strict=True)), **fresh}
                 rows = [values[key] for key in keys]
             if allocate is None and len(keys) > 1 and _are_large(rows):
-                return self._in_runs(keys, rows, generation, len(keys) - loaded, load)
+                return self._in_runs(keys, rows, fresh, generation, len(keys) - loaded, load)
             try:
                 result, failure = _build(rows, allocate), None
             except Exception as error:  # zeros where an entry was, unless the generation stands
+                pass_on_interruption(error)
                 result, failure = [], error
             if store.confirm(generation, 0 if failure else len(keys) - loaded):
                 if failure is None:
@@ -98,13 +99,19 @@ class Shelf:
         store.count_misses(len(keys))
         return list(load(keys.tolist() if isinstance(keys, np.ndarray) else list(keys)))
 
-    def _in_runs(self, keys: Any, rows: Any, generation: int, hits: int, load: Load) -> Runs:
+    def _in_runs(self, keys: Any, rows: Any, fresh: Container[Key], generation: int, hits: int, load: Load) -> Runs:
         def decoded(start: int, end: int) -> list[Any]:
-            with contextlib.suppress(Exception):  # reading them alone tells what is wrong
+            with ignoring_failure():  # reading them alone tells what is wrong
                 values = list(map(_decoded, rows[start:end]))
                 if self.store.confirm(generation, max(0, min(end, hits) - start)):
                     return values
-            return [cast(list[Any], self.read([key], load))[0] for key in keys[start:end]]
+            return [alone(keys[at], rows[at]) for at in range(start, min(end, len(keys)))]
+
+        def alone(key: Key, row: Buffer | _Unstorable) -> Any:
+            if key in fresh:  # our own copy, which no invalidation touches
+                with ignoring_failure():
+                    return _decoded(row)
+            return cast(list[Any], self.read([key], load))[0]
 
         keys = keys.tolist() if isinstance(keys, np.ndarray) else keys
         rows = rows if isinstance(rows, list) else rows.each()
@@ -177,6 +184,7 @@ class Shelf:
                     data = fresh[key] = codec.encode(value)
                     ready.append((key, data))
                 except Exception as error:
+                    pass_on_interruption(error)
                     fresh[key] = _Unstorable(value)
                     self.warn_once(
                         "unstorable",

@@ -100,7 +100,9 @@ def _are_plain(parts: list[Any]) -> bool:
 
 def _copy(tensors: list[torch.Tensor], out: torch.Tensor) -> None:
     """torch's threads would draw the memory that is about to be reused into other cores' caches."""
-    if torch.get_num_threads() == 1 or any(tensor.is_conj() or tensor.is_neg() for tensor in tensors):
+    if torch.get_num_threads() == 1 or any(
+        tensor.is_conj() or tensor.is_neg() or not tensor.data_ptr() for tensor in tensors
+    ):
         torch.stack(tensors, out=out)
     else:
         for row, tensor in zip(arrays.elements_of(out), tensors, strict=True):

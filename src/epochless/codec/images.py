@@ -9,6 +9,8 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+from epochless._signals import pass_on_interruption
+
 # Pixels, and the state of the file and its decoder.
 _NOT_CARRIED = frozenset(
     {"_im", "im", "_mode", "_size", "_readonly", "readonly", "palette", "pyaccess", "_exif", "fp", "_fp", "map", "png"}
@@ -68,7 +70,8 @@ def _reduce_unloaded(image: Any, out_of_band: Callable[[memoryview], object]) ->
     image.fp.seek(position)
     try:
         again = _open(data, image.format)
-    except Exception:  # opened in some way of its own
+    except Exception as error:  # opened in some way of its own
+        pass_on_interruption(error)
         return None
     if (type(again), again.size, again.mode, again.tell()) != (type(image), image.size, image.mode, image.tell()):
         return None  # draft() or seek() has changed what loading gives
@@ -121,6 +124,7 @@ def _restore_exif(image: Any, saved: bytes | dict[int, Any] | None) -> None:
 def _picklable(value: object) -> bool:
     try:
         pickle.dumps(value)
-    except Exception:
+    except Exception as error:
+        pass_on_interruption(error)
         return False
     return not isinstance(value, io.IOBase)

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from epochless import codec
+from epochless._signals import is_interruption
 from epochless._warnings import warn
 from epochless.loader import edits, pinning
 from epochless.loader.cargo import Cargo
-from epochless.loader.jobs import Job, Loss, is_interruption
+from epochless.loader.jobs import Job, Loss
 from epochless.loader.messages import Cancel, Done, DropSlot, NewSlot, OpenStream, Ready, Stale, Task, Update
 from epochless.loader.pool import Member, Pool
 from epochless.loader.progress import Progress

@@ -3,8 +3,11 @@
 import functools
 from typing import Any
 
+from epochless._signals import pass_on_interruption
 from epochless._warnings import warn
+from epochless.cache import looks
 from epochless.codec.shipping import Label, Parcel
+from epochless.loader.samplers import Chain
 from epochless.loader.settings import Settings
 from epochless.watch import patch
 from epochless.watch.snapshot import Change, Snapshot
@@ -24,7 +27,14 @@ def _refreshing(unwatched: Excluded, new_pass: bool, value: Any, path: Path) -> 
 
 
 def refresh_caches(roots: Roots, unwatched: Excluded, new_pass: bool) -> None:
-    Walker(functools.partial(_refreshing, unwatched, new_pass)).walk(roots)
+    if looks.caches:
+        Walker(functools.partial(_refreshing, unwatched, new_pass)).walk(roots)
+
+
+def before_drawing(settings: Settings) -> None:
+    """A sampler of the user's may choose by what it reads from a cache, before the workers are brought up to date."""
+    if not Chain(settings.sampler, settings.dataset).built_in and not settings.stream:
+        refresh_caches(Roots(dataset=settings.dataset, sampler=settings.sampler), settings.unwatched, new_pass=False)
 
 
 class Looks:
@@ -70,7 +80,8 @@ def pack(
         whole = shipped is None
         parcel = Parcel()
         label = parcel.add(*(shipped or patch.UpdateShipper(forked).ship((roots, settings.worker_init_fn))))
-    except Exception:
+    except Exception as error:
+        pass_on_interruption(error)
         return None
     parcel.seal()
     return parcel, label, whole

@@ -8,11 +8,12 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from epochless._signals import is_interruption
 from epochless._warnings import warn
-from epochless.loader import explain
+from epochless.loader import edits, explain
 from epochless.loader.crew import ProcessCrew
 from epochless.loader.inline import InlineCrew
-from epochless.loader.jobs import Crew, Job, Loss, is_interruption
+from epochless.loader.jobs import Crew, Job, Loss
 from epochless.loader.passes import MapPass
 from epochless.loader.planning import Plan
 from epochless.loader.pool import leave_if_exiting
@@ -180,6 +181,7 @@ class Feed(BaseIterator):
         self._end_of_pass()
         if self._crew is not None and not settings.same_workers(self._crew_settings):
             self.close()
+        edits.before_drawing(settings)
         plan = self._plan = self._new_plan(endless)
         self._looked, self._may_look_ahead, self._opened_at = False, None, time.perf_counter()
         if plan.saved is None:

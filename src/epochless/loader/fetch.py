@@ -1,6 +1,5 @@
 """Making one batch, in a worker or in the trainer: from indices, or from a stream."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch.utils.data import Subset, default_collate
 
 from epochless import codec
+from epochless._signals import ignoring_failure
 from epochless._warnings import warn
 from epochless.codec.gather import Allocate
 from epochless.loader.cursor import Lane
@@ -146,7 +146,7 @@ class StreamFetcher(Fetcher):
                 "or repeat samples. Give it state_dict() and load_state_dict()."
             )
         while self._to_skip:
-            with contextlib.suppress(Exception):  # it was raised at this position the first time too
+            with ignoring_failure():  # it was raised at this position the first time too
                 self._read(self.lane.taken - self._to_skip)
             self._to_skip -= 1
         lane, batch = self.lane, None
@@ -168,7 +168,7 @@ class StreamFetcher(Fetcher):
             dataset.load_state_dict(codec.decode(self._starts[serial]))
         elif is_stateful(dataset):
             self._starts = {number: state for number, state in self._starts.items() if number == serial - 1}
-            with contextlib.suppress(Exception):  # some have no state before their first iter()
+            with ignoring_failure():  # some have no state before their first iter()
                 self._starts[serial] = codec.encode(dataset.state_dict())
 
     def _read(self, number: int) -> Any:

@@ -4,10 +4,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from epochless.cache import looks
+from epochless._signals import is_interruption
 from epochless.loader import edits, pinning
 from epochless.loader.fetch import END, Fetcher, MapFetcher, StreamFetcher
-from epochless.loader.jobs import Job, Loss, is_interruption
+from epochless.loader.jobs import Job, Loss
 from epochless.loader.messages import OpenStream
 from epochless.loader.settings import Settings
 from epochless.watch import generators
@@ -35,8 +35,7 @@ class InlineCrew:
     def catch_up(self, settings: Settings, new_pass: bool, keep_seed: bool) -> bool:
         vars(self._roots)["collate_fn"] = settings.collate_fn
         self._fetcher.notice_edits()
-        if looks.caches:
-            edits.refresh_caches(self._roots, settings.unwatched, new_pass)
+        edits.refresh_caches(self._roots, settings.unwatched, new_pass)
         return False
 
     def missing(self) -> set[int]:

@@ -1,6 +1,5 @@
 """A job is one batch to be made, and a crew is whoever makes them: worker processes, or the trainer itself."""
 
-import signal
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -62,20 +61,3 @@ class Crew(Protocol):
         """After an interruption. True if all jobs are void."""
 
     def close(self) -> None: ...
-
-
-def is_interruption(error: BaseException) -> bool:
-    """Whether this comes from a signal and so says nothing about the batch in hand."""
-    if not isinstance(error, Exception):
-        return True
-    handlers = (signal.getsignal(number) for number in signal.valid_signals())
-    codes = {_code_of(handler) for handler in handlers if callable(handler)}
-    trace = error.__traceback__
-    while trace is not None and trace.tb_frame.f_code not in codes:
-        trace = trace.tb_next
-    return trace is not None
-
-
-def _code_of(handler: Any) -> Any:
-    handler = getattr(handler, "func", handler)
-    return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)

@@ -4,6 +4,7 @@ import traceback
 from typing import Any, NamedTuple
 
 from epochless import codec
+from epochless._signals import pass_on_interruption
 from epochless.codec.shipping import Label
 from epochless.loader.cursor import Lane
 
@@ -77,7 +78,8 @@ class Failure(NamedTuple):
             text = _Verbatim(self.text) if cls is KeyError else self.text
             error: BaseException = cls(message=text) if getattr(cls, "message", None) else cls(text)
             return RuntimeError(text) if isinstance(error, StopIteration) else error
-        except Exception:
+        except Exception as error:
+            pass_on_interruption(error)
             return RuntimeError(self.text)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from epochless._signals import pass_on_interruption
 from epochless.loader.torch_private import reported_length
 from epochless.watch.walk import Excluded
 
@@ -85,7 +86,8 @@ class Settings:
 def length_of(sized: Any) -> int | None:
     try:
         return len(sized)
-    except Exception:
+    except Exception as error:
+        pass_on_interruption(error)
         return None
 
 

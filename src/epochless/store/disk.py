@@ -16,6 +16,7 @@ from collections.abc import Iterator, Sequence
 
 from xxhash import xxh3_64_intdigest
 
+from epochless._signals import pass_on_interruption
 from epochless.store import folder, marks
 from epochless.store.faults import Pause, WarnOnce
 from epochless.store.index import Damaged, Index, Row
@@ -232,6 +233,7 @@ class Disk:
         except Damaged as error:
             self._start_afresh(f"its index: {error}", pause, started)
         except Exception as error:
+            pass_on_interruption(error)
             pause.failed(started)
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "is full" in str(error):
                 self._warn_full("the file system has no room")

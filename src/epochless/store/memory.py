@@ -105,7 +105,7 @@ class MemoryStore:
 
     def window(self) -> Bytes:
         """The data file, mapped far enough for every offset that this thread has been given."""
-        window, end = self._window, self._words[CURSOR]
+        window, end = self._window, self._words[CURSOR] + _READ_AHEAD
         if len(window) < end:
             size = max(_SMALLEST_WINDOW, 8 << end.bit_length())
             window = self._window = system.map_file(self.segment.data, size, huge=True)

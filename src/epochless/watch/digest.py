@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import xxhash
 
+from epochless._signals import pass_on_interruption
 from epochless.codec.shipping import has_name
 from epochless.watch import buffers, code, kinds
 from epochless.watch.buffers import Place
@@ -152,7 +153,8 @@ class Digester:
             return self._refuse(value, path)
         try:
             reduced = value.__reduce_ex__(5)
-        except Exception:
+        except Exception as error:
+            pass_on_interruption(error)
             return self._refuse(value, path)
         if isinstance(reduced, str):
             return [self.digest((getattr(value, "__module__", None), reduced))]

@@ -45,7 +45,7 @@ def _plain_tensors(tensors: list[torch.Tensor]) -> bool:
 
 
 def _plain_arrays(found: "list[np.ndarray[Any, Any]]", locator: Locator, allowed: set[Place]) -> bool:
-    one_for_each_base = dict(zip(map(id, map(attrgetter("base"), found)), found, strict=True))
+    one_for_each_base = {id(array.base): array for array in found if array.size}
     return (
         set(map(attrgetter("dtype.kind"), found)) <= set("biufc")
         and all(map(attrgetter("flags.c_contiguous"), found))

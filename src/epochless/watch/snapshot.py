@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import xxhash
 
+from epochless._signals import pass_on_interruption
 from epochless.codec import arrays
 from epochless.codec.classes import MAIN
 from epochless.codec.shipping import has_name
@@ -69,7 +70,8 @@ def _spelled(items: Sequence[Any]) -> object:
     pickler.fast = True
     try:
         pickler.dump(items)
-    except Exception:
+    except Exception as error:
+        pass_on_interruption(error)
         return object()
     return file.getvalue()
 
@@ -226,7 +228,8 @@ class Snapshot(Walker):
             pickler.dump(value)
             if pickler.arrays:
                 state.update(self._arrays_within_bulk(pickler.arrays, owner, path))
-        except Exception:  # a file, a connection: all that can be seen is whether it is the same one
+        except Exception as error:  # a file, a connection: all that can be seen is whether it is the same one
+            pass_on_interruption(error)
             return self._identity(owner)
         return state.digest()
 
@@ -256,7 +259,8 @@ class Snapshot(Walker):
             return _mark, (str(value.dtype), self._identity(column))
         try:
             reduced = value.__reduce_ex__(4)
-        except Exception:
+        except Exception as error:
+            pass_on_interruption(error)
             return _mark, (self._identity(value),)
         return (_mark, (reduced,)) if isinstance(reduced, str) else (_mark, (reduced[:2],), *reduced[2:5])
 
