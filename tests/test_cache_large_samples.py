@@ -8,25 +8,24 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from support import as_list, assert_same, once_each, shared_bytes, with_workers
+from support import as_list, assert_same, once_each, with_workers
 from torch.utils._pytree import tree_leaves
 
 from epochless import DataLoader, EpochlessWarning, cached
-from epochless.store import system
 
 Pair = collections.namedtuple("Pair", "left right")
 COUNT = 20  # several runs' worth
 
 
 class Photos:
-    def __init__(self, after=None, length=COUNT, one_shape=False):
-        self.after, self.length, self.one_shape = after, length, one_shape
+    def __init__(self, after=None, length=COUNT):
+        self.after, self.length = after, length
 
     def __len__(self):
         return self.length
 
     def __getitem__(self, index):
-        shape = 300, 400 + index * (not self.one_shape), 3
+        shape = 300, 400 + index, 3
         image = torch.from_numpy(np.random.default_rng(index).integers(256, size=shape, dtype=np.uint8))
         return self.after((image, index)) if self.after else (image, index)
 
@@ -159,23 +158,15 @@ def test_long_rows_are_gathered_whole(size, threads):
     same_batches([*loader, *loader], list(torch.utils.data.DataLoader(Rows(length=70), 64)) * 2)
 
 
-def test_huge_pages_hold_only_entries_and_go_back(monkeypatch):
-    joined, join = [], system.join_pages
-    monkeypatch.setattr(system, "join_pages", lambda mapped: joined.append(mapped.ctypes.data) or join(mapped))
-    monkeypatch.setattr("epochless.cache.shelf._PUBLISH_EVERY", float("inf"))
-    before, source = shared_bytes(), Photos(length=40, one_shape=True)
-    cache = cached(source)
-    expected = list(DataLoader(cache, 40))
-    assert bool(joined) != system.FALLBACK
-    assert not any(address % system.HUGE_PAGE for address in joined)
-    assert shared_bytes() - before < cache.stats().bytes + 100_000
-
-    cache.invalidate(range(0, 40, 2))
-    same_batches(list(DataLoader(cache, 40)), expected)
-    assert cache.stats().misses == 60
+def test_padded_entries_are_counted_and_given_back():
+    cache = cached(Photos())
     data = cache._epochless_shelf.segment.data
-    cache.invalidate()
-    assert os.fstat(data).st_blocks == 0
+    expected = list(DataLoader(cache, COUNT, collate_fn=as_list))
+    assert os.fstat(data).st_blocks * 512 == pytest.approx(cache.stats().bytes, abs=50_000)
+    cache.invalidate(range(0, COUNT, 2))
+    assert os.fstat(data).st_blocks * 512 == pytest.approx(cache.stats().bytes, abs=100_000)
+    same_batches(list(DataLoader(cache, COUNT, collate_fn=as_list)), expected)
+    assert cache.stats().misses == COUNT * 1.5
 
 
 def test_an_invalidation_does_not_cost_what_the_batch_has_just_loaded(log):

@@ -22,7 +22,6 @@ from numpy.typing import NDArray
 
 from epochless.store import system
 from epochless.store.budget import Budget
-from epochless.store.huge import HugePages
 from epochless.store.segment import (
     BYTES,
     CURSOR,
@@ -79,7 +78,6 @@ class MemoryStore:
         self._cell_words = self._cells.data
         self._table = Table(segment, self._cells_end, width=3)
         self._window: Bytes = np.zeros(0, np.uint8)
-        self._huge_pages = HugePages()
 
     @locked
     def find(self, keys: Sequence[Key] | Offsets) -> tuple[int, Any]:
@@ -108,7 +106,7 @@ class MemoryStore:
         window, end = self._window, self._words[CURSOR] + _READ_AHEAD
         if len(window) < end:
             size = max(_SMALLEST_WINDOW, 8 << end.bit_length())
-            window = self._window = system.map_file(self.segment.data, size, huge=True)
+            window = self._window = system.map_file(self.segment.data, size)
         return window
 
     def values(self, offsets: Sequence[int]) -> list[memoryview]:
@@ -187,7 +185,6 @@ class MemoryStore:
             entries.append((key, end + 8, size))
             end += size
         try:
-            self._huge_pages.provide(self.segment.data, self.window(), start, end)
             system.write_at(self.segment.data, parts, start)
         except OSError:  # a full disk under the temporary file, or a limit on file sizes
             self.segment.run(self._free, start, end)

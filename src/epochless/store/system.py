@@ -22,7 +22,6 @@ Bytes = NDArray[np.uint8]
 Buffer = bytes | bytearray | memoryview
 
 PAGE = mmap.PAGESIZE
-HUGE_PAGE = 2**21
 PREFIX = "epochless-"
 # A copy is up to a quarter faster from the start of a cache line, which is worth padding for from some size on.
 LINE, ALIGNED_FROM = 64, 2**14
@@ -31,14 +30,12 @@ mappings: dict[int, int] = {}  # the size of each mapping made here, by address
 
 _IOV_MAX = 1024
 _PUNCH_HOLE = 0x01 | 0x02  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
-_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
 _MAP_NORESERVE = 0x4000 if os.uname().sysname == "Linux" else 0
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 def _has_memfd_and_proc() -> bool:
@@ -80,39 +77,17 @@ def grow(fd: int, size: int, *, claim_from: int | None = None) -> None:
         os.posix_fallocate(fd, claim_from, size - claim_from)
 
 
-def map_file(fd: int, size: int, *, private: bool = False, huge: bool = False) -> Bytes:
-    """Map `size` bytes, which may reach past the file's end. The mapping lives as long as any view of it.
-    With `huge` it starts at a huge page's boundary, and `size` must be a multiple of one."""
+def map_file(fd: int, size: int, *, private: bool = False) -> Bytes:
+    """Map `size` bytes, which may reach past the file's end. The mapping lives as long as any view of it."""
     flags = mmap.MAP_PRIVATE | _MAP_NORESERVE if private else mmap.MAP_SHARED
-    place = _aligned_place(size) if huge else None
-    address = _map(place, size, mmap.PROT_READ | mmap.PROT_WRITE, flags | _MAP_FIXED if huge else flags, fd)
+    address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
+    if address == ctypes.c_void_p(-1).value:
+        code = ctypes.get_errno()
+        raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
     region = (ctypes.c_ubyte * size).from_address(address)
     mappings[address] = size
     weakref.finalize(region, _unmap, address).atexit = False
     return np.frombuffer(memoryview(region), np.uint8)
-
-
-def _map(place: int | None, size: int, protection: int, flags: int, fd: int) -> int:
-    address: int = _libc.mmap(place, size, protection, flags, fd, 0)
-    if address == ctypes.c_void_p(-1).value:
-        code = ctypes.get_errno()
-        raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
-    return address
-
-
-def _aligned_place(size: int) -> int:
-    """Addresses that are held for the caller to map over."""
-    held = _map(None, size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE, -1)
-    before = -held % HUGE_PAGE
-    if before:
-        _libc.munmap(held, before)
-    _libc.munmap(held + before + size, HUGE_PAGE - before)
-    return held + before
-
-
-def join_pages(mapped: Bytes) -> bool:
-    """Turn these pages into a huge one, with the same contents. False where that is not possible."""
-    return not _libc.madvise(mapped.ctypes.data, len(mapped), _MADV_COLLAPSE)
 
 
 def _unmap(address: int) -> None:
