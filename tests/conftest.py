@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 os.environ["OMP_WAIT_POLICY"] = "passive"  # torch's idle threads would spin on the cores that other tests need
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some hundred new processes compiles the package
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job, and its children, ignore it
 
 pytest.register_assert_rewrite("support")

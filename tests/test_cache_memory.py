@@ -143,6 +143,8 @@ def test_a_64_mb_dev_shm_is_enough(tmp_path):
 )
 def test_the_temporary_file_fallback_passes_the_same_tests(files):
     paths = [ROOT / "tests" / f"test_{name}.py" for name in files.split()]
-    selection = "not fallback and not dev_shm and not need_few and not 6-fork and (not spawn or 2-spawn-True-ours)"
+    # Without the slow ones that test only the codec, and with fewer of the workers that are slow to start.
+    selection = "not (fallback or dev_shm or need_few or hit_equals or what_torch_collates or every_dtype or 6-fork)"
+    selection += " and (not spawn or 2-spawn-True-ours) and (not forkserver or True-ours)"
     arguments = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "-k", selection, *paths
     assert " passed" in run_python(*arguments, timeout=590, EPOCHLESS_FALLBACK="1").stdout

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -47,11 +48,11 @@ EXPECTED = {
 def run(tmp_path):
     """Runs an example with an empty folder as its home and working directory."""
 
-    def run(name, *arguments, start_method="fork", status=0):
+    def run(name, *arguments, start_method="fork"):
         command = [sys.executable, "-c", LAUNCHER, start_method, str(EXAMPLES / f"{name}.py"), *arguments]
         environment = {**os.environ, "HOME": str(tmp_path)}
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=150)
-        assert done.returncode == status, done.stderr
+        assert done.returncode == 0, done.stderr
         assert "Traceback" not in done.stderr
         assert "EpochlessWarning" not in done.stderr
         return done
@@ -100,7 +101,11 @@ def test_demo_on_the_users_folder(run, tmp_path):
         ("photos/cats/a.jpg", "a.jpg cannot be read as an image"),
     ],
 )
-def test_demo_explains_a_bad_folder(run, tmp_path, file, message):
+def test_demo_explains_a_bad_folder(tmp_path, file, message, monkeypatch):
     (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / file).write_text("not an image")
-    assert message in run("demo", "photos", status=1).stderr
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["demo.py", "photos"])
+    monkeypatch.setattr("torch.set_num_threads", lambda count: None)
+    with pytest.raises(SystemExit, match=message):
+        runpy.run_path(str(EXAMPLES / "demo.py"), run_name="__main__")

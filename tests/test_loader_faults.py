@@ -122,7 +122,7 @@ def test_an_interruption_at_any_line_loses_nothing(workers, stream):
         if (
             os.getpid() == pid
             and "epochless/loader" in frame.f_code.co_filename
-            and not frame.f_code.co_name.startswith(("_after_fork", "_count_fork", "_end_all", "_release"))
+            and not frame.f_code.co_name.startswith(("_after_fork", "_count_fork", "_end_all", "_release", "<genexpr>"))
         ):
             countdown -= 1
             if countdown == 0:

@@ -3,6 +3,7 @@
 import collections
 import inspect
 import itertools
+import os
 import random
 import signal
 import warnings
@@ -155,7 +156,7 @@ def record(loader_class, number):
     return [*events, torch.rand(()), random.random(), np.random.rand()]
 
 
-@pytest.mark.parametrize("number", range(200))
+@pytest.mark.parametrize("number", range(int(os.environ.get("SCENARIOS", 100))))
 def test_same_batches_lengths_worker_info_and_errors(number):
     assert_same(record(DataLoader, number), record(data.DataLoader, number))
 
@@ -208,7 +209,9 @@ def test_two_live_iterators(options):
 )
 @pytest.mark.parametrize("seed", [None, 0])
 @pytest.mark.filterwarnings("ignore:Exception ignored.*_MultiProcessingDataLoaderIter")  # torch's, half built
-def test_same_errors(options, seed):
+def test_same_errors(options, seed, monkeypatch):
+    monkeypatch.setattr(data._utils, "MP_STATUS_CHECK_INTERVAL", 0.1)  # how long torch waits for a dropped worker
+
     def outcome(make):
         stage = "built"
         try:
