@@ -209,9 +209,7 @@ def test_two_live_iterators(options):
 )
 @pytest.mark.parametrize("seed", [None, 0])
 @pytest.mark.filterwarnings("ignore:Exception ignored.*_MultiProcessingDataLoaderIter")  # torch's, half built
-def test_same_errors(options, seed, monkeypatch):
-    monkeypatch.setattr(data._utils, "MP_STATUS_CHECK_INTERVAL", 0.1)  # how long torch waits for a dropped worker
-
+def test_same_errors(options, seed):
     def outcome(make):
         stage = "built"
         try:
@@ -221,6 +219,8 @@ def test_same_errors(options, seed, monkeypatch):
             stage = "next"
             next(iterator)
         except Exception as error:
+            if stage == "next" and hasattr(iterator, "_shutdown_workers"):
+                iterator._shutdown_workers()  # left to the collector, torch waits seconds for each worker
             return stage, type(error)
 
     assert outcome(lambda **given: DataLoader(**given, seed=seed)) == outcome(data.DataLoader) is not None

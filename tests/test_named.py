@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import time
 import uuid
 
 import pytest
@@ -12,7 +13,7 @@ from support import Images, environment, once_each, run_python, write_script
 from epochless import SharedDict, SharedList, cached, memoize
 from epochless.cache.storage import NAMED
 from epochless.cli import main
-from epochless.store import system
+from epochless.store import discovery, election, system
 from epochless.store.segment import Segment
 
 fork = multiprocessing.get_context("fork")
@@ -72,16 +73,36 @@ def test_ranks_share_one_copy_that_outlives_its_maker(tmp_path, log, name):
     assert not is_alive(name)
 
 
-def test_processes_that_start_at_once_create_one_store(name):
+@pytest.mark.parametrize("trouble", [None, "slow looks", "a stopped bidder"])
+def test_processes_that_start_at_once_create_one_store(trouble, name, monkeypatch):
+    def slow_find(*arguments):
+        found = list(find(*arguments))
+        time.sleep(0.1)  # as on a busy machine, or one with many processes
+        return found
+
     def join(number, round):
+        if trouble == "a stopped bidder" and number == 0:  # its bid is never renewed or taken down
+            monkeypatch.setattr(discovery, "find", lambda prefix, *_: stop_bidding(prefix, round))
+            with pytest.raises(InterruptedError):
+                SharedDict(name=f"{round}{name}")
+            monkeypatch.setattr(discovery, "find", find)
         barrier.wait()
         shared = SharedDict({number: number}, name=f"{round}{name}")
         barrier.wait()
         assert sorted(shared) == list(range(6))
         barrier.wait()
 
-    barrier = fork.Barrier(6, timeout=60)
-    processes = [fork.Process(target=lambda n=number: [join(n, round) for round in range(5)]) for number in range(6)]
+    def stop_bidding(prefix, round):
+        discovery.create(prefix + ("0" if round else "g") * 16 + ".bid")  # the lowest, or the highest
+        raise InterruptedError
+
+    find, barrier = discovery.find, fork.Barrier(6, timeout=60)
+    if trouble == "slow looks":
+        monkeypatch.setattr(discovery, "find", slow_find)
+    elif trouble:
+        monkeypatch.setattr(election, "_PATIENCE", 2)
+    rounds = range(2 if trouble else 5)
+    processes = [fork.Process(target=lambda n=number: [join(n, round) for round in rounds]) for number in range(6)]
     for process in processes:
         process.start()
     for process in processes:

@@ -23,10 +23,9 @@ from multiprocessing.context import get_spawning_popen
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import numpy as np
-import psutil
 import xxhash
 
-from epochless.store import discovery, system
+from epochless.store import discovery, election, system
 
 LAYOUT = "1"  # part of each name, so that releases with different layouts never meet
 
@@ -53,7 +52,6 @@ _NOTES = range(64, 512)  # in words
 HEADER = 4096
 
 _MUTEX, _USERS, _TICKETS = range(3)
-_BID_PATIENCE = 10.0  # a bid that stands this long belongs to a stopped process
 
 _open: "weakref.WeakValueDictionary[str, Segment]" = weakref.WeakValueDictionary()
 _opening = threading.RLock()
@@ -102,37 +100,17 @@ class Segment:
 
     @classmethod
     def share(cls, label: str) -> "Segment":
-        """Join the segment with this label, or create it. Of several processes that race, one creates it.
+        """Join the segment with this label, or create it. Of several processes that race, one creates it."""
 
-        Each puts up a bid before it looks, so that of any two at least one sees the other, and the lowest
-        bid stays up. A look is not atomic: only two clear ones in a row count.
-        """
-        prefix = f"{LAYOUT}-{label}-"
-        bid = f"{prefix}{secrets.token_hex(8)}.bid"
-        deadline = time.monotonic() + _BID_PATIENCE
-        ancestors = [process.pid for process in psutil.Process().parents()]
-        while True:
-            discovery.create(bid)
-            try:
-                clear = 0
-                while clear < 2 and time.monotonic() < deadline:
-                    rivals = []
-                    for pid, names in discovery.find(prefix, ancestors):
-                        for segment in cls._attach_all(pid, names):
-                            if segment.join():
-                                return segment
-                        rivals += [name for name in names if name.endswith(".bid") and name != bid]
-                    if rivals and min(rivals) < bid:
-                        break
-                    clear = 0 if rivals else clear + 1
-                    time.sleep(0.001 if rivals else 0)
-                else:
-                    segment = cls.create(label)
-                    segment.join()
-                    return segment
-            finally:
-                discovery.release(bid)
-            time.sleep(0.02)
+        def join(pid: int, names: list[str]) -> Segment | None:
+            return next((segment for segment in cls._attach_all(pid, names) if segment.join()), None)
+
+        def create() -> Segment:
+            segment = cls.create(label)
+            segment.join()
+            return segment
+
+        return election.join_or_create(f"{LAYOUT}-{label}-", join, create)
 
     @classmethod
     def living(cls, label_prefix: str) -> "dict[Segment, set[int]]":
