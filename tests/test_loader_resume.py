@@ -2,6 +2,7 @@
 
 import io
 import random
+import signal
 
 import pytest
 import torch
@@ -297,3 +298,25 @@ def test_stored_checkpoints_of_format_1_resume(name):
     with STORED[name]() as loader:
         loader.load_state_dict(stored["state"])
         assert_same(list(loader.steps(8)), stored["rest"])
+
+
+class TimeLimited(data.IterableDataset):
+    """Its own signal handler gives up on item 2, and it goes on after that."""
+
+    def __iter__(self):
+        signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+        return map(lambda item: signal.raise_signal(signal.SIGALRM) if item == 2 else item, range(8))  # noqa: C417
+
+
+@pytest.mark.filterwarnings("ignore:TimeLimited is read again")
+def test_a_streams_own_time_limit_does_not_disturb_its_replay():
+    with DataLoader(TimeLimited(), None, **with_workers(1)) as loader:
+        items = iter(loader)
+        assert [next(items), next(items)] == [0, 1]
+        with pytest.raises(ZeroDivisionError):
+            next(items)
+        assert next(items) == 3
+        state = loader.state_dict()
+    with DataLoader(TimeLimited(), None, **with_workers(1)) as resumed:
+        resumed.load_state_dict(state)
+        assert list(resumed) == [4, 5, 6, 7]

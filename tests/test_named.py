@@ -110,6 +110,23 @@ def test_processes_that_start_at_once_create_one_store(trouble, name, monkeypatc
     assert [process.exitcode for process in processes] == [0] * 6
 
 
+def test_a_bid_outlives_neither_an_interruption_nor_a_fork(name, monkeypatch):
+    def bids():
+        return [held for held in discovery._held if held.endswith(".bid")]
+
+    def fork_and_interrupt():
+        child = fork.Process(target=lambda: os._exit(len(bids())))
+        child.start()
+        child.join()
+        assert (len(bids()), child.exitcode) == (1, 0)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(discovery, "offer", fork_and_interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        SharedDict(name=name)
+    assert not bids()
+
+
 HOLDER = """
 import sys
 from epochless import SharedDict, SharedList, memoize

@@ -1,7 +1,7 @@
 """One identity's entries, across the tiers: memory, then disk and the server, then the source."""
 
 import time
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -99,18 +99,18 @@ class Shelf:
         store.count_misses(len(keys))
         return list(load(keys.tolist() if isinstance(keys, np.ndarray) else list(keys)))
 
-    def _in_runs(self, keys: Any, rows: Any, fresh: Container[Key], generation: int, hits: int, load: Load) -> Runs:
+    def _in_runs(self, keys: Any, rows: Any, fresh: dict[Key, Any], generation: int, hits: int, load: Load) -> Runs:
         def decoded(start: int, end: int) -> list[Any]:
             with ignoring_failure():  # reading them alone tells what is wrong
                 values = list(map(_decoded, rows[start:end]))
                 if self.store.confirm(generation, max(0, min(end, hits) - start)):
                     return values
-            return [alone(keys[at], rows[at]) for at in range(start, min(end, len(keys)))]
+            return [alone(key) for key in keys[start:end]]
 
-        def alone(key: Key, row: Buffer | _Unstorable) -> Any:
+        def alone(key: Key) -> Any:
             if key in fresh:  # our own copy, which no invalidation touches
                 with ignoring_failure():
-                    return _decoded(row)
+                    return _decoded(fresh[key])
             return cast(list[Any], self.read([key], load))[0]
 
         keys = keys.tolist() if isinstance(keys, np.ndarray) else keys

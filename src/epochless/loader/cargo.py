@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from multiprocessing import reduction
 from typing import Any
 
+from epochless._signals import pass_on_interruption
 from epochless.codec import shipping
 from epochless.codec.shipping import Label, Parcel, Shipper
 from epochless.watch import kinds
@@ -27,6 +28,7 @@ class Cargo:
         try:
             shipped = Shipper().ship(self._contents)
         except Exception as error:
+            pass_on_interruption(error)
             raise TypeError(
                 f"{self._culprit()} cannot be pickled, so it cannot reach a worker that is not forked: {error}. "
                 'Create it in the worker (lazily, or in worker_init_fn), or pass multiprocessing_context="fork".'
@@ -54,7 +56,8 @@ class Cargo:
 def _ships(value: Any) -> bool:
     try:
         Shipper().ship(value)
-    except Exception:
+    except Exception as error:
+        pass_on_interruption(error)
         return False
     return True
 

@@ -1,12 +1,13 @@
 """Making one batch, in a worker or in the trainer: from indices, or from a stream."""
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset, default_collate
+from torch.utils.data import Subset, default_collate, get_worker_info
 
 from epochless import codec
 from epochless._signals import ignoring_failure
@@ -146,7 +147,8 @@ class StreamFetcher(Fetcher):
                 "or repeat samples. Give it state_dict() and load_state_dict()."
             )
         while self._to_skip:
-            with ignoring_failure():  # it was raised at this position the first time too
+            # It was raised at this position the first time too. In a worker, any signal handler is the stream's own.
+            with ignoring_failure() if get_worker_info() is None else contextlib.suppress(Exception):
                 self._read(self.lane.taken - self._to_skip)
             self._to_skip -= 1
         lane, batch = self.lane, None

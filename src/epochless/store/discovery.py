@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from epochless.store import handover, system
@@ -50,6 +50,13 @@ def release(name: str) -> None:
         if not held.count:
             del _held[name]
             os.close(held.fd)
+
+
+def release_all(test: Callable[[str], bool]) -> None:
+    """For files that are held once."""
+    with _mutex:
+        for name in list(filter(test, list(_held))):
+            release(name)
 
 
 def offer() -> None:

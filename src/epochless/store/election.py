@@ -7,6 +7,7 @@ from ever seeing none. A look is not atomic, so only two clear ones in a row cou
 Bids are renewed under a new name. One that keeps its name belongs to a stopped process, and ceases to count.
 """
 
+import os
 import secrets
 import time
 from collections.abc import Callable
@@ -24,19 +25,17 @@ _RENEWALS = 5  # within that time
 class _Bid:
     def __init__(self, prefix: str) -> None:
         self.rank = prefix + secrets.token_hex(8)
-        self.name: str | None = None
-        self._made = 0.0
+        self._made: float | None = None
 
     def put_up(self) -> None:
-        if self.name is None or time.monotonic() - self._made > _PATIENCE / _RENEWALS:
-            discovery.create(name := f"{self.rank}-{secrets.token_hex(4)}.bid")
-            self.take_down()
-            self.name, self._made = name, time.monotonic()
+        if self._made is None or time.monotonic() - self._made > _PATIENCE / _RENEWALS:
+            discovery.create(new := f"{self.rank}-{secrets.token_hex(4)}.bid")
+            discovery.release_all(lambda name: name.startswith(self.rank) and name != new)
+            self._made = time.monotonic()
 
     def take_down(self) -> None:
-        name, self.name = self.name, None
-        if name is not None:
-            discovery.release(name)
+        discovery.release_all(lambda name: name.startswith(self.rank))
+        self._made = None
 
 
 def join_or_create(prefix: str, join: Callable[[int, list[str]], _T | None], create: Callable[[], _T]) -> _T:
@@ -61,3 +60,7 @@ def join_or_create(prefix: str, join: Callable[[int, list[str]], _T | None], cre
         return create()
     finally:
         bid.take_down()
+
+
+# Another thread's bid would stand for as long as the child lives.
+os.register_at_fork(after_in_child=lambda: discovery.release_all(lambda name: name.endswith(".bid")))
