@@ -35,7 +35,7 @@ class Read:
 
     def samples(self, indices: Sequence[Any]) -> list[Any]:
         samples: Any = self._samples(indices, None)
-        return samples if isinstance(samples, list) else list(itertools.chain.from_iterable(samples))
+        return _listed(samples)
 
     def batch(self, indices: Sequence[Any], collate: Callable[[Any], Any], allocate: Allocate) -> Gathered:
         """`collate` is torch's default."""
@@ -58,8 +58,7 @@ class Read:
         if isinstance(samples, Gathered):
             return samples
         if lifter is not None and self.batched and lifter.finishes_batches():
-            samples = samples if isinstance(samples, list) else list(itertools.chain.from_iterable(samples))
-            return self._finished(lifter.finish_batch(samples), indices, None)
+            return self._finished(lifter.finish_batch(_listed(samples)), indices, None)
         if isinstance(samples, list):
             return self._finished(samples, indices, lifter)
         return self._finished_runs(samples, indices)
@@ -151,3 +150,7 @@ class Read:
                 "in collate_fn."
             )
         return list(samples)
+
+
+def _listed(samples: list[Any] | Runs) -> list[Any]:
+    return samples if isinstance(samples, list) else list(itertools.chain.from_iterable(samples))

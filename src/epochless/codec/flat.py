@@ -55,10 +55,10 @@ class _Writer:
             self.fixed.append(value.to_bytes(8, "little", signed=True))
             return INT
         if kind is torch.Tensor:
-            if arrays.traits_of(value) != arrays.PLAIN or value.__dict__ or id(value) in self.kept:
+            if arrays.traits_of(value) != arrays.PLAIN or value.__dict__:
                 raise _NotFlat
             packed, order = arrays.pack_tensor(value)
-            self.kept[id(value)] = packed
+            self._keep(value, packed)
             self.fixed.append(arrays.borrow(packed.data_ptr(), packed.nbytes))
             return TENSOR, value.dtype, value.shape, order
         if kind is tuple or kind is list or kind is dict:
