@@ -1,0 +1,97 @@
+"""What the first release stored opens whole: folders, server values, checkpoints, and pickles of caches and loaders."""
+
+import json
+import pickle
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import released_programs as programs
+import torch
+from released_programs import LOADERS, SOURCES, plain, read_all
+from servers import redis_server  # noqa: F401
+from support import ROOT, assert_same, environment
+
+from epochless import CachedDataset, DataLoader, cached, memoize
+
+STORED = ROOT / "tests" / "samples" / "release-1"
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    """An identity holds bytecode, so on another Python or torchvision the release itself writes new samples."""
+    if json.loads((STORED / "environment.json").read_text()) == programs.environment():
+        return STORED
+    code, folder = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("written")
+    archive = subprocess.run(["git", "-C", ROOT, "archive", programs.RELEASE, "src"], capture_output=True)
+    if archive.returncode:
+        pytest.skip("the stored samples are of another Python or torchvision, and git does not have the release")
+    subprocess.run(["tar", "-x", "-C", code], input=archive.stdout, check=True)
+    command = [sys.executable, "-c", "import released_programs as p; p.write()"]
+    subprocess.run(command, cwd=folder, env=environment(PYTHONPATH=f"{code}/src:{ROOT}/tests"), check=True)
+    return folder
+
+
+@pytest.fixture
+def samples(written, tmp_path, monkeypatch):
+    folder = shutil.copytree(written, tmp_path / "samples")
+    for path in folder, *folder.rglob("*"):
+        path.chmod(0o700)
+    monkeypatch.chdir(folder)
+    return folder
+
+
+@pytest.fixture(params=["directory", "remote"])
+def where(request, samples):
+    if request.param == "directory":
+        return {"directory": "folder"}
+    server = request.getfixturevalue("redis_server")
+    for name, value in json.loads(Path("server.json").read_text()).items():
+        server.command("SET", name, bytes.fromhex(value))
+    return {"remote": server.url}
+
+
+def loads_of(source, expected):
+    Path("loads").write_text("")
+    assert_same(read_all(source), expected)
+    return len(Path("loads").read_text())
+
+
+def test_every_entry_still_hits(where):
+    for name, make in SOURCES.items():
+        expected, source = read_all(make(plain, plain)), make(cached, memoize, **where)
+        assert loads_of(source, expected) == 0, name
+        stats = source.stats() if isinstance(source, CachedDataset) else source.function.cache_info()
+        assert (stats.hits, stats.misses) == (len(source), 0), name
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_checkpoints_and_pickled_loaders_go_on(name, samples):
+    stored = torch.load("pickles.pt", weights_only=True)[name]
+    loader = LOADERS[name]()
+    loader.load_state_dict(stored["state"])
+    assert_same(list(loader.steps(9)), stored["rest"])
+    resumed = pickle.loads(stored["resumed"])
+    assert (type(resumed), resumed.step, resumed.epoch) == (DataLoader, 8, 1)
+    assert_same(list(resumed.steps(9)), stored["rest"])
+    running = pickle.loads(stored["loader"])
+    assert (running.step, running.stats().batches, pickle.loads(stored["stats"]).batches) == (8, 8, 8)
+    assert (running.seed, running.max_restarts, running.unwatched) == (
+        loader.seed,
+        loader.max_restarts,
+        loader.unwatched,
+    )
+    assert_same(running.state_dict()["current"], stored["state"]["current"])
+    assert (len(list(running)), running.epoch) == (6, 2)
+
+
+def test_pickled_caches_keep_their_options(samples):
+    stored = torch.load("pickles.pt", weights_only=True)
+    folder, remote, stats = map(pickle.loads, stored["caches"])
+    kept = pickle.loads(stored["kept"].replace(programs.HERE, bytes(samples)))
+    assert (type(kept), stats.misses, len(remote)) == (CachedDataset, 12, 12)
+    kept.handle = "ignored"
+    assert loads_of(kept, list(map(programs.double, read_all(programs.Own())))) == 0
+    assert_same(read_all(folder), read_all(programs.photos()))
