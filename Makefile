@@ -25,7 +25,7 @@ bench: .venv/installed-bench
 stress: .venv/installed-core
 	$(BIN)/python scripts/stress_cache.py --kills 1000
 	$(BIN)/python scripts/stress_loader.py --kills 200
-	SCENARIOS=1000 $(BIN)/python -m pytest -n $(JOBS) tests/test_loader_parity.py -k same_batches
+	SCENARIOS=1000 $(BIN)/python -m pytest -n $(JOBS) tests/loader/test_parity.py -k same_batches
 
 matrix:
 	scripts/matrix.sh $(ARGS)

@@ -21,7 +21,7 @@ import diskcache
 import lmdb
 from xxhash import xxh3_64_intdigest
 
-from epochless.store.tiers import TierOptions, Tiers
+from epochless._store.tiers import TierOptions, Tiers
 
 CASES = [("3 kB", 3_100, 20_480, 256), ("150 kB", 150_600, 2_048, 64)]  # name, bytes, entries, batch
 CONTEXT = multiprocessing.get_context("fork")

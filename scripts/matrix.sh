@@ -25,8 +25,8 @@ run() {
     "$folder/bin/python" -m pytest -n "${JOBS:-2}" -k "not spawn" "${core[@]}" "${arguments[@]}"
 }
 
-core=(tests/test_cache_{values,identity,randomness,inputs,large_samples}.py tests/test_{memoize,containers}.py
-      tests/test_loader_{parity,batches,edits,seeds,steps}.py)
+core=(tests/cache/test_{values,identity,randomness,inputs,large_samples,memoize,containers}.py
+      tests/loader/test_{parity,batches,edits,seeds,steps}.py)
 arguments=("$@")
 run 3.10 "torch==2.6.*"
 run 3.14 torch

@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from epochless import DataLoader, EpochlessWarning, cached
-from epochless.loader.channel import Channel
+from epochless._loader.ipc.channel import Channel
 
 HANG = 60  # seconds
 

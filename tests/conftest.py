@@ -64,4 +64,4 @@ def log(tmp_path):
 @pytest.fixture(autouse=True)
 def no_warning_of_slow_looks(monkeypatch):
     """It depends on how busy the machine is. Its own test sets a threshold."""
-    monkeypatch.setattr("epochless.loader.edits._SLOW", float("inf"))
+    monkeypatch.setattr("epochless._loader.execution.updates._SLOW", float("inf"))

@@ -6,7 +6,7 @@ import multiprocessing
 import time
 import traceback
 
-from epochless.store.tiers import TierOptions, Tiers
+from epochless._store.tiers import TierOptions, Tiers
 
 IDENTITY = bytes(range(16))
 OTHER = bytes(range(1, 17))

@@ -8,10 +8,13 @@ if sys.platform == "win32":
         "then install epochless inside it."
     )
 
+from epochless import _stored
+from epochless._cache.containers import SharedDict, SharedList
+from epochless._cache.dataset import CachedDataset, cached
+from epochless._cache.memoize import memoize
+from epochless._loader.dataloader import DataLoader
 from epochless._warnings import EpochlessWarning
-from epochless.cache.containers import SharedDict, SharedList
-from epochless.cache.dataset import CachedDataset, cached
-from epochless.cache.memoize import memoize
-from epochless.loader.loader import DataLoader
+
+_stored.register()
 
 __all__ = ["CachedDataset", "DataLoader", "EpochlessWarning", "SharedDict", "SharedList", "cached", "memoize"]

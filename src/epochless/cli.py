@@ -5,11 +5,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from epochless import doctor
-from epochless.cache.storage import NAMED
-from epochless.store import folder
-from epochless.store.segment import BYTES, ENTRIES, Segment
-from epochless.store.sizes import format_size
+from epochless import _doctor as doctor
+from epochless._cache.options import NAMED
+from epochless._sizes import format_size
+from epochless._store.disk import layout
+from epochless._store.shm.segment import BYTES, ENTRIES, Segment
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -46,13 +46,13 @@ def _live_caches() -> str:
 def _stored(directory: str) -> str:
     rows = [
         (source.label, source.identity.hex()[:12], f"{source.entries:,}", format_size(source.bytes))
-        for source in folder.list_folder(directory)
+        for source in layout.list_folder(directory)
     ]
     return _table(("SOURCE", "IDENTITY", "ENTRIES", "SIZE"), rows) or f"{directory} holds no cached samples."
 
 
 def _clear(directory: str) -> str:
-    removed = folder.clear_folder(directory)
+    removed = layout.clear_folder(directory)
     entries, size = sum(source.entries for source in removed), sum(source.bytes for source in removed)
     return f"Removed {entries:,} entries ({format_size(size)}) from {directory}."
 

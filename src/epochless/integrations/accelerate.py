@@ -6,8 +6,8 @@ from typing import Any
 from accelerate import Accelerator
 from torch.utils import data
 
-from epochless.integrations.prepared import PreparedLoader
-from epochless.loader.loader import DataLoader
+from epochless._loader.dataloader import DataLoader
+from epochless.integrations._prepared import PreparedLoader
 
 __all__ = ["PreparedLoader", "prepare"]
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from epochless.integrations.prepared import PreparedLoader
-from epochless.loader.loader import DataLoader
+from epochless._loader.dataloader import DataLoader
+from epochless.integrations._prepared import PreparedLoader
 
 __all__ = ["EpochlessTrainerMixin"]
 

@@ -1,0 +1,280 @@
+"""One identity's entries, across the tiers: memory, then disk and the server, then the source."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+
+from epochless import _codec as codec
+from epochless._cache.options import Storage
+from epochless._cache.stats import CacheStats
+from epochless._codec.batch import columns, gather
+from epochless._codec.batch.gather import Allocate
+from epochless._codec.batch.rows import Rows, ScatteredRows, WindowRows
+from epochless._os import Buffer
+from epochless._signals import ignoring_failure, pass_on_interruption
+from epochless._sizes import format_size
+from epochless._store.shm.cache_store import Claim, Key, MemoryStore, Offsets
+from epochless._store.shm.segment import Segment
+from epochless._store.tiers import BUSY, Tiers
+from epochless._warnings import warn
+
+Load = Callable[[list[Key]], Iterable[Any]]  # yields each key's value in turn
+Runs = Iterator[list[Any]]  # values, a few at a time
+
+PATIENCE = 120.0  # seconds without progress after which a waiter loads the keys too
+_LONGEST_NAP = 0.02
+_PUBLISH_EVERY = 0.05  # seconds: slow loads are published one by one, since others may be waiting
+_LARGE = 2**16  # bytes from which values are decoded a few at a time, just before their use
+_RUN = 2**21  # bytes of those that are decoded together
+_TRIES = 3  # to read between two invalidations
+
+
+@dataclass(frozen=True, slots=True)
+class _Unstorable:
+    value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Gathered:
+    batch: Any
+    warm: bool  # all of it came from memory
+
+
+class Shelf:
+    def __init__(self, segment: Segment, dense: int, storage: Storage, identity: bytes, label: str) -> None:
+        self.segment, self.storage, self.identity, self.label = segment, storage, identity, label
+        self.store = MemoryStore(segment, dense, storage.budget)
+        self.warn_once = _Warner(segment)
+        self._tiers = Tiers(storage.tiers, identity, storage.name or label, self.warn_once) if storage.tiers else None
+        segment.users.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _attach, (self.segment, self.store.dense, self.storage, self.identity, self.label)
+
+    def _epochless_handle_(self) -> str:
+        return self.segment.name
+
+    def read(
+        self, keys: Sequence[Key] | Offsets, load: Load, allocate: Allocate | None = None
+    ) -> list[Any] | Runs | Gathered:
+        """The keys' values, in runs if there are several large ones. With `allocate`, their default batch instead
+        where it can be gathered directly."""
+        store = self.store
+        if not self.segment.joined:
+            self.segment.join()
+        fresh: dict[Key, Buffer | _Unstorable] = {}
+        loaded = 0
+        for _ in range(0 if self.segment.entered else _TRIES):  # a signal handler must not write under another
+            generation, cells = store.find(keys)
+            if isinstance(cells, np.ndarray) and cells[cells.argmin()] > 0:
+                rows: Any = WindowRows(store.window(), cells)
+            else:
+                if isinstance(keys, np.ndarray):
+                    keys, cells = keys.tolist(), cells.tolist()
+                found = {key: cell for key, cell in zip(keys, cells, strict=True) if cell > 0}
+                if len(found) < len(keys):
+                    missing = [key for key in dict.fromkeys(keys) if key not in found and key not in fresh]
+                    loaded += self._fill(missing, load, found, fresh)
+                values = {**dict(zip(found, store.values(list(found.values())), strict=True)), **fresh}
+                rows = [values[key] for key in keys]
+            if allocate is None and len(keys) > 1 and _are_large(rows):
+                return self._in_runs(keys, rows, fresh, generation, len(keys) - loaded, load)
+            try:
+                result, failure = _build(rows, allocate), None
+            except Exception as error:  # zeros where an entry was, unless the generation stands
+                pass_on_interruption(error)
+                result, failure = [], error
+            if store.confirm(generation, 0 if failure else len(keys) - loaded):
+                if failure is None:
+                    return result
+                self.warn_once(
+                    "undecodable",
+                    f"A value from {self.label} cannot be read back from the cache, so it is loaded every time: "
+                    f"{type(failure).__name__}: {failure}",
+                )
+                break
+        store.count_misses(len(keys))
+        return list(load(keys.tolist() if isinstance(keys, np.ndarray) else list(keys)))
+
+    def _in_runs(self, keys: Any, rows: Any, fresh: dict[Key, Any], generation: int, hits: int, load: Load) -> Runs:
+        def decoded(start: int, end: int) -> list[Any]:
+            with ignoring_failure():  # reading them alone tells what is wrong
+                values = list(map(_decoded, rows[start:end]))
+                if self.store.confirm(generation, max(0, min(end, hits) - start)):
+                    return values
+            return [alone(key) for key in keys[start:end]]
+
+        def alone(key: Key) -> Any:
+            if key in fresh:  # our own copy, which no invalidation touches
+                with ignoring_failure():
+                    return _decoded(fresh[key])
+            return cast(list[Any], self.read([key], load))[0]
+
+        keys = keys.tolist() if isinstance(keys, np.ndarray) else keys
+        rows = rows if isinstance(rows, list) else rows.each()
+        length = -(-_RUN // max(_LARGE, len(rows[0])))
+        for start in range(0, len(keys), length):
+            yield decoded(start, start + length)
+
+    def _fill(self, keys: list[Key], load: Load, found: dict[Key, int], fresh: dict[Key, Buffer | _Unstorable]) -> int:
+        """Get each key into `found` or `fresh`, and return how many were loaded here. Our own claims are
+        published and released before we wait for anyone else's, so no two readers wait for each other."""
+        store, loaded = self.store, 0
+        nap, since = 0.0001, time.monotonic()
+        while keys:
+            patient = time.monotonic() - since < PATIENCE
+            if not patient:
+                self.warn_once(
+                    "stuck",
+                    f"Another process or thread has been loading a value from {self.label} for {PATIENCE:.0f} s "
+                    "and may be stuck. Loading it here too.",
+                )
+            will_be_kept = self._tiers is not None or (store.admitting and not store.full)
+            claim = Claim()
+            try:
+                store.claim(claim, keys, patient and will_be_kept)
+                found.update(claim.found)
+                wanted, busy = self._fetch(claim, fresh, patient)
+                self._load(claim, wanted, load, fresh)
+                loaded += len(wanted)
+            finally:
+                store.release(claim)
+            waiting = claim.awaited + busy
+            if len(waiting) < len(keys):
+                nap, since = 0.0001, time.monotonic()
+            else:
+                time.sleep(nap := min(nap * 1.5, _LONGEST_NAP))
+            keys = waiting
+        return loaded
+
+    def _fetch(
+        self, claim: Claim, fresh: dict[Key, Buffer | _Unstorable], patient: bool
+    ) -> tuple[list[Key], list[Key]]:
+        """Ask the farther tiers. Returns the keys to load, and those that another machine is loading."""
+        if self._tiers is None or not claim.mine:
+            return claim.mine, []
+        wanted: list[Key] = []
+        busy: list[Key] = []
+        fetched = []
+        for key, value in zip(claim.mine, self._tiers.fetch(_tier_keys(claim.mine)), strict=True):
+            if isinstance(value, bytes | memoryview):
+                fetched.append((key, value))
+            else:
+                (busy if value is BUSY and patient else wanted).append(key)
+        fresh.update(fetched)
+        try:
+            self._admit(claim, fetched)
+        except BaseException:
+            self._tiers.abandon(_tier_keys(wanted))
+            raise
+        return wanted, busy
+
+    def _load(self, claim: Claim, keys: list[Key], load: Load, fresh: dict[Key, Buffer | _Unstorable]) -> None:
+        if not keys:
+            return
+        ready: list[tuple[Key, bytes]] = []
+        count, published = 0, time.monotonic()
+        try:
+            for key, value in zip(keys, load(keys), strict=True):
+                count += 1
+                try:  # at once: the source may reuse the value's memory for the next one
+                    data = fresh[key] = codec.encode(value)
+                    ready.append((key, data))
+                except Exception as error:
+                    pass_on_interruption(error)
+                    fresh[key] = _Unstorable(value)
+                    self.warn_once(
+                        "unstorable",
+                        f"A {type(value).__name__} from {self.label} cannot be stored and is served uncached: {error}",
+                    )
+                if time.monotonic() - published > _PUBLISH_EVERY:
+                    batch, ready, published = ready, [], time.monotonic()
+                    self._save(claim, batch)
+        finally:
+            self.store.count_misses(count)
+            try:
+                self._save(claim, ready)
+            finally:
+                if self._tiers is not None:
+                    self._tiers.abandon(_tier_keys(keys))
+
+    def _save(self, claim: Claim, items: list[tuple[Key, bytes]]) -> None:
+        if self._tiers is not None and items and self.store.confirm(claim.generation, 0) and not self.store.paused:
+            self._tiers.save(list(zip(_tier_keys([key for key, _ in items]), [data for _, data in items], strict=True)))
+        self._admit(claim, items)
+
+    def _admit(self, claim: Claim, items: Sequence[tuple[Key, Buffer]]) -> None:
+        if not items or self.store.publish(claim, items) or self.segment.noted("warned full"):
+            return
+        stats, total = self.stats(), self.store.dense
+        held = (
+            f"{stats.entries:,} of {total:,} samples ({stats.entries / total:.0%})"
+            if total
+            else f"{stats.entries:,} entries"
+        )
+        limit = self.storage.budget.limit
+        why = "a quarter of the memory is kept free" if limit is None else f"memory={format_size(limit)}"
+        rest = "come from the other tiers" if self._tiers else "are loaded each time. Raise memory=, or add directory="
+        self.warn_once(
+            "full",
+            f"The cache of {self.label} is full ({why}): it holds {held} in {format_size(stats.bytes)}. "
+            f"The rest {rest}.",
+        )
+
+    def invalidate(self, keys: Sequence[Key] | None) -> None:
+        """Memory first, which stops loads under way from being saved, and again last, since a reader
+        may have refilled it from the disk in between."""
+        forget = self.store.clear if keys is None else lambda: self.store.discard(keys)
+        forget()
+        if self._tiers is not None:
+            self._tiers.forget(None if keys is None else _tier_keys(keys))
+            forget()
+
+    def stats(self) -> CacheStats:
+        return CacheStats(*self.store.counters())
+
+    def leave(self) -> None:
+        self.segment.users.discard(self)
+        if not self.segment.users:
+            self.store.leave(self.storage.name is not None)
+
+
+@dataclass(frozen=True)
+class _Warner:
+    """Warns once per cause, over all processes."""
+
+    segment: Segment
+
+    def __call__(self, cause: str, message: str) -> None:
+        if self.segment.note("warned " + cause):
+            warn(message)
+
+
+def _attach(segment: Segment | None, dense: int, storage: Storage, identity: bytes, label: str) -> Shelf | None:
+    return None if segment is None else Shelf(segment, dense, storage, identity, label)
+
+
+def _tier_keys(keys: Iterable[Key]) -> list[bytes]:
+    return [key if isinstance(key, bytes) else key.to_bytes(8, "little") for key in keys]
+
+
+def _are_large(rows: Rows | list[Buffer | _Unstorable]) -> bool:
+    first = rows[0] if isinstance(rows, list) else rows.first()
+    return not isinstance(first, _Unstorable) and len(first) >= _LARGE
+
+
+def _decoded(row: Buffer | _Unstorable) -> Any:
+    return row.value if isinstance(row, _Unstorable) else codec.decode(row)
+
+
+def _build(rows: Rows | list[Buffer | _Unstorable], allocate: Allocate | None) -> list[Any] | Gathered:
+    if isinstance(rows, list):
+        if allocate is None or _Unstorable in map(type, rows):
+            return list(map(_decoded, rows))
+        rows = ScatteredRows(rows)  # type: ignore[arg-type]
+    if allocate is not None and (batch := gather.gather(rows, allocate)) is not None:
+        return Gathered(batch, warm=isinstance(rows, WindowRows))
+    return columns.decode_all(rows)

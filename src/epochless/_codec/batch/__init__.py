@@ -1,0 +1,1 @@
+"""From many stored samples to one batch."""

@@ -1,0 +1,98 @@
+"""A loader's attributes as they are when a pass opens. Frameworks assign some of them after construction."""
+
+import multiprocessing
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+
+from epochless._signals import pass_on_interruption
+from epochless._torch_compat import reported_length
+from epochless._watch.walk import Excluded
+
+
+@dataclass(frozen=True)
+class Settings:
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    sampler: Any  # of batches if `batched`, otherwise of single indices
+    batched: bool
+    batch_size: int | None
+    drop_last: bool
+    workers: int
+    prefetch: int
+    persistent: bool
+    in_order: bool
+    timeout: float
+    pin_memory: bool
+    context: Any
+    worker_init_fn: Callable[[int], Any] | None
+    generator: torch.Generator | None
+    seed: int | None
+    rank: int
+    max_restarts: int
+    unwatched: Excluded
+    reported_length: int | None
+
+    @classmethod
+    def of(cls, loader: Any) -> "Settings":
+        batched = loader.batch_sampler is not None
+        return cls(
+            dataset=loader.dataset,
+            collate_fn=loader.collate_fn,
+            sampler=loader.batch_sampler if batched else loader.sampler,
+            batched=batched,
+            batch_size=loader.batch_size,
+            drop_last=loader.drop_last,
+            workers=loader.num_workers,
+            prefetch=2 if loader.prefetch_factor is None else loader.prefetch_factor,
+            persistent=loader.persistent_workers,
+            in_order=loader.in_order,
+            timeout=loader.timeout,
+            pin_memory=loader.pin_memory,
+            context=loader.multiprocessing_context or multiprocessing,
+            worker_init_fn=loader.worker_init_fn,
+            generator=loader.generator,
+            seed=int(loader.seed) if loader._seed_is_ours and loader.seed is not None else None,
+            rank=_rank(),
+            max_restarts=loader.max_restarts,
+            unwatched=Excluded.parse(loader.unwatched, "unwatched"),
+            reported_length=reported_length(loader),
+        )
+
+    def check(self) -> None:
+        """torch finds these only when a pass starts, and raises this type."""
+        if self.timeout and not self.workers:
+            raise AssertionError("A timeout needs workers to wait for: use timeout=0 with num_workers=0.")
+        if self.workers and self.prefetch <= 0:
+            raise AssertionError("prefetch_factor must be at least 1 when there are workers.")
+
+    @property
+    def stream(self) -> bool:
+        return isinstance(self.dataset, IterableDataset)
+
+    def dataset_length(self) -> int | None:
+        return length_of(self.dataset)
+
+    def same_workers(self, other: "Settings") -> bool:
+        """Whether workers that were started for `other` can serve this."""
+        names = "workers", "context", "worker_init_fn", "unwatched", "seed", "pin_memory"
+        return all(getattr(self, name) == getattr(other, name) for name in names)
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except Exception as error:
+        pass_on_interruption(error)
+        return None
+
+
+def _rank() -> int:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return int(torch.distributed.get_rank())
+    text = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or ""
+    return int(text) if text.isdigit() else 0

@@ -1,0 +1,248 @@
+"""The public DataLoader."""
+
+import contextlib
+import copy
+import numbers
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch.utils import data
+
+from epochless._loader import checkpoint, fabric
+from epochless._loader.config import Settings
+from epochless._loader.iterator import Feed
+from epochless._loader.schedule import sampler_chain
+from epochless._loader.schedule.state import LoaderStats, Progress
+from epochless._loader.steps import CountedSteps, Steps, StepsUntil
+from epochless._warnings import warn
+from epochless._watch.walk import Excluded
+
+_T_co = TypeVar("_T_co", covariant=True)
+_Self = TypeVar("_Self", bound="DataLoader[Any]")
+
+_DATAPIPES = data.IterDataPipe, data.MapDataPipe
+_PLAIN_OPTIONS = (
+    *("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context"),
+    *("generator", "prefetch_factor", "persistent_workers", "pin_memory_device", "in_order"),
+)
+
+
+class _Shadowable:
+    """A property that gives way to an attribute: subclasses written for torch keep an `epoch` of their own."""
+
+    def __init__(self, getter: Callable[[Any], int]) -> None:
+        self._getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, loader: Any, owner: type | None = None) -> int:
+        return self if loader is None else self._getter(loader)  # type: ignore[return-value]
+
+
+class DataLoader(data.DataLoader[_T_co]):
+    """torch's DataLoader, which also follows edits, runs by steps, resumes exactly and replaces dead workers.
+
+    Each pass sees the dataset and `collate_fn` as they are when its first batch is asked for. Module globals,
+    class attributes and the contents of files are not watched. A DataPipe gets torch's behaviour and no more.
+
+    Args:
+        seed: makes the order a function of the epoch, and augmentation of rank, epoch and position, whatever
+            the number of workers. Without it, batches are torch's, bit for bit.
+        max_restarts: how many dead workers are replaced in one pass.
+        unwatched: attributes of the dataset that are never compared or sent to running workers.
+    """
+
+    _iterator: Any
+
+    def __init__(
+        self,
+        dataset: data.Dataset[_T_co],
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: data.Sampler[Any] | Iterable[Any] | None = None,
+        batch_sampler: data.Sampler[list[Any]] | Iterable[list[Any]] | None = None,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        seed: int | None = None,
+        max_restarts: int = 3,
+        unwatched: str | Iterable[str] = (),
+    ) -> None:
+        # Plain attributes under their own names, which is where Lightning finds them when it rebuilds a loader.
+        self.seed = vars(self).get("seed") if seed is None else _whole(seed, "seed", negative=True)
+        self._seed_is_ours = seed is not None or type(self).__init__ is DataLoader.__init__  # not a subclass's own
+        self.max_restarts = _whole(max_restarts, "max_restarts")
+        self.unwatched = tuple(unwatched) if isinstance(unwatched, Iterator) else unwatched
+        Excluded.parse(self.unwatched, "unwatched")
+        self._progress = Progress()
+        indexed = not isinstance(dataset, (data.IterableDataset, *_DATAPIPES))
+        if seed is not None and indexed and sampler is None and batch_sampler is None:
+            order: Any = sampler_chain.RandomSampler if shuffle else sampler_chain.SequentialSampler
+            sampler, shuffle = order(dataset), None
+        super().__init__(
+            *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn, pin_memory),
+            *(drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+
+    @classmethod
+    def from_loader(cls: type[_Self], loader: data.DataLoader[Any], **ours: Any) -> _Self:
+        """Take over a loader that other code has built, with the same dataset, sampler and collate objects."""
+        if not isinstance(loader, data.DataLoader):
+            inner = [
+                name for name, value in getattr(loader, "__dict__", {}).items() if isinstance(value, data.DataLoader)
+            ]
+            hint = f" Pass its .{inner[0]}, and put the result back there." if inner else ""
+            raise TypeError(f"from_loader takes a torch DataLoader, not a {type(loader).__name__}.{hint}")
+        if type(loader).__iter__ not in (data.DataLoader.__iter__, DataLoader.__iter__):
+            warn(f"{type(loader).__name__} has an __iter__ of its own. What that adds is not taken over.")
+        options = {name: getattr(loader, name) for name in _PLAIN_OPTIONS}
+        if isinstance(loader, DataLoader):
+            options.update(seed=loader.seed, max_restarts=loader.max_restarts, unwatched=loader.unwatched)
+        if loader.batch_size is None and loader.batch_sampler is not None:
+            return cls(loader.dataset, batch_sampler=loader.batch_sampler, **options | ours)
+        options.update(batch_size=loader.batch_size, drop_last=loader.drop_last)
+        if isinstance(loader.dataset, data.IterableDataset):
+            return cls(loader.dataset, **options | ours)
+        taken = cls(loader.dataset, sampler=loader.sampler, **options | ours)
+        if not ours.keys() & {"batch_size", "drop_last"}:
+            vars(taken)["batch_sampler"] = loader.batch_sampler
+        return taken
+
+    def __iter__(self) -> Any:
+        if isinstance(self.dataset, _DATAPIPES):
+            return super().__iter__()
+        if (caller := sys._getframe().f_back) and caller.f_globals.get("__name__", "").endswith("fabric.wrappers"):
+            fabric.correct_epoch(Settings.of(self), self._progress)
+        if self.persistent_workers:
+            feed = self._step_feed()
+        else:
+            feed = Feed(self, self._progress, keeps_workers=False)
+            if self._iterator is not None and self._iterator.serves(self):
+                self._iterator.drop()
+        feed.begin()
+        return feed
+
+    def __len__(self) -> int:
+        with contextlib.ExitStack() as stack:
+            for feed in list(self._progress.feeds):
+                stack.enter_context(feed.measuring())
+            return super().__len__()
+
+    def steps(self, n: int | None = None, *, until: int | None = None) -> Iterator[Any]:
+        """The passes laid end to end: `n` more batches, those until `step` is `until`, or without end.
+
+        Each call carries on where the last stopped. It calls `set_epoch` on the sampler and the dataset, and
+        keeps its workers until `close()`.
+        """
+        self._refuse_datapipes("steps()")
+        if n is not None and until is not None:
+            raise ValueError(f"Give steps({n}) for that many more batches, or steps(until={until}), not both.")
+        if n is not None:
+            return CountedSteps(self, _whole(n, "n"))
+        return Steps(self) if until is None else StepsUntil(self, _whole(until, "until"), lambda: self._progress.step)
+
+    @_Shadowable
+    def step(self) -> int:
+        """How many batches have been delivered."""
+        return self._progress.step
+
+    @_Shadowable
+    def epoch(self) -> int:
+        """The number of the latest pass that has delivered a batch, from 0."""
+        cursor = self._progress.cursor
+        return 0 if cursor is None else cursor.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Number the next pass. When it opens, the sampler and the dataset are told."""
+        self._progress.chosen_epoch = _whole(epoch, "epoch")
+
+    def reset(self) -> None:
+        """Give up the rest of the pass, so that the next batch opens a new one. The workers stay."""
+        progress = self._progress
+        for feed in list(progress.feeds):
+            feed.drop()
+        progress.pending = []
+        progress.abandon_pass()
+
+    def sync(self) -> None:
+        """Apply edits now: the next batch and all later ones are made from the dataset as it is.
+
+        No sample is skipped or repeated. If the length has changed, call `reset()` instead.
+        """
+        for feed in list(self._progress.feeds):
+            feed.sync()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last delivered batch. Edits to the dataset are not in it."""
+        return {} if isinstance(self.dataset, _DATAPIPES) else checkpoint.save(Settings.of(self), self._progress)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from that position with the next `for` loop or step, without loading what is skipped.
+
+        The order is exact, and with `seed=` the augmentation too. A stream needs the same number of workers.
+        """
+        if state:
+            self._refuse_datapipes("load_state_dict()")
+        saved = checkpoint.Checkpoint(state, Settings.of(self))
+        if isinstance(self._iterator, Feed):
+            self._iterator.drop()
+        saved.restore(self._progress)
+
+    def stats(self) -> LoaderStats:
+        """Prints as a short report, with the share of the time that the training loop waited for data."""
+        return self._progress.stats()
+
+    def close(self) -> None:
+        """End the workers now. The position stays, and using the loader again starts new ones."""
+        for feed in list(self._progress.feeds):
+            feed.close()
+        self._progress.looks.forget()
+        if not isinstance(self._iterator, Feed):
+            self._iterator = None
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_iterator": None, "_progress": copy.copy(self._progress)}
+
+    def _step_feed(self) -> Feed:
+        """`_iterator` owns the workers that persist, because Lightning ends them by setting it to None."""
+        feed: Feed | None = self._iterator
+        if feed is None or not feed.serves(self):
+            feed = vars(self)["_iterator"] = Feed(self, self._progress, keeps_workers=True)
+        return feed
+
+    def _refuse_datapipes(self, what: str) -> None:
+        if isinstance(self.dataset, _DATAPIPES):
+            raise TypeError(f"{what} does not work with DataPipes. Wrap the pipe in a Dataset or an IterableDataset.")
+
+    def _epochless_parts_(self) -> tuple[str, ...]:
+        return "dataset", "batch_size"  # a dataset may refer to its loader, whose position is no edit
+
+
+def _whole(value: Any, name: str, negative: bool = False) -> int:
+    """Accepts 1e5 and NumPy's integers too."""
+    number = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Real) or number % 1 != 0:
+        raise TypeError(f"{name} must be a whole number, not {value!r}.")
+    if number < 0 and not negative:
+        raise ValueError(f"{name} must not be negative, but is {value!r}.")
+    return int(number)  # type: ignore[call-overload, no-any-return]

@@ -1,0 +1,1 @@
+"""Making batches, in the trainer's process or in workers."""

@@ -1,0 +1,191 @@
+"""Making one batch, in a worker or in the trainer: from indices, or from a stream."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset, default_collate, get_worker_info
+
+from epochless import _codec as codec
+from epochless import _rng as rng
+from epochless._codec.batch.gather import Allocate
+from epochless._loader.ipc.messages import Load, OpenStream
+from epochless._loader.schedule.cursor import Lane
+from epochless._loader.schedule.sampler_chain import is_stateful
+from epochless._loader.seeding import Seeder, mix
+from epochless._signals import ignoring_failure
+from epochless._torch_compat import default_collate_fn_map
+from epochless._warnings import warn
+from epochless._watch.inventory import Inventory
+from epochless._watch.walk import Roots
+
+END: Any = object()  # in place of a batch, when a stream has no more
+
+_GATHERED_TYPES = torch.Tensor, np.ndarray, np.float32, np.int64, int, float, bool, str, bytes, tuple, list, dict
+
+
+class Fetcher:
+    """`roots` holds the dataset and the collate function. `lane` tells where a stream stands."""
+
+    lane: Lane | None = None
+    effortless = False  # the last batch was only copied from memory
+
+    def __init__(self, roots: Roots) -> None:
+        self._roots = roots
+        self._seeder: Seeder | None = None
+
+    @property
+    def seeder(self) -> Seeder:
+        if self._seeder is None:
+            self._seeder = Seeder(self._roots)
+        return self._seeder
+
+    def notice_edits(self) -> None:
+        self._seeder = None
+
+    def open(self, message: OpenStream) -> None:
+        raise NotImplementedError
+
+    def fetch(self, load: Load) -> Any:
+        raise NotImplementedError
+
+
+class MapFetcher(Fetcher):
+    def __init__(self, roots: Roots, batched: bool, allocate: Allocate) -> None:
+        super().__init__(roots)
+        self._batched, self._allocate = batched, allocate
+        self._may_gather: bool | None = None
+
+    def notice_edits(self) -> None:
+        super().notice_edits()
+        self._may_gather = None
+
+    def fetch(self, load: Load) -> Any:
+        self.effortless = False
+        if load.seed is not None:
+            self.seeder.seed(load.seed, held=True)
+        try:
+            return self._fetch(self._roots.dataset, self._roots.collate_fn, load.indices)
+        except StopIteration as error:  # it would end the pass early, without a word
+            raise RuntimeError("StopIteration was raised while a batch was being loaded") from error
+
+    def _fetch(self, dataset: Any, collate: Any, indices: Any) -> Any:
+        if not self._batched:
+            return collate(dataset[indices])
+        if collate is default_collate:
+            inner = dataset
+            while type(inner) is Subset:
+                inner = inner.dataset
+            # Looked up on the class: a user's wrapper that forwards attributes must not be bypassed.
+            if hasattr(type(inner), "_epochless_batch_") and self._gathers():
+                while dataset is not inner:
+                    dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+                batch, self.effortless = inner._epochless_batch_(indices, collate, self._allocate)
+                return batch
+        if getattr(dataset, "__getitems__", None):
+            return collate(dataset.__getitems__(indices))
+        return collate([dataset[index] for index in indices])
+
+    def _gathers(self) -> bool:
+        """Not if the program has registered a collate function of its own for a type that is gathered."""
+        if self._may_gather is None:
+            self._may_gather = not any(
+                issubclass(cls, key)
+                for key, function in default_collate_fn_map.items()
+                if not str(getattr(function, "__module__", "")).startswith(("torch.", "epochless."))
+                for cls in _GATHERED_TYPES
+            )
+        return self._may_gather
+
+
+class StreamFetcher(Fetcher):
+    def __init__(self, roots: Roots, batch_size: int | None, drop_last: bool) -> None:
+        super().__init__(roots)
+        self._batch_size, self._drop_last = batch_size, drop_last
+        self._iterator: Iterator[Any] = iter(())
+        self._seed: int | None = None
+        self._stateful = self._exhausted = False
+        self._to_skip = 0
+        self._starts: dict[int, bytes] = {}  # the dataset's state when each of the latest passes was first opened
+        self._random: list[Any] | None = None  # reported with the first batch
+
+    def open(self, message: OpenStream) -> None:
+        """Follows torchdata's protocol. A stream without state is replayed from the same random states."""
+        dataset, lane = self._roots.dataset, message.lane
+        self.lane, self._iterator, self._seed = lane, iter(()), message.seed
+        self._exhausted, self._to_skip, self._stateful, self._random = lane.ended, 0, False, None
+        if message.seed is not None:
+            # Not the dataset's own generators: every worker may be relying on them to shuffle alike.
+            self.seeder.seed(message.seed, held=False)
+        state = None if lane.state is None else codec.decode(lane.state)
+        if state is None:
+            self._return_to_start(message.serial)
+            in_use = [*rng.GLOBAL, *(value for _, value in Inventory(self._roots).generators.values())]
+            if lane.random is not None and len(lane.random) == len(in_use):
+                rng.restore(in_use, lane.random)
+            self._random = rng.states(in_use)
+        elif state["dataset"] is not None:
+            dataset.load_state_dict(state["dataset"])
+        if lane.ended:
+            return
+        self._iterator = iter(dataset)
+        self._stateful = is_stateful(dataset) or is_stateful(self._iterator)
+        if state is None:
+            self._to_skip = lane.taken
+        elif state["iterator"] is not None:
+            self._iterator.load_state_dict(state["iterator"])
+
+    def fetch(self, load: Load) -> Any:
+        assert self.lane is not None
+        if self._to_skip:
+            warn(
+                f"{type(self._roots.dataset).__name__} is read again up to where it was, since no state says how to "
+                "get there. If it changes itself from pass to pass, or is random in a way of its own, that may skip "
+                "or repeat samples. Give it state_dict() and load_state_dict()."
+            )
+        while self._to_skip:
+            # It was raised at this position the first time too. In a worker, any signal handler is the stream's own.
+            with ignoring_failure() if get_worker_info() is None else contextlib.suppress(Exception):
+                self._read(self.lane.taken - self._to_skip)
+            self._to_skip -= 1
+        lane, batch = self.lane, None
+        try:
+            batch = self._read(lane.taken)
+        except StopIteration as error:
+            raise RuntimeError("collate_fn raised StopIteration") from error
+        finally:
+            ended = batch is END
+            state = self._state() if self._stateful else lane.state
+            random, self._random = None if state else self._random, None
+            self.lane = Lane(lane.taken + (not ended), ended or self._exhausted, state, random)
+        return batch
+
+    def _return_to_start(self, serial: int) -> None:
+        """Batches that were made and never delivered must not move a stateful dataset on."""
+        dataset = self._roots.dataset
+        if serial in self._starts:
+            dataset.load_state_dict(codec.decode(self._starts[serial]))
+        elif is_stateful(dataset):
+            self._starts = {number: state for number, state in self._starts.items() if number == serial - 1}
+            with ignoring_failure():  # some have no state before their first iter()
+                self._starts[serial] = codec.encode(dataset.state_dict())
+
+    def _read(self, number: int) -> Any:
+        if self._exhausted:
+            return END
+        if self._seed is not None and self._stateful:  # it resumes without a replay, so no batch may depend on another
+            self.seeder.seed(mix(self._seed, number), held=False)
+        items = list(itertools.islice(self._iterator, self._batch_size or 1))
+        self._exhausted = len(items) < (self._batch_size or 1)
+        if not items or (self._exhausted and self._drop_last):
+            return END
+        return self._roots.collate_fn(items if self._batch_size else items[0])
+
+    def _state(self) -> bytes:
+        owners = {"dataset": self._roots.dataset, "iterator": self._iterator}
+        return codec.encode(
+            {name: owner.state_dict() if is_stateful(owner) else None for name, owner in owners.items()}
+        )

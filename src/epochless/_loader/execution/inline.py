@@ -1,0 +1,94 @@
+"""The crew of `num_workers=0`: the trainer makes each batch when it asks for it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from epochless import _rng as rng
+from epochless._loader.config import Settings
+from epochless._loader.execution import pinning, updates
+from epochless._loader.execution.executor import Job, Loss
+from epochless._loader.execution.fetch import END, Fetcher, MapFetcher, StreamFetcher
+from epochless._loader.ipc.messages import OpenStream
+from epochless._signals import is_interruption
+from epochless._watch.walk import Roots
+
+
+class InlineCrew:
+    size = 1
+    depth = 0
+    effortless = False
+
+    def __init__(self, settings: Settings, seed: int) -> None:
+        self.seed = seed
+        self._roots = Roots(dataset=settings.dataset, collate_fn=settings.collate_fn)
+        self._seeded, self._stream = settings.seed is not None, settings.stream
+        self._pins = settings.pin_memory and pinning.can_pin()
+        self._job: Job | None = None
+        self._private: list[Any] | None = None  # a stream's own states of the global generators
+        self._fetcher: Fetcher = (
+            StreamFetcher(self._roots, settings.batch_size, settings.drop_last)
+            if settings.stream
+            else MapFetcher(self._roots, settings.batched, lambda size: None)
+        )
+
+    def catch_up(self, settings: Settings, new_pass: bool, keep_seed: bool) -> bool:
+        vars(self._roots)["collate_fn"] = settings.collate_fn
+        self._fetcher.notice_edits()
+        updates.refresh_caches(self._roots, settings.unwatched, new_pass)
+        return False
+
+    def missing(self) -> set[int]:
+        return set()
+
+    def open(self, worker: int, message: OpenStream) -> None:
+        self._private = [] if self._seeded or message.lane.random is not None else None
+        with self._own_randomness():
+            self._fetcher.open(message)
+
+    def submit(self, job: Job) -> None:
+        self._job = job
+
+    def flush(self) -> None:
+        pass
+
+    def cancel(self, jobs: list[Job]) -> None:
+        self._job = None
+
+    def work(self, timeout: float | None) -> list[Loss]:
+        job = self._job
+        assert job is not None
+        try:
+            if self._seeded or self._private is not None:
+                with self._own_randomness():
+                    batch = self._fetcher.fetch(job.load)
+            else:
+                batch = self._fetcher.fetch(job.load)
+            job.ended = batch is END
+            job.batch = pinning.pin(batch) if self._pins and not job.ended else batch
+        except Exception as error:
+            if is_interruption(error):
+                raise
+            job.error = error
+        job.lane, job.done, self._job = self._fetcher.lane, True, None
+        return []
+
+    def recover(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._job = None
+
+    @contextlib.contextmanager
+    def _own_randomness(self) -> Iterator[None]:
+        """Leave the program's generators as they were."""
+        if self._stream and self._private is None:
+            yield
+            return
+        with rng.preserved([*rng.GLOBAL, *([] if self._stream else self._fetcher.seeder.held)]):
+            if self._private:
+                rng.restore(rng.GLOBAL, self._private)
+            try:
+                yield
+            finally:
+                self._private = rng.states(rng.GLOBAL) if self._stream else None

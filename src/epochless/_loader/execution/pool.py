@@ -1,0 +1,237 @@
+"""The life of the worker processes: starting them, hearing from them, and ending them.
+
+    trainer                                    worker
+      channel  ── tasks, updates, cancels ──▶
+               ◀── batches, slots, warnings ──
+      lifeline ── never written; closes ────▶  killed by the kernel
+               ◀── its stack, when asked ─────
+
+One call to poll waits for messages and deaths together. Nothing is shared between workers, so one that is
+killed at any instant cannot harm another.
+"""
+
+import contextlib
+import operator
+import os
+import select
+import signal
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Iterator
+from multiprocessing import forkserver, resource_tracker, util
+from typing import Any
+
+from epochless._loader.execution import worker
+from epochless._loader.execution.startup import Cargo
+from epochless._loader.execution.worker import GROUP_SIGNALS, SHOW_STACK, Setup
+from epochless._loader.ipc.channel import Channel
+from epochless._loader.ipc.slots import TrainerSlots
+
+_GRACE = 5.0  # seconds for a worker to finish the batch in hand, as in torch
+_STACK_WAIT = 1.0
+
+_members: "weakref.WeakSet[Member]" = weakref.WeakSet()
+
+
+class Member:
+    """The trainer's handle on one worker."""
+
+    def __init__(self, prefetch: int) -> None:
+        ours, self._their_end = socket.socketpair()
+        self._lifeline, self._their_lifeline = socket.socketpair()
+        self.channel, self.slots = Channel(ours), TrainerSlots(prefetch)
+        self.ready = self.stale = False
+        self.process: Any = None
+        self.exit_fd = -1  # readable once the process has ended
+        self._pidfd: int | None = None
+        _members.add(self)
+
+    def start(self, context: Any, setup: Setup, cargo: Cargo) -> None:
+        method = context.get_start_method()
+        name = f"epochless-worker-{setup.id}"
+        arguments = setup, cargo, self._their_end, self._their_lifeline
+        process = context.Process(target=worker.main, args=arguments, daemon=True, name=name)
+        if method == "forkserver":
+            process.name = _DeafName(name)
+        with _group_signals_held(method), self._their_end, self._their_lifeline:
+            process.start()
+            process._popen.terminate = process._popen.kill  # what multiprocessing does at exit, should it come first
+            self.process, self.exit_fd = process, process.sentinel
+            # The sentinel stays open in the worker's own children, and under a fork server tells of that one's death.
+            with contextlib.suppress(AttributeError, OSError):
+                self.exit_fd = self._pidfd = os.pidfd_open(process.pid)
+
+    def has_ended(self, timeout: float = 0) -> bool:
+        return self.process is None or _readable(self.exit_fd, timeout)
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            if self._pidfd is not None:
+                signal.pidfd_send_signal(self._pidfd, number)
+            elif not self.has_ended():
+                os.kill(self.process.pid, number)
+
+    def stack(self) -> str:
+        """Where the worker is now, even if it is stuck outside Python."""
+        self.signal(SHOW_STACK)
+        text, deadline = b"", time.monotonic() + _STACK_WAIT
+        while _readable(self._lifeline.fileno(), 0.05 if text else deadline - time.monotonic()):
+            if not (more := self._lifeline.recv(65536)):
+                break
+            text += more
+        return text.decode(errors="replace").strip() or "(it is still starting, or has been stopped)"
+
+    def end(self, grace: float) -> int | None:
+        """Wait that long for it to exit, then kill it. Returns its exit code."""
+        code = None
+        try:
+            if self.process is not None:
+                if not self.has_ended(grace):
+                    self.signal(signal.SIGKILL)
+                    self.has_ended(_GRACE)
+                code = self._reap()
+        finally:
+            self.let_go()
+        return code
+
+    def _reap(self) -> int | None:
+        self.process.join(0)
+        deadline = time.monotonic() + 1
+        while self.process.exitcode is None and time.monotonic() < deadline:  # a fork server reports it a little later
+            time.sleep(0.001)
+        code: int | None = self.process.exitcode
+        if code is not None and not util.is_exiting():  # multiprocessing may be about to look at it
+            self.process.close()
+        return code
+
+    def let_go(self) -> None:
+        self.process = None
+        self.channel.close()
+        self._lifeline.close()
+        self.slots.clear()
+        if self._pidfd is not None:
+            pidfd, self._pidfd = self._pidfd, None
+            os.close(pidfd)
+
+
+class _DeafName(str):
+    """A process name that makes its process ignore the group's signals when it is unpickled.
+
+    That is the first thing that a child of the fork server does, long before our code runs there. A signal
+    mask would be inherited by the server itself, and by everything else that it starts.
+    """
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((str.__str__(self), *map(_Ignore, GROUP_SIGNALS)), 0)
+
+
+class _Ignore:
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return signal.signal, (self.number, signal.SIG_IGN)
+
+
+@contextlib.contextmanager
+def _group_signals_held(method: str) -> Iterator[None]:
+    """A new worker inherits the mask, so Ctrl-C cannot reach it before it has its handlers."""
+    if method == "forkserver":
+        forkserver.ensure_running()
+    elif method == "spawn":
+        resource_tracker.ensure_running()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, GROUP_SIGNALS)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class Pool:
+    def __init__(self, context: Any, prefetch: int) -> None:
+        self.members: dict[int, Member] = {}
+        self.waiting = False  # true only inside poll, where an interruption disturbs nothing
+        self._context, self._prefetch = context, prefetch
+        # multiprocessing runs this before it terminates and joins daemonic children, which ours would not heed.
+        self.close = util.Finalize(self, _end_all, (self.members,), exitpriority=100)
+
+    def launch(self, setups: Iterable[Setup], cargo: Cargo) -> None:
+        for setup in setups:
+            leave_if_exiting()
+            member = self.members[setup.id] = Member(self._prefetch)
+            member.start(self._context, setup, cargo)
+
+    def closed(self) -> bool:
+        """By a signal handler, another thread or the end of the program, while this thread was waiting."""
+        leave_if_exiting()
+        return not self.close.still_active()
+
+    def wait(self, timeout: float | None) -> list[tuple[int, bool]]:
+        """The workers that have written or ended, and for each whether it has ended."""
+        if self.closed():
+            return []
+        poll, lanes = select.poll(), {}
+        for lane, member in self.members.items():
+            channel = member.channel
+            if channel.outbox:
+                channel.flush(block=False)
+            poll.register(channel.socket, select.POLLIN | select.POLLOUT if channel.outbox else select.POLLIN)
+            poll.register(member.exit_fd, select.POLLIN)
+            lanes[channel.socket.fileno()], lanes[member.exit_fd] = (lane, False), (lane, True)
+        self.waiting = True
+        events = poll.poll(None if timeout is None else max(0, timeout) * 1000)
+        self.waiting = False
+        return [lanes[fd] for fd, _ in events]
+
+    def remove(self, lane: int) -> int | None:
+        """End a worker that has died or given up, and return its exit code."""
+        code = self.members[lane].end(_GRACE)
+        del self.members[lane]
+        return code
+
+    def kill(self) -> None:
+        for member in self.members.values():
+            if member.process is not None:
+                member.signal(signal.SIGKILL)
+        self.close()
+
+
+def leave_if_exiting() -> None:
+    """Ends a daemon thread without a word once the program is ending. Workers that it started now would never
+    be stopped, and multiprocessing would wait for them for ever."""
+    if util.is_exiting() and threading.current_thread() is not threading.main_thread():
+        raise SystemExit
+
+
+def _end_all(members: dict[int, Member]) -> None:
+    deadline = time.monotonic() + _GRACE
+    try:
+        for member in list(members.values()):
+            with contextlib.suppress(OSError, ValueError):
+                if not (member.ready or _readable(member.channel.socket.fileno(), 0)):
+                    member.signal(signal.SIGKILL)  # still importing: it has no batch to finish
+                member.channel.socket.shutdown(socket.SHUT_RDWR)  # also frees one that is blocked on sending
+        for member in list(members.values()):
+            member.end(deadline - time.monotonic())
+    finally:  # if the wait is interrupted, closing the lifelines kills the rest
+        for member in list(members.values()):
+            member.let_go()
+        members.clear()
+
+
+def _readable(fd: int, timeout: float) -> bool:
+    poll = select.poll()
+    poll.register(fd, select.POLLIN)
+    return bool(poll.poll(max(0, timeout) * 1000))
+
+
+def _after_fork() -> None:
+    """A copy of a lifeline in another process would keep its worker alive after the trainer's death."""
+    for member in list(_members):
+        member.let_go()
+
+
+os.register_at_fork(after_in_child=_after_fork)

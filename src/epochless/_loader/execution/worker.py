@@ -1,0 +1,214 @@
+"""A worker process: takes tasks and updates in order, and answers each task with a batch or a failure."""
+
+import collections
+import contextlib
+import faulthandler
+import fcntl
+import gc
+import os
+import signal
+import socket
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from epochless import _codec as codec
+from epochless._codec import arrays
+from epochless._codec.batch import gather
+from epochless._loader import seeding
+from epochless._loader.execution.fetch import END, Fetcher, MapFetcher, StreamFetcher
+from epochless._loader.ipc.channel import Channel
+from epochless._loader.ipc.messages import Cancel, Done, Failure, Load, OpenStream, Ready, Stale, Task, Update, Warned
+from epochless._loader.ipc.slots import WorkerSlots
+from epochless._os import keep_freed_memory
+from epochless._torch_compat import collate_tensor_fn, default_collate_fn_map, set_worker_info
+from epochless._transfer import payload
+from epochless._warnings import forward_warnings
+from epochless._watch import patch
+from epochless._watch.baseline import Baseline
+from epochless._watch.walk import Excluded, Roots
+
+# Terminals and schedulers send these to the whole process group. What happens then is the trainer's decision.
+GROUP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+SHOW_STACK = signal.SIGURG  # does nothing to a process that has no handler for it yet
+_SMALL_BATCH = 2**21  # bytes up to which waking a process costs about as much as the copy
+
+
+@dataclass(frozen=True)
+class Setup:
+    id: int
+    count: int
+    base_seed: int
+    stream: bool
+    batched: bool
+    batch_size: int | None
+    drop_last: bool
+    unwatched: Excluded
+
+
+def main(setup: Setup, cargo: Any, end: socket.socket, lifeline: socket.socket) -> None:
+    """`cargo.unload()` gives the roots and `worker_init_fn`."""
+    _leave_signals_to_the_trainer()
+    _die_with_the_trainer(lifeline)
+    faulthandler.register(SHOW_STACK, lifeline.fileno(), all_threads=True)
+    torch.set_num_threads(1)
+    keep_freed_memory()
+    gc.freeze()  # a collection would write to every object that a fork has shared, and so copy them all
+    _Worker(setup, cargo, Channel(end)).run()
+    faulthandler.unregister(SHOW_STACK)
+
+
+def _leave_signals_to_the_trainer() -> None:
+    signal.set_wakeup_fd(-1)
+    for number in GROUP_SIGNALS:
+        signal.signal(number, lambda *_: None)  # SIG_IGN would be passed on to programs that the dataset runs
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, GROUP_SIGNALS)
+
+
+def _die_with_the_trainer(lifeline: socket.socket) -> None:
+    """The trainer never writes to the lifeline, so any event on it means that its end has closed."""
+    lifeline.setblocking(True)
+    if not hasattr(fcntl, "F_SETSIG"):
+        threading.Thread(target=lambda: (lifeline.recv(1), os._exit(0)), daemon=True).start()
+        return
+    # The kernel sends the signal, so this works even in the middle of a call that never returns.
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    with contextlib.suppress(BlockingIOError):
+        lifeline.recv(1)
+        os._exit(0)
+
+
+class _Worker:
+    def __init__(self, setup: Setup, cargo: Any, channel: Channel) -> None:
+        self._setup, self._channel = setup, channel
+        self._pid = os.getpid()
+        self._sending = threading.RLock()
+        self._queue: collections.deque[tuple[Any, int | None]] = collections.deque()
+        self._slots = WorkerSlots(self._send)
+        self._broken: Exception | None = None  # by worker_init_fn or the dataset's arrival; fails every task
+        self._unopened: Exception | None = None  # by iter(dataset); fails the next task
+        forward_warnings(lambda message: self._send(Warned(message)))
+        if default_collate_fn_map.get(torch.Tensor) is collate_tensor_fn:
+            default_collate_fn_map[torch.Tensor] = self._stack
+        self._identify(setup.base_seed, None)
+        self._send(Ready())
+        try:
+            self._adopt(*cargo.unload())
+        except Exception as error:
+            self._adopt(Roots(dataset=None, collate_fn=None), None)
+            self._broken = error
+        else:
+            self._start(setup.base_seed)
+
+    def run(self) -> None:
+        while self._listen():
+            message, fd = self._queue.popleft()
+            if isinstance(message, Task):
+                self._send(self._work(message))
+            elif isinstance(message, OpenStream):
+                self._open(message)
+            elif fd is not None and not self._update(message, fd):
+                self._send(Stale())
+                return
+
+    def _listen(self) -> bool:
+        """Read all that has come, so that cancelled tasks are skipped. False once the trainer has hung up."""
+        while (received := self._channel.receive(block=not self._queue)) is not None:
+            for message, fd in received:
+                if isinstance(message, Cancel):
+                    kept = [
+                        item for item in self._queue if not (isinstance(item[0], Task) and item[0].id in message.ids)
+                    ]
+                    self._queue = collections.deque(kept)
+                    continue
+                if isinstance(message, Task):
+                    self._slots.take_back(message.freed)
+                self._queue.append((message, fd))
+        return not self._channel.closed
+
+    def _work(self, task: Task) -> Done:
+        try:
+            error, self._unopened = self._broken or self._unopened, None
+            if error is not None:
+                raise error
+            batch = self._fetcher.fetch(Load(codec.decode(task.indices) if task.encoded else task.indices, task.seed))
+            packed = None if batch is END else self._slots.pack(batch)
+            effortless = (
+                self._fetcher.effortless and packed is not None and sum(size for _, size in packed[1]) <= _SMALL_BATCH
+            )
+            return Done(task.id, packed, None, self._fetcher.lane, effortless)
+        except Exception as error:
+            lane = self._fetcher.lane
+            if lane is not None and self._broken is not None:
+                lane = lane._replace(ended=True)
+            return Done(task.id, None, Failure.of(error, self._setup.id), lane)
+
+    def _open(self, message: OpenStream) -> None:
+        self._identify(message.base_seed, self._roots.dataset)
+        self._unopened, self._fetcher.lane = None, message.lane
+        try:
+            if self._broken is None:
+                self._fetcher.open(message)
+        except Exception as error:
+            self._unopened = error
+
+    def _update(self, message: Update, fd: int) -> bool:
+        try:
+            if message.whole:
+                self._adopt(*payload.unpack(fd, message.label))
+            elif self._as_received.restore():
+                patch.apply(self._roots, fd, message.label)
+                self._adopt(self._roots, self._init_fn)
+            else:
+                return False
+        except Exception:  # a new worker gets the dataset in a way that works, or reports why not
+            return False
+        finally:
+            os.close(fd)
+        self._start(message.base_seed)
+        return True
+
+    def _adopt(self, roots: Roots, init_fn: Any) -> None:
+        setup = self._setup
+        self._roots, self._init_fn = roots, init_fn
+        self._as_received = Baseline(roots, setup.unwatched, init_fn)
+        self._fetcher: Fetcher = (
+            StreamFetcher(roots, setup.batch_size, setup.drop_last)
+            if setup.stream
+            else MapFetcher(roots, setup.batched, self._slots.allocate)
+        )
+
+    def _start(self, base_seed: int) -> None:
+        seeding.seed_worker(base_seed, self._setup.id)
+        self._identify(base_seed, self._roots.dataset)
+        self._broken = None
+        try:
+            if self._init_fn is not None:
+                self._init_fn(self._setup.id)
+        except Exception as error:
+            self._broken = error
+
+    def _identify(self, base_seed: int, dataset: Any) -> None:
+        set_worker_info(self._setup.id, self._setup.count, base_seed + self._setup.id, dataset)
+
+    def _stack(self, batch: Any, *, collate_fn_map: Any = None) -> torch.Tensor:
+        """Stands in for torch's collate function for tensors, which makes a new shared segment each time."""
+        first = batch[0]
+        if not arrays.is_dense(first) or os.getpid() != self._pid:
+            return collate_tensor_fn(batch, collate_fn_map=collate_fn_map)  # type: ignore[no-any-return]
+        out = gather.empty((len(batch), *first.shape), first.dtype, self._slots.allocate)
+        return torch.stack(batch, 0, out=out if type(first) is torch.Tensor else first.new(out))
+
+    def _send(self, message: Any, fd: int | None = None) -> None:
+        with self._sending:
+            self._channel.post(message, fd)
+            try:
+                self._channel.flush(block=True)
+            except OSError:  # too many descriptors in flight; nothing of the message has gone
+                self._channel.outbox.clear()
+                raise

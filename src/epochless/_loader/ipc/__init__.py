@@ -1,0 +1,1 @@
+"""What travels between the trainer and a worker, and how."""

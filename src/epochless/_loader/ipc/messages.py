@@ -1,0 +1,115 @@
+"""What the trainer and a worker say to each other."""
+
+import traceback
+from typing import Any, NamedTuple
+
+from epochless import _codec as codec
+from epochless._loader.schedule.cursor import Lane
+from epochless._signals import pass_on_interruption
+from epochless._transfer.payload import Label
+
+
+class Load(NamedTuple):
+    """Make a batch of these indices, or with `indices` unset, a stream's next batch."""
+
+    indices: Any
+    seed: int | None
+
+
+class OpenStream(NamedTuple):
+    base_seed: int
+    seed: int | None
+    lane: Lane
+    serial: int  # the same again if a pass is opened again before its end
+
+
+class Task(NamedTuple):
+    id: int
+    indices: Any
+    seed: int | None
+    encoded: bool  # the indices went through the codec: pickle would send a tensor index's whole storage
+    freed: list[int]  # slots that the trainer is done with; ~slot for one that must not be used again
+
+
+class Cancel(NamedTuple):
+    ids: list[int]
+
+
+class Update(NamedTuple):
+    """Comes with the descriptor of a parcel."""
+
+    label: Label
+    whole: bool  # the dataset itself, not a patch
+    base_seed: int
+
+
+class NewSlot(NamedTuple):
+    """Comes with the slot's descriptor."""
+
+    slot: int
+    size: int
+
+
+class DropSlot(NamedTuple):
+    slot: int
+
+
+# A batch on its way. First the pickle and the small buffers, end to end, or the slot that holds them. Then for
+# the pickle and for each buffer its own slot, if it has one, and its size.
+Packed = tuple[bytes | int, list[tuple[int | None, int]]]
+
+
+class Failure(NamedTuple):
+    cls: bytes  # encoded, since it may be a local class
+    text: str
+
+    @classmethod
+    def of(cls, error: BaseException, worker_id: int) -> "Failure":
+        trace = "".join(traceback.format_exception(error))
+        return cls(
+            codec.encode(type(error)),
+            f"Caught {type(error).__name__} in DataLoader worker process {worker_id}.\nOriginal {trace}",
+        )
+
+    def rebuild(self) -> BaseException:
+        """As torch does: the same type if it can be made from text, with the worker's traceback as that text."""
+        try:
+            cls = codec.decode(self.cls)
+            text = _Verbatim(self.text) if cls is KeyError else self.text
+            error: BaseException = cls(message=text) if getattr(cls, "message", None) else cls(text)
+            return RuntimeError(text) if isinstance(error, StopIteration) else error
+        except Exception as error:
+            pass_on_interruption(error)
+            return RuntimeError(self.text)
+
+
+class _Verbatim(str):
+    """KeyError shows the repr of its argument, which would put a traceback on one line."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class Done(NamedTuple):
+    id: int
+    packed: Packed | None
+    failure: Failure | None
+    lane: Lane | None  # where a stream stands now
+    effortless: bool = False  # a small batch that was only copied from the cache
+
+
+class Ready(NamedTuple):
+    pass
+
+
+class Stale(NamedTuple):
+    """An update could not be applied. The worker exits, to be started afresh."""
+
+
+class Warned(NamedTuple):
+    message: str
+
+
+# On the wire a message is a plain tuple that starts with its place here: looking up a class by name takes
+# longer than all the rest of a task.
+MESSAGES: tuple[Any, ...] = Task, Done, OpenStream, Cancel, Update, NewSlot, DropSlot, Ready, Stale, Warned

@@ -1,0 +1,1 @@
+"""Which batch comes next, and where a pass stands. No sockets and no processes."""

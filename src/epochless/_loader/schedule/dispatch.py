@@ -1,0 +1,222 @@
+"""One pass over a map-style dataset or a stream: which jobs to hand out, and in which order to deliver them.
+
+`cursor` moves only when a batch has been delivered, and `redo` makes all undelivered jobs again from it.
+"""
+
+import collections
+import math
+from collections.abc import Collection
+
+from epochless._loader.config import Settings
+from epochless._loader.execution.executor import DEEP, Crew, Job
+from epochless._loader.ipc.messages import Load, OpenStream
+from epochless._loader.schedule.cursor import Cursor, Lane
+from epochless._loader.schedule.index_stream import Draw, Order
+from epochless._loader.seeding import mix
+
+_DEEPEST = 16  # effortless jobs in all: many workers keep up anyway, and each job holds a slot
+
+
+class Pass:
+    def __init__(self, settings: Settings, cursor: Cursor) -> None:
+        self.settings, self.cursor = settings, cursor
+
+    @property
+    def jobs(self) -> list[Job]:
+        """Handed out and not yet delivered."""
+        raise NotImplementedError
+
+    @property
+    def all_handed_out(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def over(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def replays(self) -> bool:
+        """Whether redoing a job means reading again up to it, which needs workers seeded as before."""
+        return False
+
+    def fill(self, crew: Crew, depth: int, elsewhere: int = 0, leaving: Job | None = None) -> None:
+        """Hand out jobs until each worker has `depth`, counting `elsewhere` that belong to another pass,
+        and not counting one that is about to be delivered."""
+        raise NotImplementedError
+
+    def ready(self) -> Job | None:
+        raise NotImplementedError
+
+    def after(self, job: Job) -> Cursor:
+        """What the cursor will be once the job is delivered."""
+        raise NotImplementedError
+
+    def tidy(self) -> None:
+        """Forget the jobs that have been delivered."""
+        raise NotImplementedError
+
+    def redo(self, crew: Crew, workers: Collection[int]) -> None:
+        raise NotImplementedError
+
+    def _seed(self, *place: int | str) -> int | None:
+        settings = self.settings
+        return None if settings.seed is None else mix(settings.seed, settings.rank, self.cursor.epoch, *place)
+
+
+class MapPass(Pass):
+    def __init__(self, settings: Settings, cursor: Cursor, order: Order) -> None:
+        super().__init__(settings, cursor)
+        self.order = order
+        self.drawing = False  # stays true if a draw was interrupted, which may have killed the sampler's generator
+        self._draws: dict[int, Draw] = {}
+        self._jobs: dict[int, Job] = {}
+        self._exhausted = False
+        self._handed_over: Job | None = None
+        self._held_back: list[int] = []
+
+    @property
+    def jobs(self) -> list[Job]:
+        return list(self._jobs.values())
+
+    @property
+    def all_handed_out(self) -> bool:
+        return self._exhausted and not self._held_back
+
+    @property
+    def over(self) -> bool:
+        return self.all_handed_out and not self._jobs
+
+    def draw(self, count: int) -> None:
+        """Draw indices now, as torch would, though the jobs are handed out later."""
+        while len(self._jobs) + len(self._held_back) < count and not self._exhausted:
+            self.drawing = True
+            draw = next(self.order, None)
+            if draw is None:
+                self._exhausted = True
+            else:
+                position = self.order.drawn - 1
+                self._draws[position] = draw
+                if position not in self.cursor.early:
+                    self._held_back.append(position)
+            self.drawing = False
+
+    def fill(self, crew: Crew, depth: int, elsewhere: int = 0, leaving: Job | None = None) -> None:
+        deep = min(DEEP * crew.size, _DEEPEST)
+        if not (crew.effortless and self.order.unobservable and not elsewhere and deep > (depth + 1) * crew.size):
+            self.draw(depth * crew.size - elsewhere + (leaving is not None))
+        elif len(self._jobs) <= max((depth + 1) * crew.size, deep // 2):
+            self.draw(deep)
+        while self._held_back:
+            position = self._held_back[0]
+            worker = position % crew.size if self.settings.in_order else self._least_busy(crew.size, position)
+            job = self._jobs[position] = Job(
+                worker, Load(self._draws[position].indices, self._seed(position)), position
+            )
+            del self._held_back[0]
+            crew.submit(job)
+        crew.flush()
+
+    def _least_busy(self, size: int, position: int) -> int:
+        busy = collections.Counter(job.worker for job in self._jobs.values() if not job.done)
+        return min(range(size), key=lambda worker: (busy[worker], (worker - position) % size))
+
+    def ready(self) -> Job | None:
+        if self.settings.in_order:
+            job = self._jobs[min(self._jobs)] if self._jobs else None
+            return (
+                job if job is not None and job.done and job.position < min(self._held_back, default=math.inf) else None
+            )
+        return next((job for job in self._jobs.values() if job.done), None)
+
+    def after(self, job: Job) -> Cursor:
+        cursor, self._handed_over = self.cursor, job
+        position, state, taken = cursor.position, cursor.sampler_state, {*cursor.early, job.position}
+        while position in taken and position in self._draws:
+            taken.remove(position)
+            position, state = position + 1, self._draws[position].state
+        return Cursor(cursor.epoch, cursor.opening, position, tuple(taken), state)
+
+    def tidy(self) -> None:
+        if self._handed_over is not None and self._handed_over.delivered:
+            self._jobs.pop(self._handed_over.position, None)
+        while self._draws and (position := next(iter(self._draws))) < self.cursor.position:
+            del self._draws[position]
+
+    def redo(self, crew: Crew, workers: Collection[int]) -> None:
+        void = [job for job in self._jobs.values() if job.worker in workers]
+        crew.cancel(void)
+        for job in void:
+            del self._jobs[job.position]
+        self._held_back = sorted(self._draws.keys() - self._jobs.keys() - set(self.cursor.early))
+
+
+class StreamPass(Pass):
+    def __init__(self, settings: Settings, cursor: Cursor, serial: int) -> None:
+        self._serial = serial
+        lanes = cursor.lanes or (Lane(),) * max(1, settings.workers)
+        super().__init__(settings, cursor._replace(lanes=lanes))
+        self._queues: list[collections.deque[Job]] = [collections.deque() for _ in lanes]
+        self._unopened = set(range(len(lanes)))
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [job for worker in self._live() for job in self._queues[worker]]
+
+    @property
+    def all_handed_out(self) -> bool:
+        return not self._unopened and all(self._end_in_sight(worker) for worker in self._live())
+
+    @property
+    def over(self) -> bool:
+        return not self._unopened and not self._live()
+
+    @property
+    def replays(self) -> bool:
+        return any(lane.taken and lane.state is None for lane in self.cursor.lanes)
+
+    def _live(self) -> list[int]:
+        """The workers that have more, starting with the one whose turn it is."""
+        lanes, turn = self.cursor.lanes, self.cursor.turn
+        return [worker for worker in (*range(turn, len(lanes)), *range(turn)) if not lanes[worker].ended]
+
+    def _end_in_sight(self, worker: int) -> bool:
+        return any(job.lane is not None and job.lane.ended for job in self._queues[worker])
+
+    def fill(self, crew: Crew, depth: int, elsewhere: int = 0, leaving: Job | None = None) -> None:
+        for worker in sorted(self._unopened):
+            seeds = self.cursor.opening.base_seed, self._seed("stream", worker)
+            crew.open(worker, OpenStream(*seeds, self.cursor.lanes[worker], self._serial))
+            self._unopened.remove(worker)
+        for worker in self._live():
+            queue = self._queues[worker]
+            while len(queue) < depth + (leaving is not None and leaving.worker == worker) and not self._end_in_sight(
+                worker
+            ):
+                queue.append(Job(worker, Load(None, None)))
+                crew.submit(queue[-1])
+        crew.flush()
+
+    def ready(self) -> Job | None:
+        for worker in self._live()[: 1 if self.settings.in_order else None]:
+            if self._queues[worker] and self._queues[worker][0].done:
+                return self._queues[worker][0]
+        return None
+
+    def tidy(self) -> None:
+        for queue in self._queues:
+            if queue and queue[0].delivered:
+                queue.popleft()
+
+    def after(self, job: Job) -> Cursor:
+        cursor = self.cursor
+        lanes = list(cursor.lanes)
+        assert job.lane is not None
+        lanes[job.worker] = job.lane._replace(random=job.lane.random or lanes[job.worker].random)
+        turn = (job.worker + 1) % len(lanes)
+        return cursor._replace(position=cursor.position + (not job.ended), lanes=tuple(lanes), turn=turn)
+
+    def redo(self, crew: Crew, workers: Collection[int]) -> None:
+        for worker in workers:
+            crew.cancel(list(self._queues[worker]))
+            self._queues[worker].clear()
+            self._unopened.add(worker)

@@ -1,0 +1,1 @@
+"""Stores in shared memory, and how processes find them."""

@@ -1,0 +1,320 @@
+"""A cache's store in shared memory: append-only, with each key loaded once.
+
+    index file   | header | one cell for each index below `dense` | hash table for other keys |
+    data file    | length | value | padding to 8 bytes, or after a large value to 64 | length | value | ...
+
+A cell is 0, the offset of a value, or minus the ticket of whoever is loading it. A claim needs no
+clean-up: it is void as soon as its ticket's lock is free, whether the holder finished, raised or died.
+
+Values are copied outside the lock and published last, and no offset is ever used twice. Space that is
+given back reads as zeros, so GENERATION rises first and a reader confirms it after copying.
+"""
+
+import itertools
+import os
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from epochless import _os as system
+from epochless._os import ALIGNED_FROM, LINE, PAGE, Buffer, Bytes
+from epochless._store.shm.budget import Budget
+from epochless._store.shm.hash_table import CELL, Table
+from epochless._store.shm.segment import (
+    BYTES,
+    CURSOR,
+    DIRTY,
+    ENTRIES,
+    FULL,
+    GENERATION,
+    HEADER,
+    HITS,
+    MISSES,
+    PAUSED,
+    RETIRED,
+    SERIAL,
+    TAIL,
+    USED,
+    Segment,
+    locked,
+)
+
+Key = int | bytes  # an index below `dense`, or a 16-byte digest
+Offsets = NDArray[np.int64]
+Entry = tuple[Key, int, int]  # with its value's offset and its footprint
+
+MOST_DENSE = 2**28  # beyond this, a sparsely used array of cells would cost more than hashing
+_SMALLEST_WINDOW = 2**28
+_FREE_TABLE = 2**17  # bytes outside the budget, so that even a store without room can hold claims
+_READ_AHEAD = 2**17  # bytes past the last value that a gather may read, so the file must reach that far
+_GROWTH = 2**22
+_MANY = 32  # keys from which NumPy is faster than a loop
+_LENGTH = struct.Struct("<q")
+_PADDING = bytes(LINE)
+
+
+@dataclass
+class Claim:
+    """The outcome of asking for some keys. Release it in a `finally`."""
+
+    ticket: int = 0
+    generation: int = 0
+    found: dict[Key, int] = field(default_factory=dict)
+    mine: list[Key] = field(default_factory=list)
+    awaited: list[Key] = field(default_factory=list)
+
+
+class MemoryStore:
+    def __init__(self, segment: Segment, dense: int, budget: Budget) -> None:
+        self.segment, self.dense, self.budget = segment, dense, budget
+        self._words = segment.words
+        self._cells_end = -(-(HEADER + 8 * dense) // PAGE) * PAGE
+        segment.run(lambda: system.grow(segment.index, self._cells_end, claim_from=0))
+        self._cells = system.map_file(segment.index, self._cells_end)[HEADER:].view(np.int64)[:dense]
+        self._cell_words = self._cells.data
+        self._table = Table(segment, self._cells_end, width=3)
+        self._window: Bytes = np.zeros(0, np.uint8)
+
+    @locked
+    def find(self, keys: Sequence[Key] | Offsets) -> tuple[int, Any]:
+        """The generation, and each key's cell: an array for an array of indices, otherwise a list."""
+        cells = self._cells[keys] if isinstance(keys, np.ndarray) else [self._cell(key) for key in keys]
+        return self._words[GENERATION], cells
+
+    @locked
+    def confirm(self, generation: int, hits: int) -> bool:
+        """Whether what was read since `generation` is whole. If so, count the hits."""
+        if self._words[GENERATION] != generation:
+            return False
+        self._words[HITS] += hits
+        return True
+
+    @locked
+    def count_misses(self, misses: int) -> None:
+        self._words[MISSES] += misses
+
+    @locked
+    def reset_counts(self) -> None:
+        self._words[HITS] = self._words[MISSES] = 0
+
+    def window(self) -> Bytes:
+        """The data file, mapped far enough for every offset that this thread has been given."""
+        window, end = self._window, self._words[CURSOR] + _READ_AHEAD
+        if len(window) < end:
+            size = max(_SMALLEST_WINDOW, 8 << end.bit_length())
+            window = self._window = system.map_file(self.segment.data, size)
+        return window
+
+    def values(self, offsets: Sequence[int]) -> list[memoryview]:
+        data, length = self.window().data, _LENGTH.unpack_from
+        return [data[offset : offset + length(data, offset - 8)[0]] for offset in offsets]
+
+    @locked
+    def claim(self, claim: Claim, keys: Sequence[Key], patient: bool) -> None:
+        """Sort distinct keys into those that are here, those to load now and those that another is loading."""
+        words = self._words
+        claim.generation = words[GENERATION]
+        claim.ticket = words[SERIAL] = words[SERIAL] + 1
+        self.segment.hold_ticket(claim.ticket)
+        if len(keys) >= _MANY and set(map(type, keys)) == {int} and not words[RETIRED]:
+            indices = np.array(keys)
+            if not self._cells[indices].any():  # as in most of a first pass
+                claim.mine += keys
+                self._cells[indices] = -claim.ticket
+                return
+        alive: dict[int, bool] = {}
+        for key in keys:
+            cell = self._cell(key)
+            if cell < 0 and cell not in alive:
+                alive[cell] = patient and self.segment.worth_waiting_for(-cell)
+            if cell > 0:
+                claim.found[key] = cell
+            elif cell and alive[cell]:
+                claim.awaited.append(key)
+            else:
+                claim.mine.append(key)
+                if not words[RETIRED]:
+                    self._set_cell(key, -claim.ticket)
+
+    def release(self, claim: Claim) -> None:
+        if claim.ticket:
+            self.segment.drop_ticket(claim.ticket)
+            if hashed := [key for key in claim.mine if isinstance(key, bytes)]:
+                self._unclaim(hashed, claim.ticket)
+
+    @locked
+    def _unclaim(self, keys: Sequence[bytes], ticket: int) -> None:
+        """Void claims harm nobody, but their rows would make the table grow."""
+        for key in keys:
+            if self._cell(key) == -ticket:
+                self._set_cell(key, 0)
+
+    @property
+    def admitting(self) -> bool:
+        return not (self._words[RETIRED] or self._words[PAUSED] or self.budget.limit == 0)
+
+    @property
+    def full(self) -> bool:
+        return bool(self._words[FULL])
+
+    @property
+    def paused(self) -> bool:
+        return bool(self._words[PAUSED])
+
+    @property
+    def retired(self) -> bool:
+        return bool(self._words[RETIRED])
+
+    def publish(self, claim: Claim, items: Sequence[tuple[Key, Buffer]]) -> bool:
+        """Store loaded values. False if there was no room for some."""
+        if not self.admitting:
+            return True
+        sizes = [_footprint(len(value)) for _, value in items]
+        try:
+            start, admitted = self._reserve(sizes)
+        except OSError:  # a limit on file sizes
+            return False
+        parts: list[Buffer] = []
+        entries, end = [], start
+        for (key, value), size in itertools.compress(zip(items, sizes, strict=True), admitted):
+            parts += _LENGTH.pack(len(value)), value, _PADDING[: size - 8 - len(value)]
+            entries.append((key, end + 8, size))
+            end += size
+        try:
+            system.write_at(self.segment.data, parts, start)
+        except OSError:  # a full disk under the temporary file, or a limit on file sizes
+            self.segment.run(self._free, start, end)
+            return False
+        return self._commit(claim, entries, start, end) and all(admitted)
+
+    @locked
+    def _reserve(self, sizes: list[int]) -> tuple[int, list[bool]]:
+        """Where the values start, and which of them have room."""
+        words, held = self._words, self._held()
+        start = end = words[CURSOR] + (-words[CURSOR] % LINE if sizes[0] > ALIGNED_FROM else 0)
+        if self.budget.has_credit(self.segment, held, total := sum(sizes)):
+            admitted, end = [True] * len(sizes), start + total
+        else:
+            admitted = []
+            for size in sizes:
+                admitted.append(self.budget.allows(self.segment, held + end - start, size))
+                end += size * admitted[-1]
+        if not start or (words[CURSOR] + _READ_AHEAD) // _GROWTH != (end + _READ_AHEAD) // _GROWTH:
+            system.grow(self.segment.data, ((end + _READ_AHEAD) // _GROWTH + 1) * _GROWTH)
+        words[CURSOR] = end
+        words[USED] += end - start
+        words[FULL] = not all(admitted)
+        return start, admitted
+
+    @locked
+    def _commit(self, claim: Claim, entries: list[Entry], start: int, end: int) -> bool:
+        words = self._words
+        if words[GENERATION] != claim.generation:  # invalidated meanwhile: the values may be out of date
+            self._free(start, end)
+            return True
+        indexed = True
+        words[DIRTY] += 1
+        for key, offset, size in entries:
+            if self._cell(key) <= 0 and self._set_cell(key, offset):
+                words[ENTRIES] += 1
+                words[BYTES] += size
+            else:
+                indexed = indexed and self._cell(key) > 0
+                self._free(offset - 8, offset - 8 + size)
+        words[DIRTY] -= 1
+        return indexed
+
+    @locked
+    def discard(self, keys: Sequence[Key]) -> None:
+        words = self._words
+        words[GENERATION] += 1
+        words[DIRTY] += 1
+        offsets = set()
+        for key in keys:
+            if cell := self._cell(key):
+                self._set_cell(key, 0)
+                offsets.add(cell)
+        runs: list[list[int]] = []
+        ordered = sorted(offset for offset in offsets if offset > 0)
+        for offset, value in zip(ordered, self.values(ordered), strict=True):
+            if not runs or runs[-1][1] != offset - 8:
+                runs.append([offset - 8, offset - 8])
+            runs[-1][1] += _footprint(len(value))
+        words[ENTRIES] -= len(ordered)
+        words[BYTES] -= sum(end - start for start, end in runs)
+        words[DIRTY] -= 1
+        for start, end in runs:
+            self._free(start, end)
+        if not words[ENTRIES]:
+            self.clear()
+
+    @locked
+    def clear(self) -> None:
+        words = self._words
+        words[GENERATION] += 1
+        words[DIRTY] += 1
+        self._table.clear()
+        if system.FALLBACK or not system.punch(self.segment.index, HEADER, self._cells_end):
+            self._cells[:] = 0
+        words[TAIL] = words[CURSOR]
+        words[ENTRIES] = words[BYTES] = words[USED] = words[FULL] = words[DIRTY] = 0
+        system.punch(self.segment.data, 0, -(-words[CURSOR] // PAGE) * PAGE)
+
+    @locked
+    def leave(self, shared: bool) -> None:
+        """This process is done. The memory goes back at once, though forked children still hold the files,
+        if this process was the last user or created the store for itself and its children."""
+        if self.segment.leave() if shared else self.segment.creator == os.getpid():
+            self._words[RETIRED] = 1
+            self.clear()
+
+    @locked
+    def pause(self, paused: bool) -> None:
+        self._words[PAUSED] = paused
+
+    @locked
+    def counters(self) -> tuple[int, int, int, int]:
+        """Hits, misses, entries and bytes."""
+        words = self._words
+        if words[DIRTY]:
+            cells = np.concatenate([self._cells, self._table.rows()[:, CELL]])
+            values = self.values(cells[cells > 0].tolist())
+            words[ENTRIES], words[BYTES] = len(values), sum(_footprint(len(value)) for value in values)
+            words[DIRTY] = 0
+        return words[HITS], words[MISSES], words[ENTRIES], words[BYTES]
+
+    def _held(self) -> int:
+        return self._words[USED] + max(0, self._table.size() - _FREE_TABLE)
+
+    def _afford_table(self, more: int) -> bool:
+        return self._table.size() + more <= _FREE_TABLE or self.budget.allows(self.segment, self._held(), more)
+
+    def _free(self, start: int, end: int) -> None:
+        """Only whole pages can go back, so only they stop counting against the budget."""
+        counted = start >= self._words[TAIL]
+        start, end = -(-start // PAGE) * PAGE, end // PAGE * PAGE
+        if start < end and system.punch(self.segment.data, start, end) and counted:
+            self._words[USED] -= end - start
+
+    def _cell(self, key: Key) -> int:
+        if isinstance(key, int):
+            return self._cell_words[key]
+        row = self._table.find(key)
+        return 0 if row is None else self._table.words[row + CELL]
+
+    def _set_cell(self, key: Key, cell: int) -> bool:
+        if isinstance(key, int):
+            self._cell_words[key] = cell
+            return True
+        row = self._table.insert(key, self._afford_table)
+        if row is not None:
+            self._table.words[row + CELL] = cell
+        return row is not None
+
+
+def _footprint(length: int) -> int:
+    return 8 + length + -(8 + length) % (LINE if length >= ALIGNED_FROM else 8)

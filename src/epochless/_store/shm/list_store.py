@@ -1,0 +1,49 @@
+"""A sequence of values in shared memory that is written once.
+
+    data file    | value | value | ...
+    index file   | header | 0 | end of the first value | end of the second | ...
+
+Reads go through pread, not a mapping, so reading everything adds no page to a process.
+"""
+
+import array
+import itertools
+import struct
+from collections.abc import Iterable
+
+from epochless import _os as system
+from epochless._os import Buffer
+from epochless._store.shm.segment import BYTES, ENTRIES, HEADER, Segment, locked
+
+_BOUNDS = struct.Struct("qq")
+_VALUES_PER_WRITE = 512
+
+
+class PackedStore:
+    def __init__(self, segment: Segment) -> None:
+        self.segment = segment
+        self._length = 0
+
+    def __len__(self) -> int:
+        if not self._length:
+            self._length = self.segment.run(self.segment.words.__getitem__, ENTRIES)
+        return self._length
+
+    @locked
+    def fill(self, values: Iterable[Buffer]) -> bool:
+        """Write the values, unless there are some already. ENTRIES is set last, so a death leaves it empty."""
+        if self.segment.words[ENTRIES]:
+            return False
+        values, count, end = iter(values), 0, 0
+        while group := list(itertools.islice(values, _VALUES_PER_WRITE)):
+            bounds = array.array("q", itertools.accumulate(map(len, group), initial=end))
+            system.write_at(self.segment.data, group, end)
+            system.write_at(self.segment.index, [bounds.tobytes()], HEADER + 8 * count)
+            count, end = count + len(group), bounds[-1]
+        self.segment.words[BYTES] = end
+        self.segment.words[ENTRIES] = count
+        return True
+
+    def get(self, index: int) -> Buffer:
+        start, end = _BOUNDS.unpack(system.read_at(self.segment.index, _BOUNDS.size, HEADER + 8 * index))
+        return system.read_at(self.segment.data, end - start, start)

@@ -1,0 +1,260 @@
+"""A segment: two nameless files that processes share, and the lock that orders their access.
+
+    index file   | header words | title | notes |  the store's own index ...
+                 0              256     512     4096
+    data file    | values ...
+
+A file of zeros is a valid empty segment, so nobody ever sees one half made. Locks are POSIX locks on
+bytes of the index file, which the kernel drops when their process dies:
+
+    byte 0       exclusive, around every access to the index
+    byte 1       shared, held by each process that has used the segment
+    byte 2 + n   exclusive, held while ticket n is loading the keys that it claimed
+"""
+
+import functools
+import os
+import secrets
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from multiprocessing.context import get_spawning_popen
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+import numpy as np
+import xxhash
+
+from epochless import _os as system
+from epochless._store.shm import discovery, election
+
+LAYOUT = "1"  # part of each name, so that releases with different layouts never meet
+
+(
+    ENTRIES,
+    BYTES,  # held by entries
+    HITS,
+    MISSES,
+    CURSOR,  # the end of the data file
+    TAIL,  # data before this is gone
+    USED,  # BYTES, and what is lost to discarded or unfinished entries
+    CREDIT,  # bytes that may be admitted before free memory is looked at again
+    TABLE,  # the first row of the hash table
+    TABLE_FILL,
+    SERIAL,  # the last ticket or insertion number given out
+    GENERATION,  # rises before any entry is taken away
+    DIRTY,  # set while ENTRIES and BYTES are out of step with the index
+    RETIRED,
+    PAUSED,
+    FULL,  # the last value offered found no room
+) = range(16)
+_TITLE = slice(256, 512)
+_NOTES = range(64, 512)  # in words
+HEADER = 4096
+
+_MUTEX, _USERS, _TICKETS = range(3)
+
+_open: "weakref.WeakValueDictionary[str, Segment]" = weakref.WeakValueDictionary()
+_opening = threading.RLock()
+
+
+class Segment:
+    """One object per segment and process. Its descriptors close when it is collected, never under a reader."""
+
+    def __init__(self, name: str, index: int, data: int) -> None:
+        self.name, self.index, self.data = name, index, data
+        self.users: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.creator: int | None = None
+        for suffix in (".index", ".data"):
+            weakref.finalize(self, discovery.release, name + suffix).atexit = False
+        self._header = system.map_file(index, HEADER)
+        self.words = self._header.data.cast("q")
+        self._depth: int
+        self.joined: bool
+        self.deferred: list[Callable[[], object]]  # writes that wait for the interrupted operation to end
+        self._forget_locks()
+        _open[name] = self
+
+    @classmethod
+    def create(cls, label: str = "private") -> "Segment":
+        name = f"{LAYOUT}-{label}-{time.time_ns():016x}{secrets.token_hex(8)}"
+        with _opening:
+            index = discovery.create(name + ".index")
+            system.grow(index, HEADER, claim_from=0)
+            segment = cls(name, index, discovery.create(name + ".data"))  # others look for this one
+        segment.creator = os.getpid()
+        return segment
+
+    @classmethod
+    def attach(cls, name: str, holder: int) -> "Segment | None":
+        """The segment of that name, or None if no process holds it any more. `holder` is asked first."""
+        with _opening:
+            if segment := _open.get(name):
+                return segment
+            for pid, _ in discovery.find(name + ".data", [holder]):
+                if (index := discovery.acquire(name + ".index", pid)) is None:
+                    continue
+                if (data := discovery.acquire(name + ".data", pid)) is not None:
+                    return cls(name, index, data)
+                discovery.release(name + ".index")
+        return None
+
+    @classmethod
+    def share(cls, label: str) -> "Segment":
+        """Join the segment with this label, or create it. Of several processes that race, one creates it."""
+
+        def join(pid: int, names: list[str]) -> Segment | None:
+            return next((segment for segment in cls._attach_all(pid, names) if segment.join()), None)
+
+        def create() -> Segment:
+            segment = cls.create(label)
+            segment.join()
+            return segment
+
+        return election.join_or_create(f"{LAYOUT}-{label}-", join, create)
+
+    @classmethod
+    def living(cls, label_prefix: str) -> "dict[Segment, set[int]]":
+        """Every segment of this user whose label starts so, with the processes that hold it."""
+        found: dict[Segment, set[int]] = {}
+        for pid, names in discovery.find(f"{LAYOUT}-{label_prefix}"):
+            for segment in cls._attach_all(pid, names):
+                found.setdefault(segment, set()).add(pid)
+        return found
+
+    @classmethod
+    def _attach_all(cls, pid: int, names: list[str]) -> Iterator["Segment"]:
+        """Newest first."""
+        for name in sorted(names, reverse=True):
+            segment = cls.attach(name.removesuffix(".data"), pid) if name.endswith(".data") else None
+            if segment is not None and not segment.words[RETIRED]:
+                yield segment
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if (starting := get_spawning_popen()) is not None:  # the new process attaches after start() has returned
+            vars(starting).setdefault("_epochless_segments", []).append(self)
+        discovery.offer()
+        return Segment.attach, (self.name, os.getpid())
+
+    def run(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `action` under the lock. A signal handler or a finalizer may re-enter, but only to read."""
+        with self._mutex:
+            try:
+                self._depth += 1
+                self._holder = threading.get_ident()
+                system.lock(self.index, _MUTEX)
+                return action(*arguments)
+            finally:
+                self._depth -= 1
+                if not self._depth:
+                    system.lockf(self.index, system.UNLOCK, 1, _MUTEX)
+                    while self.deferred:
+                        self.deferred.pop(0)()
+
+    @property
+    def entered(self) -> bool:
+        """Whether this thread is under the lock. At the start of an operation, that means it interrupted another."""
+        return self._depth > 0 and self._holder == threading.get_ident()
+
+    def join(self) -> bool:
+        """Count this process as a user. False if the segment has been retired."""
+        if not self.joined:
+            self.run(lambda: system.lock(self.index, _USERS, shared=True))
+            discovery.offer()
+            self.joined = True
+        return not self.words[RETIRED]
+
+    def leave(self) -> bool:
+        """Stop counting as a user, under the lock. True if no other process counts."""
+        alone = system.try_lock(self.index, _USERS)
+        system.lockf(self.index, system.UNLOCK, 1, _USERS)
+        self.joined = False
+        return alone
+
+    def hold_ticket(self, ticket: int) -> None:
+        self._tickets[ticket] = threading.get_ident()
+        system.lock(self.index, _TICKETS + ticket)
+
+    def drop_ticket(self, ticket: int) -> None:
+        try:
+            system.lockf(self.index, system.UNLOCK, 1, _TICKETS + ticket)
+        finally:
+            self._tickets.pop(ticket, None)
+
+    def worth_waiting_for(self, ticket: int) -> bool:
+        """Whether the ticket is held, and by someone other than this very thread."""
+        if (thread := self._tickets.get(ticket)) is not None:
+            return thread != threading.get_ident()
+        if not system.try_lock(self.index, _TICKETS + ticket):
+            return True
+        system.lockf(self.index, system.UNLOCK, 1, _TICKETS + ticket)
+        return False
+
+    @property
+    def title(self) -> str:
+        return self._header[_TITLE].tobytes().rstrip(b"\0").decode(errors="ignore")
+
+    @title.setter
+    def title(self, text: str) -> None:
+        size = _TITLE.stop - _TITLE.start
+        self._header[_TITLE] = np.frombuffer(text.encode(errors="replace")[:size].ljust(size, b"\0"), np.uint8)
+
+    def note(self, text: str) -> bool:
+        """Leave a note for all processes. True for the first to leave it."""
+        return bool(self.run(self._note, _note_word(text), True))
+
+    def noted(self, text: str) -> bool:
+        return not self.run(self._note, _note_word(text), False)
+
+    def copy_notes(self, other: "Segment") -> None:
+        for word in other.run(lambda: [other.words[slot] for slot in _NOTES if other.words[slot]]):
+            self.run(self._note, word, True)
+
+    def _note(self, word: int, write: bool) -> bool:
+        for slot in _NOTES:
+            if self.words[slot] == word:
+                return False
+            if not self.words[slot]:
+                self.words[slot] = word if write else 0
+                break
+        return True
+
+    def _forget_locks(self) -> None:
+        self._mutex = threading.RLock()
+        self._depth = self._holder = 0
+        self.deferred = []
+        self._tickets: dict[int, int] = {}
+        self.joined = False
+
+
+def _note_word(text: str) -> int:
+    return xxhash.xxh3_64_intdigest(text.encode(errors="replace")) >> 1 | 1
+
+
+class _OnSegment(Protocol):
+    segment: Segment
+
+
+_S = TypeVar("_S", bound=_OnSegment)
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def locked(method: Callable[Concatenate[_S, _P], _R]) -> Callable[Concatenate[_S, _P], _R]:
+    """Run a store's method, which takes positional arguments only, under its segment's lock."""
+
+    @functools.wraps(method)
+    def run(self: _S, /, *arguments: Any) -> Any:
+        return self.segment.run(method, self, *arguments)
+
+    return run  # type: ignore[return-value]
+
+
+def _after_fork() -> None:
+    global _opening
+    _opening = threading.RLock()
+    for segment in _open.values():
+        segment._forget_locks()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,72 @@
+"""The names by which stored data refers to our code.
+
+Pickles name functions and classes by module. The names here are part of the stored formats, and stay as they are
+when the code moves. None of these modules is a file.
+"""
+
+import sys
+import types
+from typing import Any
+
+from epochless._cache import containers, dataset, memoize, options, owner, probes, stats, tiered
+from epochless._codec import arrays, classes, images
+from epochless._loader import dataloader
+from epochless._loader.schedule import cursor, sampler_chain, state
+from epochless._store import tiers
+from epochless._store.remote import client
+from epochless._store.shm import budget, segment
+from epochless._watch import walk
+
+# What is written today.
+_WRITTEN: dict[str, list[Any]] = {
+    "epochless.codec.arrays": [
+        arrays.rebuild_tensor,
+        arrays.rebuild_tensor_as,
+        arrays.rebuild_array,
+        arrays.rebuild_array_as,
+    ],
+    "epochless.codec.images": [images.rebuild_image, images.rebuild_unloaded_image],
+    "epochless.codec.classes": [classes.rebuild_class],
+}
+
+# What pickles of format 1 name, which are only read.
+_READ: dict[str, dict[str, Any]] = {
+    "cache.containers": {"SharedDict": containers.SharedDict, "SharedList": containers.SharedList},
+    "cache.dataset": {"CachedDataset": dataset.CachedDataset},
+    "cache.keeper": {"Options": owner.Options},
+    "cache.memoize": {"Memoized": memoize.Memoized, "_by_name": memoize._by_name},
+    "cache.probes": {"Probes": probes.Probes},
+    "cache.shelf": {"_attach": tiered._attach},
+    "cache.stats": {"CacheStats": stats.CacheStats},
+    "cache.storage": {"Storage": options.Storage},
+    "loader.cursor": {"Cursor": cursor.Cursor, "Opening": cursor.Opening, "Lane": cursor.Lane},
+    "loader.loader": {"DataLoader": dataloader.DataLoader},
+    "loader.progress": {"Progress": state.Progress, "LoaderStats": state.LoaderStats},
+    "loader.samplers": {
+        "RandomSampler": sampler_chain.RandomSampler,
+        "SequentialSampler": sampler_chain.SequentialSampler,
+    },
+    "store.budget": {"Budget": budget.Budget},
+    "store.client": {"Address": client.Address},
+    "store.segment": {"Segment": segment.Segment},
+    "store.tiers": {"TierOptions": tiers.TierOptions},
+    "watch.walk": {"Excluded": walk.Excluded},
+}
+
+
+def register() -> None:
+    for name, definitions in _WRITTEN.items():
+        for definition in definitions:
+            definition.__module__ = name
+            setattr(_module(name), definition.__name__, definition)
+    for name, members in _READ.items():
+        vars(_module(f"epochless.{name}")).update(members)
+
+
+def _module(name: str) -> types.ModuleType:
+    if name not in sys.modules:
+        parent, _, child = name.rpartition(".")
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__path__ = []
+        setattr(_module(parent), child, module)
+    return sys.modules[name]

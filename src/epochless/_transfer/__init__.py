@@ -1,0 +1,1 @@
+"""Sending datasets and their edits to workers: code as well as data."""

@@ -1,0 +1,194 @@
+"""A digest of a value that is equal in every process and run, whatever the hash seed."""
+
+import enum
+import io
+import logging
+import pathlib
+import pickle
+import re
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from epochless._signals import pass_on_interruption
+from epochless._transfer.pickler import has_name
+from epochless._watch import buffers, code, kinds
+from epochless._watch.buffers import Place
+from epochless._watch.kinds import Kind
+from epochless._watch.walk import ROOT, Path, View, everything
+
+_CHUNK = 4096
+_FEW = 16
+_PICKLED_ALIKE = kinds.BASIC | {tuple, list, dict}
+
+
+class NotPortable(TypeError):
+    def __init__(self, value: Any, path: Path) -> None:
+        super().__init__(f"a value of type {type(value).__name__} has no portable digest")
+        self.type_name = type(value).__name__
+        self.path = path
+
+
+class Digester:
+    """If `lenient`, a value without a portable digest counts as its type, and `exact` turns false."""
+
+    def __init__(self, view: View = everything, *, lenient: bool = False) -> None:
+        self.exact = True
+        self.met_generator = False  # they count only as their type
+        self._view, self._lenient = view, lenient
+        self._done: dict[int, tuple[Any, bytes]] = {}
+        self._inside: dict[int, int] = {}
+        self._locator = buffers.Locator()
+
+    def digest(self, value: Any, path: Path = ROOT) -> bytes:
+        cls = type(value)
+        if cls in kinds.BASIC:
+            text = value if cls is bytes else (value if cls is str else _spell(value)).encode("utf-8", "surrogatepass")
+            return xxhash.xxh3_128_digest(cls.__name__.encode() + b":" + text)
+        if id(value) in self._done:
+            return self._done[id(value)][1]
+        if id(value) in self._inside:
+            return self.digest(f"cycle of {len(self._inside) - self._inside[id(value)]}")
+        self._inside[id(value)] = len(self._inside)
+        try:
+            parts = [code.full_name(cls).encode(), *self._parts(kinds.kind_of(cls), value, path)]
+        except RecursionError:
+            raise NotPortable(value, path) from None
+        finally:
+            del self._inside[id(value)]
+        result = xxhash.xxh3_128_digest(b"".join(parts))
+        self._done[id(value)] = value, result
+        return result
+
+    def _parts(self, kind: Kind, value: Any, path: Path) -> list[bytes]:
+        if kind is Kind.COMPOSITE:
+            return self._composite(value, path)
+        if kind is Kind.OBJECT:
+            found = sorted(self._view(value, path).items())
+            return [self.digest(type(value))] + [
+                self.digest(name) + self.digest(item, Path(path, name)) for name, item in found
+            ]
+        if kind is Kind.ARRAY:
+            return self._array(value, path)
+        if kind is Kind.GENERATOR:
+            self.met_generator = True
+            return []
+        if kind is Kind.HANDLE:
+            portable = value._epochless_digest_() if hasattr(value, "_epochless_digest_") else None
+            return self._refuse(value, path) if portable is None else [portable]
+        if isinstance(value, type):
+            return [code.code_digest(value), *self._settings(value, path)]
+        if isinstance(value, types.ModuleType | logging.Logger):
+            return [self.digest(value.__name__ if isinstance(value, types.ModuleType) else value.name)]
+        if isinstance(value, enum.Enum):
+            return [self.digest((value.name, value.value), path)]
+        if isinstance(value, pathlib.PurePath):
+            return [self.digest(str(value))]
+        if isinstance(value, re.Pattern):
+            return [self.digest((value.pattern, int(value.flags)))]
+        if kind is Kind.RESOURCE and kinds.package_of(type(value)) != "pyarrow":
+            return self._refuse(value, path)
+        return self._reduced(value, path)
+
+    def _composite(self, value: Any, path: Path) -> list[bytes]:
+        if isinstance(value, types.FunctionType):
+            held = () if has_name(value) else kinds.captured(value)
+            return [code.code_digest(value), *self._each(held, path), *self._settings(value, path)]
+        items = kinds.children(value)
+        if isinstance(value, set | frozenset):
+            return sorted(self.digest(item, path) for item in items)
+        parts = [] if type(value) in _PICKLED_ALIKE else [self.digest(type(value))]
+        if len(items) < _FEW:
+            return parts + self._each(items, path)
+        for start in range(0, len(items), _CHUNK):
+            chunk = list(items[start : start + _CHUNK])
+            found, complete = kinds.survey(chunk)
+            parts += (
+                [_pickled_without_memo(chunk)]
+                if complete and found <= _PICKLED_ALIKE
+                else self._each(chunk, path, start)
+            )
+        return parts
+
+    def _settings(self, definition: type | types.FunctionType, path: Path) -> list[bytes]:
+        """The defaults and closure values in a definition's code, as far as they have a digest. What a decorator
+        keeps and can change is left out: that is state, like any global."""
+        held = []
+        for function in code.functions_of(definition):
+            *cells, defaults, keyword_defaults = kinds.captured(function)
+            decorated = hasattr(function, "__wrapped__")
+            held += [item for item in cells if not decorated or _is_setting(item)]
+            held += [item for item in (defaults, keyword_defaults) if item]
+        if not held:
+            return []
+        inner = Digester(self._view, lenient=True)
+        inner._inside = self._inside
+        return inner._each(held, path)
+
+    def _each(self, items: Sequence[Any], path: Path, start: int = 0) -> list[bytes]:
+        return [self.digest(item, Path(path, at)) for at, item in enumerate(items, start)]
+
+    def _array(self, value: Any, path: Path) -> list[bytes]:
+        array = buffers.as_array(value)
+        location = self._locator.locate(array)
+        parts = [self.digest(str(buffers.describe(array)))]
+        if isinstance(value, torch.Tensor | np.ndarray) and not isinstance(value, np.memmap):
+            parts.append(self.digest(getattr(value, "__dict__", {}), path))
+        if location.place is Place.FILE:
+            return [*parts, self.digest(buffers.file_print(array, location))]
+        if location.place is Place.SHARED and self._lenient:
+            return self._refuse(value, path)
+        if isinstance(array, np.ndarray) and array.dtype.hasobject:
+            return [*parts, self.digest(array.ravel().tolist(), path)]
+        return [*parts, buffers.content_hash(array)]
+
+    def _reduced(self, value: Any, path: Path) -> list[bytes]:
+        if isinstance(value, np.ufunc):
+            return [self.digest(value.__name__)]
+        if type(value) is object:
+            return self._refuse(value, path)
+        try:
+            reduced = value.__reduce_ex__(5)
+        except Exception as error:
+            pass_on_interruption(error)
+            return self._refuse(value, path)
+        if isinstance(reduced, str):
+            return [self.digest((getattr(value, "__module__", None), reduced))]
+        maker, *rest = reduced
+        items = [None if part is None else list(part) for part in rest[2:4]]
+        made_by = maker if isinstance(maker, type) else code.full_name(maker)
+        return [self.digest((made_by, *rest[:2], *items), path)]
+
+    def _refuse(self, value: Any, path: Path) -> list[bytes]:
+        if not self._lenient:
+            raise NotPortable(value, path)
+        self.exact = False
+        return []
+
+
+def digest(value: Any, view: View = everything) -> bytes:
+    """16 bytes. Raises NotPortable."""
+    return Digester(view).digest(value)
+
+
+def _is_setting(value: Any) -> bool:
+    if isinstance(value, tuple | frozenset):
+        return all(map(_is_setting, value))
+    return isinstance(value, types.FunctionType) or kinds.kind_of(type(value)) in (Kind.ATOM, Kind.CODE)
+
+
+def _spell(value: Any) -> str:
+    return hex(value) if type(value) is int else repr(value)
+
+
+def _pickled_without_memo(items: list[Any]) -> bytes:
+    """The memo would make the bytes depend on which equal strings are the same object."""
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file, 4)
+    pickler.fast = True
+    pickler.dump(items)
+    return xxhash.xxh3_128_digest(file.getbuffer())
