@@ -39,9 +39,9 @@ _READ: dict[str, dict[str, Any]] = {
     "cache.shelf": {"_attach": tiered._attach},
     "cache.stats": {"CacheStats": stats.CacheStats},
     "cache.storage": {"Storage": options.Storage},
-    "loader.cursor": {"Cursor": cursor.Cursor, "Opening": cursor.Opening, "Lane": cursor.Lane},
+    "loader.cursor": {"Cursor": cursor.Cursor, "Opening": cursor.EpochStart, "Lane": cursor.ShardState},
     "loader.loader": {"DataLoader": dataloader.DataLoader},
-    "loader.progress": {"Progress": state.Progress, "LoaderStats": state.LoaderStats},
+    "loader.progress": {"Progress": state.LoaderState, "LoaderStats": state.LoaderStats},
     "loader.samplers": {
         "RandomSampler": sampler_chain.RandomSampler,
         "SequentialSampler": sampler_chain.SequentialSampler,

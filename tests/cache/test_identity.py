@@ -306,7 +306,9 @@ def test_an_edit_during_a_load_is_not_taken_for_the_sources_own(edit):
 
 
 @edits_expected
-@pytest.mark.parametrize("step", ["source_tracker.Identity._bind", "owner.Keeper.open", "owner.Keeper._leave"])
+@pytest.mark.parametrize(
+    "step", ["source_tracker.SourceTracker._bind", "owner.CacheOwner.open", "owner.CacheOwner._leave"]
+)
 def test_an_interrupted_look_does_not_lose_its_edit(step, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

@@ -17,7 +17,7 @@ from torchvision import tv_tensors
 
 from epochless import DataLoader, EpochlessWarning, SharedDict, SharedList, cached, memoize
 from epochless import _codec as codec
-from epochless._store.shm.segment import CURSOR
+from epochless._store.shm.segment import DATA_END
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -311,7 +311,7 @@ def test_a_short_sample_at_the_very_end_of_the_mapping(monkeypatch):
     cache = constant(lambda index: {"a rather long name for a field" * 3: index} if index < 9 else None, 10)
     cache.__getitems__(range(9))
     store = cache._epochless_shelf.store
-    store.segment.words[CURSOR] = len(store.window()) - 16
+    store.segment.words[DATA_END] = len(store.window()) - 16
     assert cache[9] is None
     assert cache.__getitems__(range(10))[9] is None
     assert cache.stats().misses == 10

@@ -33,9 +33,9 @@ from epochless import _os as system
 def worker_pids(loader):
     return [
         member.process.pid
-        for feed in loader._progress.feeds
-        if feed._crew
-        for member in feed._crew._pool.members.values()
+        for feed in loader._loader_state.iterators
+        if feed._executor
+        for member in feed._executor._pool.workers.values()
     ]
 
 

@@ -240,7 +240,7 @@ def test_a_timeout_shows_where_the_worker_is(monkeypatch):
     with DataLoader(Stuck(), timeout=1, **with_workers(1)) as loader, pytest.raises(RuntimeError) as caught:
         next(iter(loader))
     assert str(caught.value).startswith("DataLoader timed out after 1 seconds")
-    assert "test_loader_parity.py" in str(caught.value)
+    assert "test_parity.py" in str(caught.value)
     assert "in __getitem__" in str(caught.value)
 
 

@@ -333,8 +333,8 @@ def test_a_really_full_disk(tmp_path, case):
         if not mount_small_disk(tmp_path):
             return False
         if case == "no notice":  # as with a quota, or when someone else fills the disk at that moment
-            disk.folder.file_system = lambda directory: (10**12, 10**12)
-        backoff.SHORTEST_PAUSE = 0
+            disk.layout.file_system = lambda directory: (10**12, 10**12)
+        backoff.SHORTEST_BACKOFF = 0
         (tmp_path / "ballast").write_bytes(bytes(1_000_000))
         tiers = Watched(tmp_path, None if case == "default" else "1GB")
         for at in range(0, 600, 20):

@@ -32,7 +32,7 @@ FORK = multiprocessing.get_context("fork")
 @pytest.fixture(autouse=True)
 def secret_and_short_pauses(monkeypatch):
     monkeypatch.setenv("EPOCHLESS_SECRET", SECRET)
-    monkeypatch.setattr(backoff, "SHORTEST_PAUSE", 0.05)
+    monkeypatch.setattr(backoff, "SHORTEST_BACKOFF", 0.05)
 
 
 @pytest.fixture

@@ -50,7 +50,7 @@ class SharedDict(MutableMapping[_K, _V]):
 
     def __setitem__(self, key: _K, value: _V) -> None:
         segment = self._store.segment
-        if segment.entered:  # a signal handler, in the middle of another operation
+        if segment.lock_held_here:  # a signal handler, in the middle of another operation
             segment.deferred.append(lambda: self._put(key, value, overwrite=True))
         else:
             self._put(key, value, overwrite=True)
@@ -114,7 +114,7 @@ class SharedDict(MutableMapping[_K, _V]):
         return SharedDict(self.items(), memory=self._store.budget.limit)
 
     def _writable(self) -> MutableStore:
-        if self._store.segment.entered:
+        if self._store.segment.lock_held_here:
             raise RuntimeError(
                 "A signal handler that interrupts an operation on a SharedDict can only read and assign."
             )

@@ -11,12 +11,12 @@ from epochless._cache import torch_hooks, transform_split
 from epochless._cache import warm as warming
 from epochless._cache.keys import key_of, listed_indices, normalised
 from epochless._cache.options import Directory, Storage
-from epochless._cache.owner import Keeper, Options
+from epochless._cache.owner import CacheOwner, Options
 from epochless._cache.probes import Probes
 from epochless._cache.read import Read
 from epochless._cache.stats import CacheStats
-from epochless._cache.tiered import Shelf
-from epochless._cache.transform_split import Lifter
+from epochless._cache.tiered import TieredCache
+from epochless._cache.transform_split import TransformSplitter
 from epochless._codec.batch.gather import Allocate
 from epochless._sizes import Size
 from epochless._warnings import warn
@@ -83,8 +83,8 @@ class CachedDataset(Dataset[Any]):
     after: Callable[..., Any] | None
     _epochless_options: Options
     _epochless_probes: Probes
-    _epochless_keeper: Keeper | None  # None in a worker, which is told of edits and never looks for them
-    _epochless_shelf: Shelf | None
+    _epochless_keeper: CacheOwner | None  # None in a worker, which is told of edits and never looks for them
+    _epochless_shelf: TieredCache | None
     _epochless_lifts: bool
     _epochless_closed: bool
     _epochless_edits: tuple[tuple[int, str, int], ...]  # owner's id, name, and the number of the look that found it
@@ -93,8 +93,8 @@ class CachedDataset(Dataset[Any]):
         self.dataset, self.after = dataset, after
         self._epochless_options, self._epochless_probes = options, Probes(options.allow_random)
         self._epochless_closed, self._epochless_edits = False, ()
-        self._epochless_lifts = bool(transform_split.lifted_names(dataset))
-        self._epochless_shelf = self._epochless_keep_(Keeper(dataset, options)).open(dataset)
+        self._epochless_lifts = bool(transform_split.transform_attributes(dataset))
+        self._epochless_shelf = self._epochless_keep_(CacheOwner(dataset, options)).open(dataset)
 
     def __getitem__(self, index: Any) -> Any:
         return self._epochless_read_(batched=False).samples([index])[0]
@@ -103,17 +103,17 @@ class CachedDataset(Dataset[Any]):
         return self._epochless_read_(batched=True).samples(indices)
 
     def __len__(self) -> int:
-        length, keeper = len(self.dataset), self._epochless_keeper
-        if keeper is not None and keeper.can_afford_a_look() and not torch_hooks.our_loader_is_asking():
+        length, owner = len(self.dataset), self._epochless_keeper
+        if owner is not None and owner.can_afford_a_look() and not torch_hooks.our_loader_is_asking():
             self._epochless_refresh_(new_pass=False)  # a loop over the indices is about to start
         return length
 
     def stats(self) -> CacheStats:
         """Hits, misses, entries and bytes, over all processes."""
-        shelf, keeper = self._epochless_shelf, self._epochless_keeper
-        if keeper is not None and (shelf is None or shelf is keeper.shelf):
-            return keeper.stats()
-        return CacheStats(0, 0, 0, 0) if shelf is None else shelf.stats()
+        tiered, owner = self._epochless_shelf, self._epochless_keeper
+        if owner is not None and (tiered is None or tiered is owner.tiered):
+            return owner.stats()
+        return CacheStats(0, 0, 0, 0) if tiered is None else tiered.stats()
 
     def warm(self, num_workers: int | None = None, progress: bool = True) -> CacheStats:
         """Load every sample now, with one worker per core by default. Stops early when the cache is full."""
@@ -124,25 +124,25 @@ class CachedDataset(Dataset[Any]):
     def invalidate(self, indices: Any = None) -> None:
         """Forget one sample, several, or all, in every process and tier: say, after their files changed."""
         self._epochless_refresh_(new_pass=False)
-        shelf = self._epochless_shelf
-        if shelf is None:
+        tiered = self._epochless_shelf
+        if tiered is None:
             return
         if indices is None:
-            return shelf.invalidate(None)
+            return tiered.invalidate(None)
         keys = [
-            key_of(normalised(index, self.dataset), shelf.store.dense)
+            key_of(normalised(index, self.dataset), tiered.store.dense)
             for index in listed_indices(indices, self.dataset)
         ]
         if None in keys:
             raise TypeError(f"invalidate() takes an index, several, a slice or a mask, not {indices!r}.")
-        return shelf.invalidate([key for key in keys if key is not None])
+        return tiered.invalidate([key for key in keys if key is not None])
 
     def close(self) -> None:
         """Give the memory back, unless other processes share it by name. Later reads go to the source."""
-        keeper = self._epochless_owner_()
+        owner = self._epochless_owner_()
         self._epochless_closed, self._epochless_shelf = True, None
-        if keeper is not None:
-            keeper.close()
+        if owner is not None:
+            owner.close()
 
     def __repr__(self) -> str:
         return f"cached({self.dataset!r})"
@@ -167,9 +167,9 @@ class CachedDataset(Dataset[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         torch_hooks.before_copying(self)
-        keeper = self._epochless_keeper
+        owner = self._epochless_keeper
         own = {
-            "_epochless_keeper": keeper.past if keeper else (0, 0),
+            "_epochless_keeper": owner.past if owner else (0, 0),
             "_epochless_shelf": copy.copy(self._epochless_shelf),
         }
         return vars(self) | own
@@ -178,7 +178,7 @@ class CachedDataset(Dataset[Any]):
         vars(self).update(state, _epochless_keeper=None)
         if get_worker_info() is None:
             self._epochless_keep_(
-                Keeper(self.dataset, self._epochless_options, self._epochless_shelf, state["_epochless_keeper"])
+                CacheOwner(self.dataset, self._epochless_options, self._epochless_shelf, state["_epochless_keeper"])
             )
 
     def _epochless_parts_(self) -> tuple[str, ...]:
@@ -186,18 +186,18 @@ class CachedDataset(Dataset[Any]):
 
     def _epochless_refresh_(self, new_pass: bool) -> None:
         """Look for edits, and move to a new shelf if there are any."""
-        keeper = self._epochless_owner_()
-        if keeper is None:
+        owner = self._epochless_owner_()
+        if owner is None:
             return
-        with keeper.identity.mutex:
+        with owner.identity.mutex:
             self._epochless_shelf = None  # if the look fails or is interrupted, nothing is served until one succeeds
-            if edits := keeper.look(self.dataset, new_pass):
+            if edits := owner.look(self.dataset, new_pass):
                 found = {(owner, name): look for owner, name, look in self._epochless_edits}
                 look = max(found.values(), default=0) + 1
                 found.update({(id(edit.owner), edit.name): look for edit in edits})
                 self._epochless_edits = tuple((*edit, look) for edit, look in found.items())
-                self._epochless_lifts = bool(transform_split.lifted_names(self.dataset))
-            self._epochless_shelf, warning = keeper.move(self.dataset)
+                self._epochless_lifts = bool(transform_split.transform_attributes(self.dataset))
+            self._epochless_shelf, warning = owner.move(self.dataset)
         if warning:
             warn(warning)
 
@@ -212,39 +212,39 @@ class CachedDataset(Dataset[Any]):
     def _epochless_fill_(self, indices: Sequence[int]) -> bool:
         """Load these into the cache. False once it has no room."""
         self._epochless_read_(batched=True).fill(indices)
-        shelf = self._epochless_shelf
-        return shelf is not None and (
-            shelf.storage.tiers is not None or (shelf.store.admitting and not shelf.store.full)
+        tiered = self._epochless_shelf
+        return tiered is not None and (
+            tiered.storage.tiers is not None or (tiered.store.admitting and not tiered.store.full)
         )
 
-    def _epochless_owner_(self) -> Keeper | None:
-        keeper = self._epochless_keeper
-        if keeper is None or self._epochless_closed:
+    def _epochless_owner_(self) -> CacheOwner | None:
+        owner = self._epochless_keeper
+        if owner is None or self._epochless_closed:
             return None
-        return keeper if keeper.in_worker or get_worker_info() is None else None
+        return owner if owner.in_worker or get_worker_info() is None else None
 
-    def _epochless_keep_(self, keeper: Keeper) -> Keeper:
-        self._epochless_keeper = keeper
+    def _epochless_keep_(self, owner: CacheOwner) -> CacheOwner:
+        self._epochless_keeper = owner
         torch_hooks.caches[id(self)] = self
-        if keeper.options.storage.portable:
-            weakref.finalize(self, keeper.settle)
-        return keeper
+        if owner.options.storage.portable:
+            weakref.finalize(self, owner.settle)
+        return owner
 
-    def _epochless_current_shelf_(self, keeper: Keeper) -> Shelf | None:
+    def _epochless_current_shelf_(self, owner: CacheOwner) -> TieredCache | None:
         torch_hooks.before_reading(self)
-        while (shelf := self._epochless_shelf) is None or shelf.store.retired or keeper.identity.rebound(self.dataset):
-            with keeper.identity.mutex:
-                if self._epochless_shelf is shelf:  # or another thread has just looked
+        while (tiered := self._epochless_shelf) is None or tiered.store.retired or owner.identity.rebound(self.dataset):
+            with owner.identity.mutex:
+                if self._epochless_shelf is tiered:  # or another thread has just looked
                     self._epochless_refresh_(new_pass=False)
                     return self._epochless_shelf
-        return shelf
+        return tiered
 
     def _epochless_read_(self, batched: bool) -> Read:
-        keeper, options = self._epochless_owner_(), self._epochless_options
-        shelf = self._epochless_shelf if keeper is None else self._epochless_current_shelf_(keeper)
-        lifter = Lifter(self.dataset, options.encoded) if self._epochless_lifts else None
+        owner, options = self._epochless_owner_(), self._epochless_options
+        tiered = self._epochless_shelf if owner is None else self._epochless_current_shelf_(owner)
+        splitter = TransformSplitter(self.dataset, options.encoded) if self._epochless_lifts else None
         return Read(
-            self.dataset, shelf, keeper, self._epochless_probes, lifter, self.after, options.with_index, batched
+            self.dataset, tiered, owner, self._epochless_probes, splitter, self.after, options.with_index, batched
         )
 
 

@@ -20,7 +20,7 @@ import xxhash
 
 from epochless._cache.options import Directory, Storage, open_segment
 from epochless._cache.stats import CacheStats
-from epochless._cache.tiered import Shelf
+from epochless._cache.tiered import TieredCache
 from epochless._codec import FORMAT, classes
 from epochless._sizes import Size
 from epochless._store.shm.segment import Segment
@@ -72,17 +72,17 @@ class Memoized(Generic[_P, _R]):
             label = "memo" + xxhash.xxh3_128_hexdigest(self._program + self._kin + str(self._ordinal).encode())
             in_child = multiprocessing.current_process().name != "MainProcess"
             segment = Segment.share(label) if join and in_child else Segment.create(label)
-        self._shelf = Shelf(segment, 0, storage, self._identity, self.__qualname__ + "()")
+        self._tiered = TieredCache(segment, 0, storage, self._identity, self.__qualname__ + "()")
 
-    def _current_shelf(self) -> Shelf:
+    def _current_tiered(self) -> TieredCache:
         if self._pid != os.getpid():
             self._pid = os.getpid()
             if self._program != _program():  # imported by the fork server, which is no part of the program
                 self._open(join=True)
-        return self._shelf
+        return self._tiered
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        values: Any = self._current_shelf().read(
+        values: Any = self._current_tiered().read(
             [self._digest(args, kwargs)], lambda _: [self.__wrapped__(*args, **kwargs)]
         )
         return values[0]  # type: ignore[no-any-return]
@@ -134,13 +134,13 @@ class Memoized(Generic[_P, _R]):
 
     def cache_info(self) -> CacheStats:
         """Hits, misses, entries and bytes, over all processes."""
-        return self._current_shelf().stats()
+        return self._current_tiered().stats()
 
     def cache_clear(self) -> None:
         """Forget every result, in every process and tier, and start counting again."""
-        shelf = self._current_shelf()
-        shelf.invalidate(None)
-        shelf.store.reset_counts()
+        tiered = self._current_tiered()
+        tiered.invalidate(None)
+        tiered.store.reset_counts()
 
     def __repr__(self) -> str:
         return f"<memoized {self.__qualname__}>"
@@ -149,33 +149,33 @@ class Memoized(Generic[_P, _R]):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        shelf = self._current_shelf()
+        tiered = self._current_tiered()
         if reaches_workers_by_name(self):
-            return _by_name, (self.__module__, self.__qualname__, shelf, get_spawning_popen() is None)
+            return _by_name, (self.__module__, self.__qualname__, tiered, get_spawning_popen() is None)
         state = {name: value for name, value in vars(self).items() if name not in ("_signature", "__annotate__")}
         return object.__new__, (Memoized,), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _pid=os.getpid(), _program=_program())
         self._prepare()
-        if state["_shelf"] is None:
+        if state["_tiered"] is None:
             self._open(join=False)
 
     def _epochless_handle_(self) -> str:
-        return self._current_shelf().segment.name
+        return self._current_tiered().segment.name
 
     def _epochless_digest_(self) -> bytes | None:
         return self._identity if self._exact else None
 
 
-def _by_name(module: str, qualname: str, shelf: Shelf | None, running: bool) -> Any:
+def _by_name(module: str, qualname: str, tiered: TieredCache | None, running: bool) -> Any:
     importlib.import_module(module)
     function = classes.by_name(module, qualname)
-    known = isinstance(function, Memoized) and shelf is not None and function._identity == shelf.identity
-    if function is None or (running and shelf is not None and not known):
+    known = isinstance(function, Memoized) and tiered is not None and function._identity == tiered.identity
+    if function is None or (running and tiered is not None and not known):
         raise LookupError(f"{qualname} has been defined or changed since this process started")
     if known:
-        vars(function).update(_shelf=shelf, _pid=os.getpid(), _program=_program())
+        vars(function).update(_tiered=tiered, _pid=os.getpid(), _program=_program())
     return function
 
 

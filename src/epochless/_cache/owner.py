@@ -10,9 +10,9 @@ from torch.utils.data import get_worker_info
 
 from epochless._cache import transform_split
 from epochless._cache.options import Storage, open_segment
-from epochless._cache.source_tracker import Edit, Identity
+from epochless._cache.source_tracker import Edit, SourceTracker
 from epochless._cache.stats import CacheStats
-from epochless._cache.tiered import Shelf
+from epochless._cache.tiered import TieredCache
 from epochless._codec import FORMAT
 from epochless._store.shm.cache_store import MOST_DENSE, Key
 from epochless._watch.walk import Excluded, name_to_exclude
@@ -31,12 +31,12 @@ class Options:
     allow_random: bool
 
 
-class Keeper:
+class CacheOwner:
     def __init__(
-        self, source: Any, options: Options, shelf: Shelf | None = None, past: tuple[int, int] = (0, 0)
+        self, source: Any, options: Options, tiered: TieredCache | None = None, past: tuple[int, int] = (0, 0)
     ) -> None:
-        self.options, self.shelf = options, shelf
-        self.identity = Identity(source, options.ignore)
+        self.options, self.tiered = options, tiered
+        self.identity = SourceTracker(source, options.ignore)
         self.in_worker = get_worker_info() is not None  # a worker owns only a cache that it made itself
         self.past = past  # the hits and misses of earlier shelves
         self.unverified: list[Key] = []  # loaded here since the last look, if other runs will see them
@@ -46,7 +46,7 @@ class Keeper:
         self._edited_last_pass = self._edited_this_pass = False
         self._warned: set[str] = set()
 
-    def open(self, source: Any) -> Shelf:
+    def open(self, source: Any) -> TieredCache:
         options, storage = self.options, self.options.storage
         if options.encoded:
             transform_split.check_encodable(source)
@@ -54,11 +54,11 @@ class Keeper:
         dense = length if length <= MOST_DENSE else 0
         settings = FORMAT, options.version, options.encoded, options.allow_random, length
         identity = self.identity.digest(settings) if storage.portable else b""
-        self.shelf = Shelf(
+        self.tiered = TieredCache(
             open_segment("cached", storage.name, identity), dense, storage, identity, type(source).__name__
         )
-        self._misses_at_look = self.shelf.stats().misses
-        return self.shelf
+        self._misses_at_look = self.tiered.stats().misses
+        return self.tiered
 
     def can_afford_a_look(self) -> bool:
         """Always for a small source, however busy the machine is."""
@@ -69,26 +69,26 @@ class Keeper:
 
     def look(self, source: Any, new_pass: bool) -> list[Edit]:
         """The edits that `move` has not acted on yet. Call it under the identity's mutex."""
-        if self.shelf is not None:
-            self._count_pass(self.shelf, new_pass)
+        if self.tiered is not None:
+            self._count_pass(self.tiered, new_pass)
         self._verify(source)
         return self.identity.edits
 
-    def move(self, source: Any) -> tuple[Shelf, str | None]:
+    def move(self, source: Any) -> tuple[TieredCache, str | None]:
         """The shelf for the source as it was at the last look, and a warning if that cost the entries."""
-        old, edits, warning = self.shelf, self.identity.edits, None
+        old, edits, warning = self.tiered, self.identity.edits, None
         if old is None or edits or old.store.retired:
             lost = self._leave()
             self._edited_this_pass |= bool(edits) and lost.hits + lost.misses > 0
             new = self.open(source)
             self.identity.edits = []
             if old is not None:
-                new.segment.copy_notes(old.segment)
+                new.segment.copy_flags(old.segment)
             warning = self._warning(edits, new.label) if lost.entries or lost.misses else None
-        assert self.shelf is not None
+        assert self.tiered is not None
         # After edits in two passes running, entries would only be thrown away before their first use.
-        self.shelf.store.pause(self._edited_last_pass and self._edited_this_pass)
-        return self.shelf, warning
+        self.tiered.store.pause(self._edited_last_pass and self._edited_this_pass)
+        return self.tiered, warning
 
     def close(self) -> None:
         self.settle()
@@ -96,13 +96,13 @@ class Keeper:
 
     def settle(self) -> None:
         """The last look, for when the cache is closed or collected, or the program ends."""
-        if self.options.storage.portable and self.shelf is not None and self._pid == os.getpid():
+        if self.options.storage.portable and self.tiered is not None and self._pid == os.getpid():
             with self.identity.mutex:
-                if self.shelf.stats().misses != self._misses_at_look:
+                if self.tiered.stats().misses != self._misses_at_look:
                     self._verify(None)
 
     def stats(self) -> CacheStats:
-        now = CacheStats(0, 0, 0, 0) if self.shelf is None else self.shelf.stats()
+        now = CacheStats(0, 0, 0, 0) if self.tiered is None else self.tiered.stats()
         return CacheStats(self.past[0] + now.hits, self.past[1] + now.misses, now.entries, now.bytes)
 
     def after_fork(self) -> None:
@@ -112,32 +112,32 @@ class Keeper:
     def _verify(self, source: Any) -> None:
         """An in-place edit is found only by a look. What was loaded since the one before may already show it,
         and must not stay under the old identity, where other runs would find it."""
-        shelf, identity = self.shelf, self.identity
-        identity.look(shelf.segment.noted if shelf else lambda note: False, source)
-        if shelf is None or not self.options.storage.portable:
+        tiered, identity = self.tiered, self.identity
+        identity.look(tiered.segment.has_flag if tiered else lambda note: False, source)
+        if tiered is None or not self.options.storage.portable:
             return
-        misses = shelf.stats().misses
+        misses = tiered.stats().misses
         if misses != self._misses_at_look and any(edit.shared for edit in identity.edits):
-            shelf.invalidate(None)
+            tiered.invalidate(None)
         elif self.unverified and any(edit.in_place for edit in identity.edits):
-            shelf.invalidate(self.unverified)
+            tiered.invalidate(self.unverified)
         self.unverified, self._misses_at_look = [], misses
 
-    def _count_pass(self, shelf: Shelf, new_pass: bool) -> None:
+    def _count_pass(self, tiered: TieredCache, new_pass: bool) -> None:
         stats = self.stats()
         reads = stats.hits + stats.misses - self._reads_at_pass_start
-        if reads > 0 and (new_pass or reads >= shelf.store.dense):
+        if reads > 0 and (new_pass or reads >= tiered.store.dense):
             self._reads_at_pass_start += reads
             self._edited_last_pass, self._edited_this_pass = self._edited_this_pass, False
 
     def _leave(self) -> CacheStats:
         """The shelf's last figures."""
-        shelf, self.shelf = self.shelf, None
-        if shelf is None:
+        tiered, self.tiered = self.tiered, None
+        if tiered is None:
             return CacheStats(0, 0, 0, 0)
-        lost = shelf.stats()
+        lost = tiered.stats()
         self.past = self.past[0] + lost.hits, self.past[1] + lost.misses
-        shelf.leave()
+        tiered.leave()
         return lost
 
     def _warning(self, edits: list[Edit], label: str) -> str | None:

@@ -66,17 +66,17 @@ class Probes:
         bindings = Bindings(list(inventory.nodes.values()))
         watched = [] if self._allow_random else [*rng.GLOBAL, *(held for _, held in inventory.generators.values())]
         states, contents = rng.states(watched), _shared_contents(inventory)
-        segment.note(STARTED)
+        segment.set_flag(STARTED)
         try:
             samples = fetch(indices)
         finally:  # the user may have made an edit at this very moment, so the source's code must agree
             for path, content in _shared_contents(inventory).items():
                 if content != contents.get(path) and path.attribute().step in inventory.loading_writes().mutates:
-                    segment.note(self_written(path))
+                    segment.set_flag(self_written(path))
             for node, name, _ in bindings.rebound():
                 if name in inventory.loading_writes().rebinds:
-                    segment.note(self_rebound(Path(node.path, name)))
-            segment.note(FINISHED)
+                    segment.set_flag(self_rebound(Path(node.path, name)))
+            segment.set_flag(FINISHED)
         if rng.same(states, rng.states(watched)):
             self._left -= 1
             return samples

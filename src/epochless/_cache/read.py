@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from epochless._cache.keys import key_of, normalised
-from epochless._cache.owner import Keeper
+from epochless._cache.owner import CacheOwner
 from epochless._cache.probes import Probes, RandomSourceError
-from epochless._cache.tiered import Gathered, Runs, Shelf
-from epochless._cache.transform_split import Lifter
-from epochless._codec.batch.chunked_collate import collate_runs
+from epochless._cache.tiered import Gathered, SampleChunks, TieredCache
+from epochless._cache.transform_split import TransformSplitter
+from epochless._codec.batch.chunked_collate import collate_chunks
 from epochless._codec.batch.gather import Allocate
 from epochless._store.shm.cache_store import Key
 
@@ -25,10 +25,10 @@ _VECTORISED_FROM = 8  # indices; fewer are looked up faster one by one
 @dataclass(slots=True)
 class Read:
     source: Any
-    shelf: Shelf | None  # None: the cache is closed, or out of this process's reach
-    keeper: Keeper | None  # None in a worker
+    tiered: TieredCache | None  # None: the cache is closed, or out of this process's reach
+    owner: CacheOwner | None  # None in a worker
     probes: Probes
-    lifter: Lifter | None
+    splitter: TransformSplitter | None
     after: Callable[..., Any] | None
     with_index: bool
     batched: bool  # through __getitems__
@@ -43,50 +43,54 @@ class Read:
         if isinstance(samples, Gathered):
             return samples
         batch = (
-            collate(samples) if isinstance(samples, list) else collate_runs(samples, len(indices), collate, allocate)
+            collate(samples) if isinstance(samples, list) else collate_chunks(samples, len(indices), collate, allocate)
         )
         return Gathered(batch, warm=False)
 
-    def _samples(self, indices: Sequence[Any], allocate: Allocate | None) -> list[Any] | Runs | Gathered:
+    def _samples(self, indices: Sequence[Any], allocate: Allocate | None) -> list[Any] | SampleChunks | Gathered:
         """With `allocate`, their default batch instead if it can be gathered directly."""
         indices, keys = self._keys(indices)
-        lifter = self.lifter
-        if self.shelf is None or keys is None:
+        splitter = self.splitter
+        if self.tiered is None or keys is None:
             return self._finished(self._uncached(indices), indices, None)
-        untouched = allocate is not None and self.after is None and (lifter is None or lifter.idle(indices))
-        samples = self._cached(self.shelf, indices, keys, allocate if untouched else None)
+        untouched = (
+            allocate is not None and self.after is None and (splitter is None or splitter.has_no_transforms(indices))
+        )
+        samples = self._cached(self.tiered, indices, keys, allocate if untouched else None)
         if isinstance(samples, Gathered):
             return samples
-        if lifter is not None and self.batched and lifter.finishes_batches():
-            return self._finished(lifter.finish_batch(_listed(samples)), indices, None)
+        if splitter is not None and self.batched and splitter.finishes_batches():
+            return self._finished(splitter.finish_batch(_listed(samples)), indices, None)
         if isinstance(samples, list):
-            return self._finished(samples, indices, lifter)
-        return self._finished_runs(samples, indices)
+            return self._finished(samples, indices, splitter)
+        return self._finished_chunks(samples, indices)
 
-    def _finished_runs(self, runs: Runs, indices: list[Any]) -> Runs:
+    def _finished_chunks(self, chunks: SampleChunks, indices: list[Any]) -> SampleChunks:
         start = 0
-        for run in runs:
-            end = start + len(run)
-            run[:] = self._finished(run, indices[start:end], self.lifter)  # in place, so that its reader can empty it
+        for chunk in chunks:
+            end = start + len(chunk)
+            chunk[:] = self._finished(
+                chunk, indices[start:end], self.splitter
+            )  # in place, so that its reader can empty it
             start = end
-            yield run
+            yield chunk
 
-    def _finished(self, samples: list[Any], indices: list[Any], lifter: Lifter | None) -> list[Any]:
+    def _finished(self, samples: list[Any], indices: list[Any], splitter: TransformSplitter | None) -> list[Any]:
         after = self.after
         finished: Iterable[Any] = samples
-        if lifter is not None:  # lazily: a sample's transform and its `after` draw in turn, whatever the batch
-            finished = (lifter.finish(index, sample) for index, sample in zip(indices, samples, strict=True))
+        if splitter is not None:  # lazily: a sample's transform and its `after` draw in turn, whatever the batch
+            finished = (splitter.finish(index, sample) for index, sample in zip(indices, samples, strict=True))
         if after is not None and self.with_index:
             return [after(sample, index) for sample, index in zip(finished, indices, strict=True)]
         return list(finished) if after is None else [after(sample) for sample in finished]
 
     def fill(self, indices: Sequence[int]) -> None:
-        if self.shelf is not None:
-            self._cached(self.shelf, *self._keys(indices), None)
+        if self.tiered is not None:
+            self._cached(self.tiered, *self._keys(indices), None)
 
     def _keys(self, indices: Sequence[Any]) -> tuple[list[Any], Any]:
         """The indices in their one spelling, and their keys, or None if one of them has none."""
-        dense = 0 if self.shelf is None else self.shelf.store.dense
+        dense = 0 if self.tiered is None else self.tiered.store.dense
         listed = (
             indices.tolist() if isinstance(indices, np.ndarray | torch.Tensor) and indices.ndim == 1 else list(indices)
         )
@@ -100,30 +104,30 @@ class Read:
         return listed, None if None in keys else keys
 
     def _uncached(self, indices: list[Any]) -> list[Any]:
-        if self.shelf is not None:
-            self.shelf.warn_once(
+        if self.tiered is not None:
+            self.tiered.warn_once(
                 "selection",
-                f"{self.shelf.label} was indexed with something that is not one key, such as a slice or a list. "
+                f"{self.tiered.label} was indexed with something that is not one key, such as a slice or a list. "
                 "Such reads are not cached.",
             )
         return self._together(indices) if self._takes_batches() else [self.source[index] for index in indices]
 
     def _cached(
-        self, shelf: Shelf, indices: list[Any], keys: Any, allocate: Allocate | None
-    ) -> list[Any] | Runs | Gathered:
+        self, tiered: TieredCache, indices: list[Any], keys: Any, allocate: Allocate | None
+    ) -> list[Any] | SampleChunks | Gathered:
         index_of = None if isinstance(keys, np.ndarray) else dict(zip(keys, indices, strict=True))
-        return shelf.read(keys, lambda missing: self._load(shelf, missing, index_of), allocate) if indices else []
+        return tiered.read(keys, lambda missing: self._load(tiered, missing, index_of), allocate) if indices else []
 
-    def _load(self, shelf: Shelf, keys: list[Key], index_of: dict[Key, Any] | None) -> Iterator[Any]:
+    def _load(self, tiered: TieredCache, keys: list[Key], index_of: dict[Key, Any] | None) -> Iterator[Any]:
         indices = keys if index_of is None else [index_of[key] for key in keys]
-        together = self.lifter is None and self._takes_batches()
-        load_one = self.lifter.load if self.lifter else self.source.__getitem__
+        together = self.splitter is None and self._takes_batches()
+        load_one = self.splitter.load if self.splitter else self.source.__getitem__
         fetch = self._together if together else lambda some: [load_one(index) for index in some]
-        keeper, probes, segment = self.keeper, self.probes, shelf.segment
-        if keeper is not None and shelf.storage.portable:
-            keeper.unverified += keys
+        owner, probes, segment = self.owner, self.probes, tiered.segment
+        if owner is not None and tiered.storage.portable:
+            owner.unverified += keys
         try:
-            with keeper.identity.loading() if keeper else contextlib.nullcontext():
+            with owner.identity.loading() if owner else contextlib.nullcontext():
                 done = 0
                 while done < len(indices) and probes.active(segment):
                     some = indices if together else [indices[done]]
@@ -135,7 +139,7 @@ class Read:
                     for index in indices[done:]:
                         yield load_one(index)
         except RandomSourceError:
-            shelf.invalidate(None)  # samples that passed by luck are frozen too
+            tiered.invalidate(None)  # samples that passed by luck are frozen too
             raise
 
     def _takes_batches(self) -> bool:
@@ -152,5 +156,5 @@ class Read:
         return list(samples)
 
 
-def _listed(samples: list[Any] | Runs) -> list[Any]:
+def _listed(samples: list[Any] | SampleChunks) -> list[Any]:
     return samples if isinstance(samples, list) else list(itertools.chain.from_iterable(samples))

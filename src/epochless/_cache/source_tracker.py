@@ -40,7 +40,7 @@ class _Own:
     last: Any
 
 
-class Identity:
+class SourceTracker:
     def __init__(self, source: Any, ignore: Excluded) -> None:
         self.mutex = threading.RLock()
         self._root, self._ignore = Roots(dataset=source), ignore
@@ -48,7 +48,7 @@ class Identity:
         self.edits: list[Edit] = []  # found, and not yet acted on
         self._loads = 0
         self._suspect = False
-        self._lifted = transform_split.lifted_names(source)
+        self._lifted = transform_split.transform_attributes(source)
         self._code = code.code_digest(type(source))
         self._snapshot = Snapshot(self._root, self._view, by_value=True)
         self._bind()
@@ -97,7 +97,7 @@ class Identity:
                 if not self._bindings.unchanged():
                     self._absorb(certain=not self._loads and threading.current_thread() is threading.main_thread())
 
-    def look(self, noted: Callable[[str], bool], source: Any = None) -> None:
+    def look(self, has_flag: Callable[[str], bool], source: Any = None) -> None:
         """Add what has changed since the last look to `edits`. Call it under `mutex`."""
         source = self._root.dataset if source is None else source
         if self._loads:
@@ -106,12 +106,12 @@ class Identity:
             self._disown_edited()
         started, earlier = time.monotonic(), self._snapshot
         vars(self._root)["dataset"] = source
-        self._lifted = transform_split.lifted_names(source)
+        self._lifted = transform_split.transform_attributes(source)
         now = Snapshot(self._root, self._view, earlier, by_value=True)
-        if self._own_what_workers_rebind(now, noted):
+        if self._own_what_workers_rebind(now, has_flag):
             now = Snapshot(self._root, self._view, now, by_value=True)
         edits = [Edit(change.node.value, change.path, _in_place(change, earlier)) for change in now.changes(earlier)]
-        edits += self._edited_contents(now, noted)
+        edits += self._edited_contents(now, has_flag)
         methods = code.code_digest(type(source))
         if methods != self._code:
             edits.append(Edit(source, Path(Path(ROOT, "dataset"), CODE), in_place=True))
@@ -160,25 +160,25 @@ class Identity:
             if current is not own.last and not _is_bookkeeping(current):
                 del self._own[owner, name]
 
-    def _own_what_workers_rebind(self, now: Snapshot, noted: Callable[[str], bool]) -> bool:
+    def _own_what_workers_rebind(self, now: Snapshot, has_flag: Callable[[str], bool]) -> bool:
         """The user may have read the source directly, which moves its counter or opens its handle here too."""
         count = len(self._own)
         for change in now.changes(self._snapshot):
             current = change.node.attributes.get(change.name, MISSING)
             before: Node | None = self._snapshot.nodes.get(id(change.node.value))
-            if before is not None and _is_bookkeeping(current) and noted(probes.self_rebound(change.path)):
+            if before is not None and _is_bookkeeping(current) and has_flag(probes.self_rebound(change.path)):
                 original = before.attributes.get(change.name, MISSING)
                 self._own[id(before.value), change.name] = _Own(before.value, original, current)
         return len(self._own) > count
 
-    def _edited_contents(self, now: Snapshot, noted: Callable[[str], bool]) -> Iterator[Edit]:
+    def _edited_contents(self, now: Snapshot, has_flag: Callable[[str], bool]) -> Iterator[Edit]:
         earlier = self._snapshot.contents
         for path, content in now.contents.items():
             if earlier.get(path, content) == content:
                 continue
             if path in now.shared and now.shared[path] is self._snapshot.shared.get(path):
-                undecided = noted(probes.STARTED) and not noted(probes.FINISHED)
-                if noted(probes.self_written(path)):
+                undecided = has_flag(probes.STARTED) and not has_flag(probes.FINISHED)
+                if has_flag(probes.self_written(path)):
                     continue
                 if undecided:  # the very first load is under way, and may be the writer
                     now.contents[path] = earlier[path]

@@ -22,13 +22,13 @@ from epochless._store.tiers import BUSY, Tiers
 from epochless._warnings import warn
 
 Load = Callable[[list[Key]], Iterable[Any]]  # yields each key's value in turn
-Runs = Iterator[list[Any]]  # values, a few at a time
+SampleChunks = Iterator[list[Any]]  # values, a few at a time
 
 PATIENCE = 120.0  # seconds without progress after which a waiter loads the keys too
 _LONGEST_NAP = 0.02
 _PUBLISH_EVERY = 0.05  # seconds: slow loads are published one by one, since others may be waiting
 _LARGE = 2**16  # bytes from which values are decoded a few at a time, just before their use
-_RUN = 2**21  # bytes of those that are decoded together
+_CHUNK = 2**21  # bytes of those that are decoded together
 _TRIES = 3  # to read between two invalidations
 
 
@@ -43,7 +43,7 @@ class Gathered:
     warm: bool  # all of it came from memory
 
 
-class Shelf:
+class TieredCache:
     def __init__(self, segment: Segment, dense: int, storage: Storage, identity: bytes, label: str) -> None:
         self.segment, self.storage, self.identity, self.label = segment, storage, identity, label
         self.store = MemoryStore(segment, dense, storage.budget)
@@ -59,7 +59,7 @@ class Shelf:
 
     def read(
         self, keys: Sequence[Key] | Offsets, load: Load, allocate: Allocate | None = None
-    ) -> list[Any] | Runs | Gathered:
+    ) -> list[Any] | SampleChunks | Gathered:
         """The keys' values, in runs if there are several large ones. With `allocate`, their default batch instead
         where it can be gathered directly."""
         store = self.store
@@ -67,7 +67,7 @@ class Shelf:
             self.segment.join()
         fresh: dict[Key, Buffer | _Unstorable] = {}
         loaded = 0
-        for _ in range(0 if self.segment.entered else _TRIES):  # a signal handler must not write under another
+        for _ in range(0 if self.segment.lock_held_here else _TRIES):  # a signal handler must not write under another
             generation, cells = store.find(keys)
             if isinstance(cells, np.ndarray) and cells[cells.argmin()] > 0:
                 rows: Any = WindowRows(store.window(), cells)
@@ -81,7 +81,7 @@ class Shelf:
                 values = {**dict(zip(found, store.values(list(found.values())), strict=True)), **fresh}
                 rows = [values[key] for key in keys]
             if allocate is None and len(keys) > 1 and _are_large(rows):
-                return self._in_runs(keys, rows, fresh, generation, len(keys) - loaded, load)
+                return self._in_chunks(keys, rows, fresh, generation, len(keys) - loaded, load)
             try:
                 result, failure = _build(rows, allocate), None
             except Exception as error:  # zeros where an entry was, unless the generation stands
@@ -99,7 +99,9 @@ class Shelf:
         store.count_misses(len(keys))
         return list(load(keys.tolist() if isinstance(keys, np.ndarray) else list(keys)))
 
-    def _in_runs(self, keys: Any, rows: Any, fresh: dict[Key, Any], generation: int, hits: int, load: Load) -> Runs:
+    def _in_chunks(
+        self, keys: Any, rows: Any, fresh: dict[Key, Any], generation: int, hits: int, load: Load
+    ) -> SampleChunks:
         def decoded(start: int, end: int) -> list[Any]:
             with ignoring_failure():  # reading them alone tells what is wrong
                 values = list(map(_decoded, rows[start:end]))
@@ -115,7 +117,7 @@ class Shelf:
 
         keys = keys.tolist() if isinstance(keys, np.ndarray) else keys
         rows = rows if isinstance(rows, list) else rows.each()
-        length = -(-_RUN // max(_LARGE, len(rows[0])))
+        length = -(-_CHUNK // max(_LARGE, len(rows[0])))
         for start in range(0, len(keys), length):
             yield decoded(start, start + length)
 
@@ -207,7 +209,7 @@ class Shelf:
         self._admit(claim, items)
 
     def _admit(self, claim: Claim, items: Sequence[tuple[Key, Buffer]]) -> None:
-        if not items or self.store.publish(claim, items) or self.segment.noted("warned full"):
+        if not items or self.store.publish(claim, items) or self.segment.has_flag("warned full"):
             return
         stats, total = self.stats(), self.store.dense
         held = (
@@ -249,12 +251,12 @@ class _Warner:
     segment: Segment
 
     def __call__(self, cause: str, message: str) -> None:
-        if self.segment.note("warned " + cause):
+        if self.segment.set_flag("warned " + cause):
             warn(message)
 
 
-def _attach(segment: Segment | None, dense: int, storage: Storage, identity: bytes, label: str) -> Shelf | None:
-    return None if segment is None else Shelf(segment, dense, storage, identity, label)
+def _attach(segment: Segment | None, dense: int, storage: Storage, identity: bytes, label: str) -> TieredCache | None:
+    return None if segment is None else TieredCache(segment, dense, storage, identity, label)
 
 
 def _tier_keys(keys: Iterable[Key]) -> list[bytes]:

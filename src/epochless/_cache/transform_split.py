@@ -19,7 +19,7 @@ from epochless._watch.code import full_name
 
 
 @dataclass(frozen=True)
-class Lift:
+class SplitRule:
     names: tuple[str, ...]  # attributes that are None in the copy, and no part of the identity
     used: tuple[str, ...]  # if these are all None, `finish` changes nothing
     finish: Callable[[Any, Any], Any]  # (dataset, untransformed sample) -> sample
@@ -66,12 +66,12 @@ def _unchanged(columns: Any) -> Any:
 
 
 _ALL = "transform", "target_transform", "transforms"
-_SEPARATE = Lift(_ALL, _ALL[:2], _separately)
-_JOINT = Lift(_ALL, _ALL[2:], _jointly)
+_SEPARATE = SplitRule(_ALL, _ALL[:2], _separately)
+_JOINT = SplitRule(_ALL, _ALL[2:], _jointly)
 # For datasets that do more to the target after its transform, which therefore stays in the cached part.
-_FIRST = Lift(("transform", "transforms"), _ALL[:1], _first_only)
+_FIRST = SplitRule(("transform", "transforms"), _ALL[:1], _first_only)
 # The fingerprint is left out because each `set_transform` changes it.
-_FORMATTED = Lift(("_format_kwargs", "_fingerprint"), ("_format_kwargs",), _format_row)
+_FORMATTED = SplitRule(("_format_kwargs", "_fingerprint"), ("_format_kwargs",), _format_row)
 
 _HUGGING_FACE = "datasets.arrow_dataset.Dataset"
 _FOLDER = "torchvision.datasets.folder.DatasetFolder"
@@ -86,8 +86,8 @@ _TORCHVISION = {
     _FIRST: "celeba.CelebA widerface.WIDERFace omniglot.Omniglot",
 }
 _KNOWN = {
-    **{f"torchvision.datasets.{name}": lift for lift, names in _TORCHVISION.items() for name in names.split()},
-    "torchvision.tv_tensors._dataset_wrapper.VisionDatasetTVTensorWrapper": Lift(_ALL, _ALL[2:], _jointly_v2),
+    **{f"torchvision.datasets.{name}": rule for rule, names in _TORCHVISION.items() for name in names.split()},
+    "torchvision.tv_tensors._dataset_wrapper.VisionDatasetTVTensorWrapper": SplitRule(_ALL, _ALL[2:], _jointly_v2),
     "timm.data.dataset.ImageDataset": _FIRST,  # a missing target skips its transform and becomes -1
 }
 
@@ -96,15 +96,15 @@ def _reader_of(dataset: Any, method: str = "__getitem__") -> str:
     return full_name(getattr(type(dataset), method, None)).removesuffix(f".{method}")
 
 
-def lift_of(dataset: Any) -> Lift | None:
+def rule_for(dataset: Any) -> SplitRule | None:
     reader = _reader_of(dataset)
     if reader == _HUGGING_FACE:
         stock = all(_reader_of(dataset, method) == reader for method in ("__getitems__", "_getitem"))
         return _FORMATTED if stock and vars(dataset).get("_format_type") == "custom" else None
-    lift = _KNOWN.get(reader)
-    if lift is None or hasattr(type(dataset), "__getitems__"):
+    rule = _KNOWN.get(reader)
+    if rule is None or hasattr(type(dataset), "__getitems__"):
         return None
-    return lift if all(name in vars(dataset) for name in lift.used) else None
+    return rule if all(name in vars(dataset) for name in rule.used) else None
 
 
 def _acts_as(dataset: Any, cls: type) -> bool:
@@ -128,9 +128,9 @@ def _under_subsets(dataset: Any) -> Any:
     return _under_subsets(dataset.dataset) if _acts_as(dataset, Subset) else dataset
 
 
-def lifted_names(dataset: Any) -> dict[int, tuple[str, ...]]:
+def transform_attributes(dataset: Any) -> dict[int, tuple[str, ...]]:
     """By the id of each dataset that has some."""
-    return {id(leaf): lift.names for leaf in leaves(dataset) if (lift := lift_of(leaf))}
+    return {id(leaf): rule.names for leaf in leaves(dataset) if (rule := rule_for(leaf))}
 
 
 def locate(dataset: Any, index: Any) -> tuple[Any, Any]:
@@ -147,23 +147,23 @@ def locate(dataset: Any, index: Any) -> tuple[Any, Any]:
     return dataset, index
 
 
-class Lifter:
+class TransformSplitter:
     """For one read: loads untransformed samples, and finishes them."""
 
     def __init__(self, dataset: Any, encoded: bool) -> None:
         self._dataset, self._encoded = dataset, encoded
-        self._lifts: dict[int, Lift | None] = {}
+        self._rules: dict[int, SplitRule | None] = {}
         self._bare: dict[int, Any] = {}
 
     def load(self, index: Any) -> Any:
         leaf, inner = locate(self._dataset, index)
-        if self._lift(leaf) is _FORMATTED and not isinstance(inner, Integral):
+        if self._rule(leaf) is _FORMATTED and not isinstance(inner, Integral):
             return None  # a column or several rows, which `finish` reads from the source
         if id(leaf) not in self._bare:
             self._bare[id(leaf)] = self._strip(leaf)
         return self._bare[id(leaf)][inner]
 
-    def idle(self, indices: list[Any]) -> bool:
+    def has_no_transforms(self, indices: list[Any]) -> bool:
         """Whether `finish` would change none of these samples."""
         nested = isinstance(self._dataset, Subset | ConcatDataset)
         involved = {
@@ -172,38 +172,38 @@ class Lifter:
         return not self._encoded and all(
             getattr(leaf, name) is None
             for leaf in involved.values()
-            if (lift := self._lift(leaf))
-            for name in lift.used
+            if (rule := self._rule(leaf))
+            for name in rule.used
         )
 
     def finishes_batches(self) -> bool:
         """Whether the transform takes a batch at once. A `Subset` passes a batch on whole, a `ConcatDataset` not."""
-        return self._lift(_under_subsets(self._dataset)) is _FORMATTED
+        return self._rule(_under_subsets(self._dataset)) is _FORMATTED
 
     def finish_batch(self, samples: list[Any]) -> list[Any]:
         return _format_rows(_under_subsets(self._dataset), samples)
 
     def finish(self, index: Any, sample: Any) -> Any:
         leaf, inner = locate(self._dataset, index)
-        if self._lift(leaf) is _FORMATTED and not isinstance(inner, Integral):
+        if self._rule(leaf) is _FORMATTED and not isinstance(inner, Integral):
             return leaf[inner]
         if self._encoded:
             sample = _decoder_for(leaf)(sample[0]), sample[1]
-        lift = self._lift(leaf)
-        return sample if lift is None else lift.finish(leaf, sample)
+        rule = self._rule(leaf)
+        return sample if rule is None else rule.finish(leaf, sample)
 
-    def _lift(self, leaf: Any) -> Lift | None:
-        if id(leaf) not in self._lifts:
-            self._lifts[id(leaf)] = lift_of(leaf)
-        return self._lifts[id(leaf)]
+    def _rule(self, leaf: Any) -> SplitRule | None:
+        if id(leaf) not in self._rules:
+            self._rules[id(leaf)] = rule_for(leaf)
+        return self._rules[id(leaf)]
 
     def _strip(self, leaf: Any) -> Any:
-        lift = self._lift(leaf)
-        if lift is None:
+        rule = self._rule(leaf)
+        if rule is None:
             return leaf
         bare = object.__new__(type(leaf))  # copy.copy would run the class's own pickling
-        vars(bare).update(vars(leaf), **dict.fromkeys(lift.names))
-        if lift is _FORMATTED:
+        vars(bare).update(vars(leaf), **dict.fromkeys(rule.names))
+        if rule is _FORMATTED:
             bare._format_kwargs = {"transform": _unchanged}
         if self._encoded:
             bare.loader = _read_file
@@ -216,7 +216,7 @@ def check_encodable(dataset: Any) -> None:
 
 
 def _decoder_for(leaf: Any) -> Callable[[bytes], Any]:
-    if _reader_of(leaf) != _FOLDER or lift_of(leaf) is None:
+    if _reader_of(leaf) != _FOLDER or rule_for(leaf) is None:
         raise ValueError(
             f"encoded=True needs a torchvision ImageFolder, not a {type(leaf).__name__}. In a dataset of your own, "
             "return Image.open(path) without loading it: that is cached as the file's bytes."

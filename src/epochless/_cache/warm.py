@@ -7,7 +7,7 @@ import torch
 from tqdm.auto import tqdm
 
 from epochless._codec import pickled
-from epochless._transfer.pickler import Shipper
+from epochless._transfer.pickler import WorkerPickler
 
 _LARGEST_CHUNK = 64  # samples per task: few enough for a smooth bar and an even finish
 
@@ -20,7 +20,7 @@ class _Chunks:
         return len(chunk), self.cache._epochless_fill_(chunk)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        stream, buffers = Shipper().ship(self.cache)  # so that lambdas reach spawned workers
+        stream, buffers = WorkerPickler().ship(self.cache)  # so that lambdas reach spawned workers
         return _unship, (stream, [bytearray(buffer) for buffer in buffers])
 
 

@@ -17,7 +17,7 @@ import torch
 from epochless._os import Bytes
 
 Shape = tuple[int, ...]
-Order = tuple[int, ...] | None  # the dimensions from outermost to innermost, or None for C order
+DimensionOrder = tuple[int, ...] | None  # the dimensions from outermost to innermost, or None for C order
 
 CPU = torch.device("cpu")
 
@@ -79,7 +79,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
 
 
-def pack_tensor(tensor: torch.Tensor) -> tuple[torch.Tensor, Order]:
+def pack_tensor(tensor: torch.Tensor) -> tuple[torch.Tensor, DimensionOrder]:
     """A contiguous tensor with the same values, copied only if it must be."""
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
@@ -89,19 +89,19 @@ def pack_tensor(tensor: torch.Tensor) -> tuple[torch.Tensor, Order]:
     return (tensor if order is None else tensor.permute(order)).contiguous(), order
 
 
-def pack_array(array: "np.ndarray[Any, Any]") -> "tuple[np.ndarray[Any, Any], Order]":
+def pack_array(array: "np.ndarray[Any, Any]") -> "tuple[np.ndarray[Any, Any], DimensionOrder]":
     if array.flags.c_contiguous:
         return array, None
     order = _order(array.strides)
     return np.ascontiguousarray(array.transpose(order) if order else array), order
 
 
-def _order(strides: tuple[int, ...]) -> Order:
+def _order(strides: tuple[int, ...]) -> DimensionOrder:
     order = sorted(range(len(strides)), key=lambda dimension: -abs(strides[dimension]))
     return None if 0 in strides or order == sorted(order) else tuple(order)
 
 
-def strides_of(shape: Shape, order: Order) -> tuple[int, ...]:
+def strides_of(shape: Shape, order: DimensionOrder) -> tuple[int, ...]:
     """In elements."""
     strides, step = [0] * len(shape), 1
     for dimension in reversed(order or range(len(shape))):
@@ -114,14 +114,14 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def tensor_over(memory: Bytes, dtype: torch.dtype, shape: Shape, order: Order = None) -> torch.Tensor:
+def tensor_over(memory: Bytes, dtype: torch.dtype, shape: Shape, order: DimensionOrder = None) -> torch.Tensor:
     """A tensor on these very bytes, which stay alive as long as its storage."""
     if order is None and dtype in _NUMPY_DTYPES:  # one call into torch, not two
         return torch.from_numpy(np.ndarray(shape, _NUMPY_DTYPES[dtype], memory))
     return torch.frombuffer(memory, dtype=dtype, count=math.prod(shape)).as_strided_(shape, strides_of(shape, order))
 
 
-def rebuild_tensor(data: Bytes | memoryview, dtype: str, shape: Shape, order: Order) -> torch.Tensor:
+def rebuild_tensor(data: Bytes | memoryview, dtype: str, shape: Shape, order: DimensionOrder) -> torch.Tensor:
     """Adopts an array of bytes, and copies a memoryview."""
     if isinstance(data, np.ndarray):
         tensor = tensor_over(data, getattr(torch, dtype), shape, order)
@@ -132,7 +132,7 @@ def rebuild_tensor(data: Bytes | memoryview, dtype: str, shape: Shape, order: Or
     return tensor
 
 
-def rebuild_array(data: Bytes | memoryview, dtype: Any, shape: Shape, order: Order) -> "np.ndarray[Any, Any]":
+def rebuild_array(data: Bytes | memoryview, dtype: Any, shape: Shape, order: DimensionOrder) -> "np.ndarray[Any, Any]":
     """Adopts an array of bytes, and copies a memoryview."""
     dtype = np.dtype(dtype)
     strides = None if order is None else [stride * dtype.itemsize for stride in strides_of(shape, order)]

@@ -143,7 +143,7 @@ class Field:
     size: int = 0
     dtype: str = ""
     shape: arrays.Shape = ()
-    order: arrays.Order = None
+    order: arrays.DimensionOrder = None
     children: tuple["Field", ...] = ()
     keys: tuple[str, ...] = ()
 
@@ -206,7 +206,7 @@ def _container_reader(kind: str, keys: tuple[str, ...], children: tuple[Field, .
     return lambda view: tuple([read(view) for read in readers])
 
 
-def _tensor_reader(start: int, size: int, name: str, shape: arrays.Shape, order: arrays.Order) -> Reader:
+def _tensor_reader(start: int, size: int, name: str, shape: arrays.Shape, order: arrays.DimensionOrder) -> Reader:
     dtype, strides, end = getattr(torch, name), arrays.strides_of(shape, order), start + size
     empty, borrow, cpu = torch.empty_strided, arrays.borrow, arrays.CPU
 
@@ -218,7 +218,7 @@ def _tensor_reader(start: int, size: int, name: str, shape: arrays.Shape, order:
     return read
 
 
-def _array_reader(start: int, size: int, name: str, shape: arrays.Shape, order: arrays.Order) -> Reader:
+def _array_reader(start: int, size: int, name: str, shape: arrays.Shape, order: arrays.DimensionOrder) -> Reader:
     dtype = np.dtype(name)
     strides = [stride * dtype.itemsize for stride in arrays.strides_of(shape, order)]
     return lambda view: np.ndarray(shape, dtype, view, start, strides).copy("K")

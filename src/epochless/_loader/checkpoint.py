@@ -1,6 +1,5 @@
-"""A loader's position as a dict that `torch.load(weights_only=True)` reads. docs/loader.md lists its keys."""
+"""A loader's position as a dict that `torch.load(weights_only=True)` reads. docs/storage-format.md lists its keys."""
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,8 +7,8 @@ import numpy as np
 import torch
 
 from epochless import _codec as codec
-from epochless._loader.config import Settings
-from epochless._loader.schedule.cursor import Cursor, Lane, Opening
+from epochless._loader.config import LoaderConfig
+from epochless._loader.schedule.cursor import Cursor, EpochStart, ShardState
 from epochless._loader.schedule.index_stream import (
     GLOBALS,
     globals_used,
@@ -18,8 +17,8 @@ from epochless._loader.schedule.index_stream import (
     shuffling_generators,
     write_states,
 )
-from epochless._loader.schedule.sampler_chain import Chain, is_stateful
-from epochless._loader.schedule.state import Progress
+from epochless._loader.schedule.sampler_chain import SamplerChain, is_stateful
+from epochless._loader.schedule.state import LoaderState
 
 FORMAT = 1
 
@@ -27,40 +26,44 @@ _NUMPY = "__epochless_numpy__"
 _MUST_MATCH = {"kind": "kind of dataset", "length": "dataset length", "batch_size": "batch size", "seed": "seed="}
 
 
-def save(settings: Settings, progress: Progress) -> dict[str, Any]:
-    chain = Chain(settings.sampler, settings.dataset)
-    current, pending = progress.cursor, progress.pending
-    coming = [cursor for cursor in (*pending, progress.ahead)[: len(pending) or 1] if cursor and cursor is not current]
+def save(config: LoaderConfig, loader_state: LoaderState) -> dict[str, Any]:
+    chain = SamplerChain(config.sampler, config.dataset)
+    current, resume_queue = loader_state.cursor, loader_state.resume_queue
+    coming = [
+        cursor
+        for cursor in (*resume_queue, loader_state.ahead)[: len(resume_queue) or 1]
+        if cursor and cursor is not current
+    ]
     used = set().union(*(globals_used(cursor.opening) for cursor in (current, *coming) if cursor is not None))
-    random = read_states({name: GLOBALS[name] for name in used} | shuffling_generators(settings, chain))
+    random = read_states({name: GLOBALS[name] for name in used} | shuffling_generators(config, chain))
     between_passes = (current is None or current.finished) and not coming
     samplers = [member.state_dict() if is_stateful(member) else None for member in chain.members if between_passes]
     return {
         "format": FORMAT,
-        **_describe(settings, chain),
-        "draws_as": list(progress.draws_as(settings)),
-        "step": progress.step,
-        "next_epoch": progress.epoch_after_resume if pending else progress.chosen_epoch,
+        **_describe(config, chain),
+        "draws_as": list(loader_state.draws_as(config)),
+        "step": loader_state.step,
+        "next_epoch": loader_state.epoch_after_resume if resume_queue else loader_state.chosen_epoch,
         "current": current and _save_cursor(current),
         "coming": _save_cursor(coming[0]) if coming else None,
-        "samplers": [state if state is None else _reveal(codec.encode(state)) for state in samplers],
-        "random": random | progress.continuation | progress.unspent,
+        "samplers": [state if state is None else _decode_state(codec.encode(state)) for state in samplers],
+        "random": random | loader_state.resumed_rng | loader_state.rng_before_open,
     }
 
 
 class Checkpoint:
     """A state that has been read whole and found to fit. An empty dict means a fresh start."""
 
-    def __init__(self, state: Any, settings: Settings) -> None:
-        self._settings, self._chain = settings, Chain(settings.sampler, settings.dataset)
+    def __init__(self, state: Any, config: LoaderConfig) -> None:
+        self._config, self._chain = config, SamplerChain(config.sampler, config.dataset)
         self._current = self._coming = self._persistent = self._with_workers = self._next_epoch = None
         self._step, self._random, self._samplers = 0, {}, []
         if isinstance(state, Mapping) and not state:
             return
-        _check(state, _describe(settings, self._chain))
+        _check(state, _describe(config, self._chain))
         try:
             self._current, self._coming = (
-                state[key] and _load_cursor(state[key], state["rank"] == settings.rank, max(1, settings.workers))
+                state[key] and _load_cursor(state[key], state["rank"] == config.rank, max(1, config.workers))
                 for key in ("current", "coming")
             )
             self._step, self._random, self._samplers = state["step"], state["random"], _with_numpy(state["samplers"])
@@ -70,9 +73,9 @@ class Checkpoint:
                 f"This loader state is incomplete ({error!r}). Pass all that state_dict() returned."
             ) from None
 
-    def restore(self, progress: Progress) -> None:
+    def restore(self, loader_state: LoaderState) -> None:
         chain, current = self._chain, self._current
-        write_states(own_generators(self._settings, chain), self._random)
+        write_states(own_generators(self._config, chain), self._random)
         for member, state in zip(chain.members, self._samplers, strict=False):
             if state is not None:
                 member.load_state_dict(state)
@@ -80,27 +83,34 @@ class Checkpoint:
         if first is not None and first.opening.sampler_epoch is not None:
             chain.set_epoch(first.opening.sampler_epoch)
         # Persistent workers get a finished stream's last state back too: it may hold the stream's own epoch.
-        resumes = current is not None and (not current.finished or any(lane.state for lane in current.lanes))
-        progress.pending = [cursor for cursor in (current if resumes else None, self._coming) if cursor is not None]
-        progress.step, progress.cursor, progress.ahead, progress.unspent = self._step, current, None, {}
-        progress.chosen_epoch, progress.epoch_after_resume = (
+        resumes = current is not None and (not current.finished or any(shard.state for shard in current.shards))
+        loader_state.resume_queue = [
+            cursor for cursor in (current if resumes else None, self._coming) if cursor is not None
+        ]
+        loader_state.step, loader_state.cursor, loader_state.ahead, loader_state.rng_before_open = (
+            self._step,
+            current,
+            None,
+            {},
+        )
+        loader_state.chosen_epoch, loader_state.epoch_after_resume = (
             (None, self._next_epoch) if resumes else (self._next_epoch, None)
         )
-        progress.sampler_mark = (0, 0) if first is None else chain.mark()
-        progress.resumed_persistent, progress.resumed_with_workers = self._persistent, self._with_workers
-        progress.continuation = {name: self._random[name] for name in GLOBALS.keys() & self._random.keys()}
-        progress.seed_at_resume = None
+        loader_state.sampler_stamp = (0, 0) if first is None else chain.epoch_stamp()
+        loader_state.resumed_persistent, loader_state.resumed_with_workers = self._persistent, self._with_workers
+        loader_state.resumed_rng = {name: self._random[name] for name in GLOBALS.keys() & self._random.keys()}
+        loader_state.seed_at_resume = None
 
 
-def _describe(settings: Settings, chain: Chain) -> dict[str, Any]:
+def _describe(config: LoaderConfig, chain: SamplerChain) -> dict[str, Any]:
     return {
-        "kind": "stream" if settings.stream else "map-style",
-        "length": settings.dataset_length(),
-        "batch_size": settings.batch_size or chain.batch_size(),
-        "batches": None if settings.stream else chain.length(),
-        "seed": settings.seed,
-        "workers": settings.workers,
-        "rank": settings.rank,
+        "kind": "stream" if config.stream else "map-style",
+        "length": config.dataset_length(),
+        "batch_size": config.batch_size or chain.batch_size(),
+        "batches": None if config.stream else chain.length(),
+        "seed": config.seed,
+        "workers": config.workers,
+        "rank": config.rank,
     }
 
 
@@ -129,38 +139,54 @@ def _check(state: Any, ours: dict[str, Any]) -> None:
 
 
 def _save_cursor(cursor: Cursor) -> dict[str, Any]:
-    opening = vars(cursor.opening) | {"sampler_state": _reveal(cursor.opening.sampler_state)}
+    """The keys are the stored format, whatever the fields are called."""
+    opening = cursor.opening
     return {
-        **cursor._asdict(),
-        "opening": opening | {"at_iter": dict(opening["at_iter"]), "at_draw": dict(opening["at_draw"])},
+        "epoch": cursor.epoch,
+        "opening": {
+            "base_seed": opening.base_seed,
+            "worker_seed": opening.worker_seed,
+            "announced": opening.announced,
+            "sampler_epoch": opening.sampler_epoch,
+            "at_iter": dict(opening.at_iter),
+            "at_draw": dict(opening.at_draw),
+            "sampler_state": _decode_state(opening.sampler_state),
+        },
+        "position": cursor.position,
         "early": list(cursor.early),
-        "sampler_state": _reveal(cursor.sampler_state),
-        "lanes": [lane._asdict() | {"state": _reveal(lane.state)} for lane in cursor.lanes],
+        "sampler_state": _decode_state(cursor.sampler_state),
+        "lanes": [
+            {"taken": shard.taken, "ended": shard.ended, "state": _decode_state(shard.state), "random": shard.random}
+            for shard in cursor.shards
+        ],
+        "turn": cursor.turn,
+        "finished": cursor.finished,
     }
 
 
 def _load_cursor(saved: dict[str, Any], own_rank: bool, workers: int) -> Cursor:
-    opening = Opening(**{field.name: saved["opening"][field.name] for field in dataclasses.fields(Opening)})
-    opening.sampler_state = _conceal(opening.sampler_state)
+    keys = "base_seed", "worker_seed", "announced", "sampler_epoch", "at_iter", "at_draw", "sampler_state"
+    opening = EpochStart(*(saved["opening"][key] for key in keys))
+    opening.sampler_state = _encode_state(opening.sampler_state)
     # Another rank's stream was at another place, but after as many batches: replaying gets this rank there.
-    lanes = [
-        Lane(lane["taken"], lane["ended"], _conceal(lane["state"]), lane["random"])
+    shards = [
+        ShardState(shard["taken"], shard["ended"], _encode_state(shard["state"]), shard["random"])
         if own_rank
-        else Lane(lane["taken"], saved["finished"])
-        for lane in saved["lanes"]
+        else ShardState(shard["taken"], saved["finished"])
+        for shard in saved["lanes"]
     ]
-    if len(lanes) != workers and saved["finished"]:
-        lanes = []
-    position, early, state = saved["position"], tuple(saved["early"]), _conceal(saved["sampler_state"])
-    return Cursor(saved["epoch"], opening, position, early, state, tuple(lanes), saved["turn"], saved["finished"])
+    if len(shards) != workers and saved["finished"]:
+        shards = []
+    position, early, state = saved["position"], tuple(saved["early"]), _encode_state(saved["sampler_state"])
+    return Cursor(saved["epoch"], opening, position, early, state, tuple(shards), saved["turn"], saved["finished"])
 
 
-def _reveal(encoded: bytes | None) -> Any:
+def _decode_state(encoded: bytes | None) -> Any:
     """A user's state goes into the checkpoint as data. Hidden in bytes, it would get past `weights_only`."""
     return None if encoded is None else _without_numpy(codec.decode(encoded))
 
 
-def _conceal(state: Any) -> bytes | None:
+def _encode_state(state: Any) -> bytes | None:
     return None if state is None else codec.encode(_with_numpy(state))
 
 

@@ -15,7 +15,7 @@ from epochless._watch.walk import Excluded
 
 
 @dataclass(frozen=True)
-class Settings:
+class LoaderConfig:
     dataset: Any
     collate_fn: Callable[[Any], Any]
     sampler: Any  # of batches if `batched`, otherwise of single indices
@@ -38,7 +38,7 @@ class Settings:
     reported_length: int | None
 
     @classmethod
-    def of(cls, loader: Any) -> "Settings":
+    def of(cls, loader: Any) -> "LoaderConfig":
         batched = loader.batch_sampler is not None
         return cls(
             dataset=loader.dataset,
@@ -77,7 +77,7 @@ class Settings:
     def dataset_length(self) -> int | None:
         return length_of(self.dataset)
 
-    def same_workers(self, other: "Settings") -> bool:
+    def same_workers(self, other: "LoaderConfig") -> bool:
         """Whether workers that were started for `other` can serve this."""
         names = "workers", "context", "worker_init_fn", "unwatched", "seed", "pin_memory"
         return all(getattr(self, name) == getattr(other, name) for name in names)

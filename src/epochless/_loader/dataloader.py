@@ -11,10 +11,10 @@ import torch
 from torch.utils import data
 
 from epochless._loader import checkpoint, fabric
-from epochless._loader.config import Settings
-from epochless._loader.iterator import Feed
+from epochless._loader.config import LoaderConfig
+from epochless._loader.iterator import LoaderIterator
 from epochless._loader.schedule import sampler_chain
-from epochless._loader.schedule.state import LoaderStats, Progress
+from epochless._loader.schedule.state import LoaderState, LoaderStats
 from epochless._loader.steps import CountedSteps, Steps, StepsUntil
 from epochless._warnings import warn
 from epochless._watch.walk import Excluded
@@ -79,12 +79,12 @@ class DataLoader(data.DataLoader[_T_co]):
         unwatched: str | Iterable[str] = (),
     ) -> None:
         # Plain attributes under their own names, which is where Lightning finds them when it rebuilds a loader.
-        self.seed = vars(self).get("seed") if seed is None else _whole(seed, "seed", negative=True)
+        self.seed = vars(self).get("seed") if seed is None else as_int(seed, "seed", negative=True)
         self._seed_is_ours = seed is not None or type(self).__init__ is DataLoader.__init__  # not a subclass's own
-        self.max_restarts = _whole(max_restarts, "max_restarts")
+        self.max_restarts = as_int(max_restarts, "max_restarts")
         self.unwatched = tuple(unwatched) if isinstance(unwatched, Iterator) else unwatched
         Excluded.parse(self.unwatched, "unwatched")
-        self._progress = Progress()
+        self._loader_state = LoaderState()
         indexed = not isinstance(dataset, (data.IterableDataset, *_DATAPIPES))
         if seed is not None and indexed and sampler is None and batch_sampler is None:
             order: Any = sampler_chain.RandomSampler if shuffle else sampler_chain.SequentialSampler
@@ -126,20 +126,20 @@ class DataLoader(data.DataLoader[_T_co]):
         if isinstance(self.dataset, _DATAPIPES):
             return super().__iter__()
         if (caller := sys._getframe().f_back) and caller.f_globals.get("__name__", "").endswith("fabric.wrappers"):
-            fabric.correct_epoch(Settings.of(self), self._progress)
+            fabric.correct_epoch(LoaderConfig.of(self), self._loader_state)
         if self.persistent_workers:
-            feed = self._step_feed()
+            iterator = self._persistent_iterator()
         else:
-            feed = Feed(self, self._progress, keeps_workers=False)
+            iterator = LoaderIterator(self, self._loader_state, keeps_workers=False)
             if self._iterator is not None and self._iterator.serves(self):
                 self._iterator.drop()
-        feed.begin()
-        return feed
+        iterator.begin()
+        return iterator
 
     def __len__(self) -> int:
         with contextlib.ExitStack() as stack:
-            for feed in list(self._progress.feeds):
-                stack.enter_context(feed.measuring())
+            for iterator in list(self._loader_state.iterators):
+                stack.enter_context(iterator.measuring())
             return super().__len__()
 
     def steps(self, n: int | None = None, *, until: int | None = None) -> Iterator[Any]:
@@ -152,43 +152,47 @@ class DataLoader(data.DataLoader[_T_co]):
         if n is not None and until is not None:
             raise ValueError(f"Give steps({n}) for that many more batches, or steps(until={until}), not both.")
         if n is not None:
-            return CountedSteps(self, _whole(n, "n"))
-        return Steps(self) if until is None else StepsUntil(self, _whole(until, "until"), lambda: self._progress.step)
+            return CountedSteps(self, as_int(n, "n"))
+        return (
+            Steps(self) if until is None else StepsUntil(self, as_int(until, "until"), lambda: self._loader_state.step)
+        )
 
     @_Shadowable
     def step(self) -> int:
         """How many batches have been delivered."""
-        return self._progress.step
+        return self._loader_state.step
 
     @_Shadowable
     def epoch(self) -> int:
         """The number of the latest pass that has delivered a batch, from 0."""
-        cursor = self._progress.cursor
+        cursor = self._loader_state.cursor
         return 0 if cursor is None else cursor.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Number the next pass. When it opens, the sampler and the dataset are told."""
-        self._progress.chosen_epoch = _whole(epoch, "epoch")
+        self._loader_state.chosen_epoch = as_int(epoch, "epoch")
 
     def reset(self) -> None:
         """Give up the rest of the pass, so that the next batch opens a new one. The workers stay."""
-        progress = self._progress
-        for feed in list(progress.feeds):
-            feed.drop()
-        progress.pending = []
-        progress.abandon_pass()
+        loader_state = self._loader_state
+        for iterator in list(loader_state.iterators):
+            iterator.drop()
+        loader_state.resume_queue = []
+        loader_state.abandon_pass()
 
     def sync(self) -> None:
         """Apply edits now: the next batch and all later ones are made from the dataset as it is.
 
         No sample is skipped or repeated. If the length has changed, call `reset()` instead.
         """
-        for feed in list(self._progress.feeds):
-            feed.sync()
+        for iterator in list(self._loader_state.iterators):
+            iterator.sync()
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch. Edits to the dataset are not in it."""
-        return {} if isinstance(self.dataset, _DATAPIPES) else checkpoint.save(Settings.of(self), self._progress)
+        return (
+            {} if isinstance(self.dataset, _DATAPIPES) else checkpoint.save(LoaderConfig.of(self), self._loader_state)
+        )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from that position with the next `for` loop or step, without loading what is skipped.
@@ -197,21 +201,21 @@ class DataLoader(data.DataLoader[_T_co]):
         """
         if state:
             self._refuse_datapipes("load_state_dict()")
-        saved = checkpoint.Checkpoint(state, Settings.of(self))
-        if isinstance(self._iterator, Feed):
+        saved = checkpoint.Checkpoint(state, LoaderConfig.of(self))
+        if isinstance(self._iterator, LoaderIterator):
             self._iterator.drop()
-        saved.restore(self._progress)
+        saved.restore(self._loader_state)
 
     def stats(self) -> LoaderStats:
         """Prints as a short report, with the share of the time that the training loop waited for data."""
-        return self._progress.stats()
+        return self._loader_state.stats()
 
     def close(self) -> None:
         """End the workers now. The position stays, and using the loader again starts new ones."""
-        for feed in list(self._progress.feeds):
-            feed.close()
-        self._progress.looks.forget()
-        if not isinstance(self._iterator, Feed):
+        for iterator in list(self._loader_state.iterators):
+            iterator.close()
+        self._loader_state.looks.forget()
+        if not isinstance(self._iterator, LoaderIterator):
             self._iterator = None
 
     def __enter__(self: _Self) -> _Self:
@@ -221,14 +225,17 @@ class DataLoader(data.DataLoader[_T_co]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_iterator": None, "_progress": copy.copy(self._progress)}
+        return vars(self) | {"_iterator": None, "_loader_state": copy.copy(self._loader_state)}
 
-    def _step_feed(self) -> Feed:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_loader_state" if name == "_progress" else name: value for name, value in state.items()})
+
+    def _persistent_iterator(self) -> LoaderIterator:
         """`_iterator` owns the workers that persist, because Lightning ends them by setting it to None."""
-        feed: Feed | None = self._iterator
-        if feed is None or not feed.serves(self):
-            feed = vars(self)["_iterator"] = Feed(self, self._progress, keeps_workers=True)
-        return feed
+        iterator: LoaderIterator | None = self._iterator
+        if iterator is None or not iterator.serves(self):
+            iterator = vars(self)["_iterator"] = LoaderIterator(self, self._loader_state, keeps_workers=True)
+        return iterator
 
     def _refuse_datapipes(self, what: str) -> None:
         if isinstance(self.dataset, _DATAPIPES):
@@ -238,7 +245,7 @@ class DataLoader(data.DataLoader[_T_co]):
         return "dataset", "batch_size"  # a dataset may refer to its loader, whose position is no edit
 
 
-def _whole(value: Any, name: str, negative: bool = False) -> int:
+def as_int(value: Any, name: str, negative: bool = False) -> int:
     """Accepts 1e5 and NumPy's integers too."""
     number = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
     if isinstance(number, bool) or not isinstance(number, numbers.Real) or number % 1 != 0:

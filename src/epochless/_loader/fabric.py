@@ -1,17 +1,17 @@
 """Fabric tells the sampler how many loops it has run, and starts that count from 0 again after a resume."""
 
-from epochless._loader.config import Settings, length_of
-from epochless._loader.schedule.sampler_chain import Chain
-from epochless._loader.schedule.state import Progress
+from epochless._loader.config import LoaderConfig, length_of
+from epochless._loader.schedule.sampler_chain import SamplerChain
+from epochless._loader.schedule.state import LoaderState
 
 
-def correct_epoch(settings: Settings, progress: Progress) -> None:
+def correct_epoch(config: LoaderConfig, state: LoaderState) -> None:
     """Set the sampler to the epoch that follows from the checkpoint instead."""
-    if progress.resumed_persistent is None:
+    if state.resumed_persistent is None:
         return
-    if progress.pending:
-        cursor = progress.pending[0]
-        epoch = cursor.epoch + (not settings.stream and cursor.position == length_of(settings.sampler))
+    if state.resume_queue:
+        cursor = state.resume_queue[0]
+        epoch = cursor.epoch + (not config.stream and cursor.position == length_of(config.sampler))
     else:
-        epoch = 0 if progress.cursor is None else progress.cursor.epoch + 1
-    Chain(settings.sampler, settings.dataset).set_epoch(epoch)
+        epoch = 0 if state.cursor is None else state.cursor.epoch + 1
+    SamplerChain(config.sampler, config.dataset).set_epoch(epoch)

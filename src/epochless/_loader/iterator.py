@@ -9,16 +9,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from epochless._loader import diagnostics
-from epochless._loader.config import Settings
+from epochless._loader.config import LoaderConfig
 from epochless._loader.execution import updates
-from epochless._loader.execution.executor import Crew, Job, Loss
-from epochless._loader.execution.inline import InlineCrew
-from epochless._loader.execution.multiprocess import ProcessCrew
+from epochless._loader.execution.executor import Executor, Job, WorkerExit
+from epochless._loader.execution.inline import InlineExecutor
+from epochless._loader.execution.multiprocess import ProcessExecutor
 from epochless._loader.execution.pool import leave_if_exiting
-from epochless._loader.schedule.dispatch import MapPass
-from epochless._loader.schedule.plan import Plan
-from epochless._loader.schedule.state import Progress
-from epochless._loader.seeding import mix
+from epochless._loader.schedule.dispatch import MapDispatcher
+from epochless._loader.schedule.plan import EpochPlan
+from epochless._loader.schedule.state import LoaderState
+from epochless._loader.seeding import derive_seed
 from epochless._signals import is_interruption
 from epochless._torch_compat import BaseIterator
 from epochless._warnings import warn
@@ -26,36 +26,36 @@ from epochless._warnings import warn
 _DONE: Any = object()
 
 
-class Feed(BaseIterator):
+class LoaderIterator(BaseIterator):
     """Holds its loader only weakly, so that dropping either one ends the workers at once."""
 
-    def __init__(self, loader: Any, progress: Progress, keeps_workers: bool) -> None:
-        self._loader, self._progress, self._keeps_workers = weakref.ref(loader), progress, keeps_workers
-        self._settings = Settings.of(loader)
+    def __init__(self, loader: Any, state: LoaderState, keeps_workers: bool) -> None:
+        self._loader, self._state, self._keeps_workers = weakref.ref(loader), state, keeps_workers
+        self._config = LoaderConfig.of(loader)
         self._pid = os.getpid()
-        self._crew: Crew | None = None
-        self._crew_settings = self._settings
+        self._executor: Executor | None = None
+        self._executor_config = self._config
         self._lasting_seed: int | None = None  # of persistent workers, drawn once
-        self._plan: Plan | None = None
-        self._ahead: Plan | None = None
+        self._plan: EpochPlan | None = None
+        self._ahead: EpochPlan | None = None
         self._may_look_ahead: bool | None = None
         self._opened_at: float | None = None
         self._looked = False  # for the pass in `_plan`
         self._finished = False
         self._interrupted = False
-        self._unsettled: set[int] = set()  # workers whose jobs are void until they have caught up
-        progress.feeds.add(self)
+        self._out_of_sync: set[int] = set()  # workers whose jobs are void until they have caught up
+        state.iterators.add(self)
 
     def serves(self, loader: Any) -> bool:
         """A copy of a loader, or a forked one, may have been handed this object."""
         return self._loader() is loader and self._pid == os.getpid()
 
-    def __iter__(self) -> "Feed":
+    def __iter__(self) -> "LoaderIterator":
         return self
 
     def __len__(self) -> int:
         with self.measuring():
-            return len(self._settings.sampler)
+            return len(self._config.sampler)
 
     @contextlib.contextmanager
     def measuring(self) -> Iterator[None]:
@@ -78,21 +78,21 @@ class Feed(BaseIterator):
     def advance(self, endless: bool) -> Any:
         """The next batch. An interruption at any point loses nothing: the cursor moves in the last lines,
         which hold no call at which Python could run a signal handler."""
-        progress = self._progress
+        state = self._state
         delivery = self._guarded(self._next, endless)
         if delivery is _DONE:
             raise StopIteration
-        run, cursor, job = delivery
+        dispatcher, cursor, job = delivery
         batch, error = job.batch, job.error
         job.batch, job.error, job.pinned, job.delivered = None, None, None, True
-        run.cursor = progress.cursor = cursor
+        dispatcher.cursor = state.cursor = cursor
         if error is not None:
             try:
                 raise error
             finally:
                 del error  # no cycle through the traceback, which would keep the workers alive
-        progress.step += 1
-        progress.batches += 1
+        state.step += 1
+        state.batches += 1
         return batch
 
     def sync(self) -> None:
@@ -105,37 +105,37 @@ class Feed(BaseIterator):
         self._drop_ahead()
         plan, self._plan = self._plan, None
         if plan is not None and not plan.committed:
-            self._progress.ahead, self._progress.unspent = None, {}
-        if plan is not None and self._crew is not None and self._pid == os.getpid() and not self._interrupted:
-            self._crew.cancel(plan.run.jobs)
+            self._state.ahead, self._state.rng_before_open = None, {}
+        if plan is not None and self._executor is not None and self._pid == os.getpid() and not self._interrupted:
+            self._executor.cancel(plan.dispatcher.jobs)
 
     def close(self) -> None:
         """End the workers. If another batch is asked for, new ones carry on with the pass."""
-        if isinstance(self._crew, InlineCrew) and self._plan is not None:
+        if isinstance(self._executor, InlineExecutor) and self._plan is not None:
             return  # there are none, and its stream could not simply be opened again
         self._drop_ahead()
-        crew, self._crew = self._crew, None
-        if crew is not None:
-            self._unsettled, self._lasting_seed = set(range(crew.size)), None
+        executor, self._executor = self._executor, None
+        if executor is not None:
+            self._out_of_sync, self._lasting_seed = set(range(executor.size)), None
             if self._pid == os.getpid():
-                crew.close()
+                executor.close()
 
     def _guarded(self, action: Any, *arguments: Any) -> Any:
-        progress, started = self._progress, time.perf_counter()
-        progress.first_asked = progress.first_asked or started
+        state, started = self._state, time.perf_counter()
+        state.first_asked = state.first_asked or started
         if self._pid != os.getpid():
             raise RuntimeError(
                 "A DataLoader's iterator cannot be used across a fork. Call iter(loader) in this process."
             )
         try:
             if self._plan is not None:
-                self._plan.run.tidy()
+                self._plan.dispatcher.drop_delivered()
             if self._interrupted:
                 self._recover()
             self._interrupted = True
-            if progress.continuation:
-                progress.settle_continuation()
-                with progress.continued():
+            if state.resumed_rng:
+                state.settle_continuation()
+                with state.continued():
                     result = action(*arguments)
             else:
                 result = action(*arguments)
@@ -143,114 +143,120 @@ class Feed(BaseIterator):
         except BaseException as error:
             leave_if_exiting()
             self._interrupted = is_interruption(error) or isinstance(error, OSError | MemoryError)
-            if self._plan is not None and isinstance(self._plan.run, MapPass) and not is_interruption(error):
-                self._plan.run.drawing = False  # the sampler raised it, and would again
-            if self._crew is not None:
-                self._unsettled |= self._crew.missing()
+            if (
+                self._plan is not None
+                and isinstance(self._plan.dispatcher, MapDispatcher)
+                and not is_interruption(error)
+            ):
+                self._plan.dispatcher.drawing = False  # the sampler raised it, and would again
+            if self._executor is not None:
+                self._out_of_sync |= self._executor.missing()
             raise
         finally:
-            progress.last_delivered = time.perf_counter()
-            progress.waited += progress.last_delivered - started
+            state.last_delivered = time.perf_counter()
+            state.waited += state.last_delivered - started
         return result
 
     def _recover(self) -> None:
-        crew, plan = self._crew, self._plan
-        if crew is not None and crew.recover():
-            self._unsettled = set(range(crew.size))
+        executor, plan = self._executor, self._plan
+        if executor is not None and executor.recover():
+            self._out_of_sync = set(range(executor.size))
             self._drop_ahead()
-        if plan is not None and isinstance(plan.run, MapPass) and plan.run.drawing:
+        if plan is not None and isinstance(plan.dispatcher, MapDispatcher) and plan.dispatcher.drawing:
             plan.redraw()
 
     def _begin(self) -> None:
         plan = self._open(endless=False)
-        crew = self._crew
-        assert crew is not None
-        if isinstance(plan.run, MapPass):
-            plan.run.draw(crew.depth * crew.size)
-        if not crew.depth:
-            plan.run.fill(crew, 0)  # opens a stream, as torch does here
+        executor = self._executor
+        assert executor is not None
+        if isinstance(plan.dispatcher, MapDispatcher):
+            plan.dispatcher.draw(executor.prefetch_per_worker * executor.size)
+        if not executor.prefetch_per_worker:
+            plan.dispatcher.fill(executor, 0)  # opens a stream, as torch does here
         # If looks are costly, the one that the first batch needs anyway must do.
-        elif not (self._progress.looks.costly and plan.chain.built_in):
-            self._catch_up(plan)
-            plan.run.fill(crew, crew.depth)
+        elif not (self._state.looks.costly and plan.chain.built_in):
+            self._sync_workers(plan)
+            plan.dispatcher.fill(executor, executor.prefetch_per_worker)
         plan.remember_sampler()
-        plan.publish()
+        plan.record_for_checkpoint()
 
-    def _open(self, endless: bool) -> Plan:
-        settings = self._read_settings()
-        settings.check()
+    def _open(self, endless: bool) -> EpochPlan:
+        config = self._read_config()
+        config.check()
         self._end_of_pass()
-        if self._crew is not None and not settings.same_workers(self._crew_settings):
+        if self._executor is not None and not config.same_workers(self._executor_config):
             self.close()
-        updates.before_drawing(settings)
+        updates.before_drawing(config)
         plan = self._plan = self._new_plan(endless)
         self._looked, self._may_look_ahead, self._opened_at = False, None, time.perf_counter()
         if plan.saved is None:
-            self._progress.abandon_pass()
-        self._hire(plan)
+            self._state.abandon_pass()
+        self._ensure_executor(plan)
         return plan
 
-    def _new_plan(self, endless: bool) -> Plan:
-        settings, progress = self._settings, self._progress
-        persistent, _ = progress.draws_as(settings)
-        if self._lasting_seed is None and progress.resumed_persistent and progress.cursor is not None:
-            self._lasting_seed = mix(progress.cursor.opening.base_seed, progress.step, settings.rank)
-        plan = Plan(settings, progress, endless, self._lasting_seed if persistent else None)
-        self._lasting_seed = plan.run.cursor.opening.base_seed
+    def _new_plan(self, endless: bool) -> EpochPlan:
+        config, state = self._config, self._state
+        persistent, _ = state.draws_as(config)
+        if self._lasting_seed is None and state.resumed_persistent and state.cursor is not None:
+            self._lasting_seed = derive_seed(state.cursor.opening.base_seed, state.step, config.rank)
+        plan = EpochPlan(config, state, endless, self._lasting_seed if persistent else None)
+        self._lasting_seed = plan.dispatcher.cursor.opening.base_seed
         return plan
 
-    def _hire(self, plan: Plan) -> Crew:
-        if self._crew is None:
-            settings = self._crew_settings = plan.settings
+    def _ensure_executor(self, plan: EpochPlan) -> Executor:
+        if self._executor is None:
+            config = self._executor_config = plan.config
             seed = plan.worker_seed()
-            self._crew = ProcessCrew(settings, seed, self._progress) if settings.workers else InlineCrew(settings, seed)
-        return self._crew
+            self._executor = (
+                ProcessExecutor(config, seed, self._state) if config.workers else InlineExecutor(config, seed)
+            )
+        return self._executor
 
-    def _read_settings(self) -> Settings:
+    def _read_config(self) -> LoaderConfig:
         if (loader := self._loader()) is not None:
-            self._settings = Settings.of(loader)
-        return self._settings
+            self._config = LoaderConfig.of(loader)
+        return self._config
 
-    def _catch_up(self, plan: Plan) -> bool:
-        crew = self._hire(plan)
-        everyone = set(range(crew.size))
-        known = (self._unsettled | crew.missing()) & everyone
-        self._unsettled = everyone  # if this fails, no job can be trusted
-        keep_seed = plan.settings.seed is not None or plan.run.replays
-        edited = crew.catch_up(self._read_settings(), not self._looked, keep_seed)
+    def _sync_workers(self, plan: EpochPlan) -> bool:
+        executor = self._ensure_executor(plan)
+        everyone = set(range(executor.size))
+        known = (self._out_of_sync | executor.missing()) & everyone
+        self._out_of_sync = everyone  # if this fails, no job can be trusted
+        keep_seed = plan.config.seed is not None or plan.dispatcher.replays
+        edited = executor.sync_workers(self._read_config(), not self._looked, keep_seed)
         self._looked = True
         if void := everyone if edited else known:
             self._drop_ahead()
-            plan.run.redo(crew, void)
-        self._unsettled = set()
+            plan.dispatcher.redo(executor, void)
+        self._out_of_sync = set()
         return edited
 
     def _settle(self) -> None:
         plan = self._plan
         assert plan is not None
-        if not plan.spent:
+        if not plan.fully_delivered:
             plan.check_length()
-            self._catch_up(plan)
-            assert self._crew is not None
-            plan.run.fill(self._crew, self._crew.depth)
+            self._sync_workers(plan)
+            assert self._executor is not None
+            plan.dispatcher.fill(self._executor, self._executor.prefetch_per_worker)
 
-    def _activate(self, endless: bool) -> Plan:
+    def _activate(self, endless: bool) -> EpochPlan:
         """The pass that the next batch belongs to, made from things as they are now."""
         plan = self._plan
-        if plan is None and self._ahead is not None and self._read_settings().same_workers(self._crew_settings):
+        if plan is None and self._ahead is not None and self._read_config().same_workers(self._executor_config):
             self._end_of_pass()
             plan, self._ahead = self._ahead, None
             self._plan, self._looked, self._may_look_ahead, self._opened_at = plan, False, None, time.perf_counter()
-        if plan is not None and not plan.holds(self._catch_up(plan)):
+        if plan is not None and not plan.is_still_valid(self._sync_workers(plan)):
             plan.rewind()
             self.drop()
             plan = None
         if plan is None:
             self._drop_ahead()
             plan = self._open(endless)
-            self._catch_up(plan)
-        assert self._crew is not None
-        plan.run.cursor.opening.worker_seed = self._crew.seed
+            self._sync_workers(plan)
+        assert self._executor is not None
+        plan.dispatcher.cursor.opening.worker_seed = self._executor.seed
         plan.count_batches()
         plan.active = True
         return plan
@@ -269,75 +275,80 @@ class Feed(BaseIterator):
                 if self._finish(plan, endless):
                     return _DONE
             elif job.ended:
-                plan.run.cursor, job.delivered = plan.run.after(job), True
-                plan.run.tidy()
+                plan.dispatcher.cursor, job.delivered = plan.dispatcher.after(job), True
+                plan.dispatcher.drop_delivered()
             else:
                 return self._prepare(plan, job)
 
-    def _await_job(self, plan: Plan) -> Job | None:
+    def _await_job(self, plan: EpochPlan) -> Job | None:
         """None if the pass is over."""
-        timeout = plan.settings.timeout
+        timeout = plan.config.timeout
         deadline = time.monotonic() + timeout if timeout else None
-        eager = isinstance(self._crew, ProcessCrew) and (self._crew.pins or (plan.endless and plan.settings.stream))
+        eager = isinstance(self._executor, ProcessExecutor) and (
+            self._executor.pins or (plan.endless and plan.config.stream)
+        )
         while True:
-            if self._unsettled and not plan.run.over:
+            if self._out_of_sync and not plan.dispatcher.over:
                 plan.check_length()
-                self._catch_up(plan)
-            crew, run = self._crew, plan.run
-            if run.over:
+                self._sync_workers(plan)
+            executor, dispatcher = self._executor, plan.dispatcher
+            if dispatcher.over:
                 return None
-            assert crew is not None
-            if not eager and (job := run.ready()) is not None:
+            assert executor is not None
+            if not eager and (job := dispatcher.ready()) is not None:
                 return job
-            run.fill(crew, crew.depth or 1)
-            if run.over:
+            dispatcher.fill(executor, executor.prefetch_per_worker or 1)
+            if dispatcher.over:
                 return None
             if not plan.committed:
-                plan.publish()
-            self._look_ahead(plan, crew)
+                plan.record_for_checkpoint()
+            self._look_ahead(plan, executor)
             # Results that are pinned, or that tell of a stream's end, are worth taking in before their turn.
-            wait = 0.0 if run.ready() is not None else None if deadline is None else deadline - time.monotonic()
-            losses, eager = crew.work(wait), False
-            if losses:
-                self._replace(plan, losses)
-            if losses is not None and timeout:
+            wait = 0.0 if dispatcher.ready() is not None else None if deadline is None else deadline - time.monotonic()
+            exits, eager = executor.poll(wait), False
+            if exits:
+                self._replace(plan, exits)
+            if exits is not None and timeout:
                 deadline = time.monotonic() + timeout
-            elif losses is None and run.ready() is None:
-                assert isinstance(crew, ProcessCrew)
-                stuck = [job.worker for job in run.jobs if not job.done]
-                raise RuntimeError(f"DataLoader timed out after {timeout} seconds. {crew.stacks(stuck)}")
+            elif exits is None and dispatcher.ready() is None:
+                assert isinstance(executor, ProcessExecutor)
+                stuck = [job.worker for job in dispatcher.jobs if not job.done]
+                raise RuntimeError(f"DataLoader timed out after {timeout} seconds. {executor.stacks(stuck)}")
 
-    def _prepare(self, plan: Plan, job: Job) -> tuple[Any, ...]:
-        crew, run = self._crew, plan.run
-        assert crew is not None
-        if isinstance(crew, ProcessCrew):
-            crew.give_warnings()
+    def _prepare(self, plan: EpochPlan, job: Job) -> tuple[Any, ...]:
+        executor, dispatcher = self._executor, plan.dispatcher
+        assert executor is not None
+        if isinstance(executor, ProcessExecutor):
+            executor.give_warnings()
         if job.pinned is not None:
             job.error = job.pinned.exception()
             job.batch = None if job.error else job.pinned.result()
-        reported = plan.settings.reported_length
-        if reported is not None and run.cursor.position >= reported:
-            warnings.warn(diagnostics.longer_than_reported(plan.settings, run.cursor.position + 1), stacklevel=5)
+        reported = plan.config.reported_length
+        if reported is not None and dispatcher.cursor.position >= reported:
+            warnings.warn(diagnostics.longer_than_reported(plan.config, dispatcher.cursor.position + 1), stacklevel=5)
         if not plan.committed:
             plan.commit()
-        if crew.depth:
-            run.fill(crew, crew.depth, leaving=job)
-            self._look_ahead(plan, crew, leaving=1)
-        return run, run.after(job), job
+        if executor.prefetch_per_worker:
+            dispatcher.fill(executor, executor.prefetch_per_worker, leaving=job)
+            self._look_ahead(plan, executor, leaving=1)
+        return dispatcher, dispatcher.after(job), job
 
-    def _look_ahead(self, plan: Plan, crew: Crew, leaving: int = 0) -> None:
-        if not (plan.endless and crew.depth and plan.committed and plan.run.all_handed_out):
+    def _look_ahead(self, plan: EpochPlan, executor: Executor, leaving: int = 0) -> None:
+        if not (plan.endless and executor.prefetch_per_worker and plan.committed and plan.dispatcher.all_handed_out):
             return
         if self._ahead is None:
             if self._may_look_ahead is None:
                 self._may_look_ahead = plan.may_look_ahead()
-            if not self._may_look_ahead or len(plan.run.jobs) - leaving >= crew.depth * crew.size:
+            if (
+                not self._may_look_ahead
+                or len(plan.dispatcher.jobs) - leaving >= executor.prefetch_per_worker * executor.size
+            ):
                 return
         try:
             ahead = self._ahead = self._ahead or self._new_plan(endless=True)
-            ahead.run.fill(crew, crew.depth, elsewhere=len(plan.run.jobs) - leaving)
+            ahead.dispatcher.fill(executor, executor.prefetch_per_worker, elsewhere=len(plan.dispatcher.jobs) - leaving)
             ahead.remember_sampler()
-            ahead.publish()
+            ahead.record_for_checkpoint()
         except BaseException as error:
             self._may_look_ahead = False
             self._drop_ahead()
@@ -347,38 +358,38 @@ class Feed(BaseIterator):
     def _drop_ahead(self) -> None:
         ahead, self._ahead = self._ahead, None
         if ahead is not None:
-            self._progress.ahead = None
+            self._state.ahead = None
             ahead.rewind()
-            if self._crew is not None and self._pid == os.getpid():
-                self._crew.cancel(ahead.run.jobs)
+            if self._executor is not None and self._pid == os.getpid():
+                self._executor.cancel(ahead.dispatcher.jobs)
 
-    def _replace(self, plan: Plan, losses: list[Loss]) -> None:
-        self._unsettled |= {loss.worker for loss in losses}
-        deaths = [loss for loss in losses if loss.cause is not None]
+    def _replace(self, plan: EpochPlan, exits: list[WorkerExit]) -> None:
+        self._out_of_sync |= {exit_.worker for exit_ in exits}
+        deaths = [exit_ for exit_ in exits if exit_.cause is not None]
         plan.restarts += len(deaths)
-        if deaths and plan.restarts > plan.settings.max_restarts:
+        if deaths and plan.restarts > plan.config.max_restarts:
             self.close()
-            raise RuntimeError(diagnostics.too_many_deaths(deaths[-1], plan.settings))
-        self._progress.restarts += len(deaths)
-        for loss in deaths:
-            warn(diagnostics.replaced(loss, plan.restarts, plan.settings))
+            raise RuntimeError(diagnostics.too_many_deaths(deaths[-1], plan.config))
+        self._state.restarts += len(deaths)
+        for exit_ in deaths:
+            warn(diagnostics.replaced(exit_, plan.restarts, plan.config))
 
-    def _finish(self, plan: Plan, endless: bool) -> bool:
+    def _finish(self, plan: EpochPlan, endless: bool) -> bool:
         """True if the iteration ends with this pass."""
-        progress, empty = self._progress, not plan.committed
+        state, empty = self._state, not plan.committed
         if empty and plan.saved is not None:
             plan.commit()
         elif empty:
-            progress.ahead, progress.unspent = None, {}
-        if plan.committed and progress.cursor is not None and progress.cursor.opening is plan.run.cursor.opening:
-            progress.cursor = plan.run.cursor._replace(finished=True)
+            state.ahead, state.rng_before_open = None, {}
+        if plan.committed and state.cursor is not None and state.cursor.opening is plan.dispatcher.cursor.opening:
+            state.cursor = plan.dispatcher.cursor._replace(finished=True)
         self._plan = None
         if empty and plan.saved is not None and (endless or not plan.explicitly_resumed):
             if not (endless or self._keeps_workers):
                 self.close()
             return False
         if endless and empty:
-            raise ValueError(diagnostics.empty_pass(plan.settings, progress.cursor is not None))
+            raise ValueError(diagnostics.empty_pass(plan.config, state.cursor is not None))
         if endless:
             return False
         self._finished = True
@@ -390,4 +401,4 @@ class Feed(BaseIterator):
     def _end_of_pass(self) -> None:
         opened, self._opened_at = self._opened_at, None
         if opened is not None:
-            self._progress.looks.end_pass(time.perf_counter() - opened)
+            self._state.looks.end_pass(time.perf_counter() - opened)

@@ -16,7 +16,7 @@ from epochless._watch.walk import Path, Roots
 _SEEDING_METHODS = "set_random_seed", "set_random_state"  # Albumentations, MONAI
 
 
-def mix(*parts: int | str) -> int:
+def derive_seed(*parts: int | str) -> int:
     """A seed that depends on every part. It leaves room for a worker's id to be added."""
     return xxhash.xxh3_64_intdigest(repr(parts).encode()) >> 2
 
@@ -53,11 +53,11 @@ class Seeder:
 
     def seed(self, seed: int, held: bool) -> None:
         for number, generator in enumerate(rng.GLOBAL):
-            rng.seed(generator, mix(seed, number))
+            rng.seed(generator, derive_seed(seed, number))
         for name, generator in self._generators if self.held and held else ():
-            rng.seed(generator, mix(seed, name))
+            rng.seed(generator, derive_seed(seed, name))
         for name, method in self._transforms:
-            method(mix(seed, name) & 0x7FFFFFFF)
+            method(derive_seed(seed, name) & 0x7FFFFFFF)
 
     def _search(self) -> None:
         inventory = Inventory(self._roots, _without_transforms_generators)

@@ -11,7 +11,7 @@ class Steps(Iterator[Any]):
         self._loader = loader
 
     def __next__(self) -> Any:
-        return self._loader._step_feed().advance(True)
+        return self._loader._persistent_iterator().advance(True)
 
 
 class CountedSteps(Steps):
@@ -27,7 +27,7 @@ class CountedSteps(Steps):
     def __next__(self) -> Any:
         if not self._left:
             raise StopIteration
-        batch = self._loader._step_feed().advance(True)
+        batch = self._loader._persistent_iterator().advance(True)
         self._left -= 1
         return batch
 
@@ -45,4 +45,4 @@ class StepsUntil(Steps):
     def __next__(self) -> Any:
         if not len(self):
             raise StopIteration
-        return self._loader._step_feed().advance(True)
+        return self._loader._persistent_iterator().advance(True)

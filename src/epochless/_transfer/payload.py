@@ -19,27 +19,27 @@ _SHARED_FROM = 4096  # a smaller buffer is copied, so that keeping it does not k
 
 
 @dataclass(frozen=True)
-class Label:
+class PayloadSpans:
     """Where one pickle and its buffers lie in a parcel, as (offset, size)."""
 
     spans: list[tuple[int, int]]
 
 
-class Parcel:
+class SharedPayload:
     def __init__(self) -> None:
         self.fd = system.nameless_file("parcel")
         weakref.finalize(self, os.close, self.fd).atexit = False
         self._end = 0
         self._written: dict[tuple[int, int], tuple[int, memoryview]] = {}
 
-    def add(self, stream: bytes, buffers: list[memoryview]) -> Label:
+    def add(self, stream: bytes, buffers: list[memoryview]) -> PayloadSpans:
         """A buffer that an earlier pickle has put in is not written again."""
         spans, earlier = [(self._write(stream), len(stream))], self._written.copy()
         for buffer in buffers:
             key = arrays.address_of(np.frombuffer(buffer, np.uint8)), len(buffer)
             self._written[key] = earlier.get(key) or (self._write(buffer), buffer)
             spans.append((self._written[key][0], len(buffer)))
-        return Label(spans)
+        return PayloadSpans(spans)
 
     def seal(self) -> None:
         """Let go of the buffers."""
@@ -52,7 +52,7 @@ class Parcel:
         return offset
 
 
-def unpack(fd: int, label: Label) -> Any:
+def unpack(fd: int, label: PayloadSpans) -> Any:
     memory = system.map_file(fd, max(offset + size for offset, size in label.spans), private=True)
     stream, *buffers = (memory[offset : offset + size] for offset, size in label.spans)
     value, by_value = pickled.loads(stream.data, [data if len(data) >= _SHARED_FROM else data.data for data in buffers])

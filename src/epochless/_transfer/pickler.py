@@ -23,7 +23,7 @@ class Unsendable(TypeError):
     """This can reach a worker only when the worker starts."""
 
 
-class Shipper(cloudpickle.Pickler):  # type: ignore[misc]
+class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles by name whatever a worker can import, as torch does, and the rest by value."""
 
     def __init__(self) -> None:

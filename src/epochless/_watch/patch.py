@@ -13,8 +13,8 @@ import torch
 
 from epochless._codec import classes
 from epochless._transfer import payload, pickler
-from epochless._transfer.payload import Label
-from epochless._transfer.pickler import Shipper, Unsendable
+from epochless._transfer.payload import PayloadSpans
+from epochless._transfer.pickler import Unsendable, WorkerPickler
 from epochless._watch import buffers, code, kinds
 from epochless._watch.buffers import Place
 from epochless._watch.kinds import MISSING, Kind
@@ -25,7 +25,7 @@ _PICKLING_HOOKS = "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"
 _root: Roots | None = None  # of the copy that a patch is being loaded for
 
 
-class UpdateShipper(Shipper):
+class PatchPickler(WorkerPickler):
     """Pickles for a worker that is already running, whose code may be older than ours."""
 
     def __init__(self, forked: bool, known: dict[int, Path] | None = None) -> None:
@@ -68,10 +68,10 @@ def make(
         if key in now.leaves and now.leaves[key][2] == printed and kinds.kind_of(type(value)) is not Kind.CODE:
             known[key] = path
     edits = [(change.node.value, change.name, change.node.attributes.get(change.name, MISSING)) for change in changes]
-    return UpdateShipper(forked, known).ship(edits)
+    return PatchPickler(forked, known).ship(edits)
 
 
-def apply(root: Roots, fd: int, label: Label) -> None:
+def apply(root: Roots, fd: int, label: PayloadSpans) -> None:
     """Everything is looked up before anything is set, since the paths describe the graph as it was."""
     global _root
     _root = root

@@ -13,7 +13,7 @@ from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from accelerate.utils import synchronize_rng_states
 from torch.utils.data import IterableDataset
 
-from epochless._loader.dataloader import DataLoader, _whole
+from epochless._loader.dataloader import DataLoader, as_int
 from epochless._loader.steps import CountedSteps, Steps, StepsUntil
 
 _END: Any = object()
@@ -30,7 +30,7 @@ class _Source:
     def __iter__(self) -> Iterator[Any]:
         """A generator, so that ranks which only receive dispatched batches start no workers."""
         if self.keeps_workers:
-            batches = self.loader._step_feed()
+            batches = self.loader._persistent_iterator()
             batches.begin()
         else:
             batches = iter(self.loader)
@@ -114,7 +114,7 @@ class PreparedLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Number the next pass. After a load, any number but that of the saved pass gives up its rest."""
-        epoch = _whole(epoch, "epoch")
+        epoch = as_int(epoch, "epoch")
         if self._loaded:
             if epoch == self._epoch:
                 return
@@ -183,7 +183,7 @@ class PreparedLoader:
         """Let the next pass begin that many batches in."""
         self._to_skip = batches
 
-    def _step_feed(self) -> "PreparedLoader":
+    def _persistent_iterator(self) -> "PreparedLoader":
         """With `advance`, what `Steps` needs of a loader."""
         return self
 

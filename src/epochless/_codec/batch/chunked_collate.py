@@ -20,15 +20,15 @@ _LARGE = 2**15  # bytes
 _FORM = attrgetter("dtype", "shape")
 
 
-def collate_runs(runs: Iterator[list[Any]], count: int, collate: Callable[[Any], Any], allocate: Allocate) -> Any:
+def collate_chunks(chunks: Iterator[list[Any]], count: int, collate: Callable[[Any], Any], allocate: Allocate) -> Any:
     """What `collate`, which is torch's default, gives for all `count` samples. Empties the runs."""
-    run = next(runs)
-    stacks = _Stacks(run[0], count, allocate)
-    while stacks.take(run):
+    chunk = next(chunks)
+    stacks = _Stacks(chunk[0], count, allocate)
+    while stacks.take(chunk):
         if len(stacks.rests) == count:
             return stacks.batch(collate)
-        run = next(runs)
-    return collate([*stacks.samples(), *run, *itertools.chain.from_iterable(runs)])
+        chunk = next(chunks)
+    return collate([*stacks.samples(), *chunk, *itertools.chain.from_iterable(chunks)])
 
 
 class _Stacks:
@@ -42,11 +42,11 @@ class _Stacks:
             if _are_plain([part]) and part.nbytes >= _LARGE
         }
 
-    def take(self, run: list[Any]) -> bool:
+    def take(self, chunk: list[Any]) -> bool:
         """False, with nothing changed, if a sample is unlike the first."""
-        if not self._stacks or set(map(type, run)) != {self._kind}:
+        if not self._stacks or set(map(type, chunk)) != {self._kind}:
             return False
-        start, rests = len(self.rests), list(map(_parts, run))
+        start, rests = len(self.rests), list(map(_parts, chunk))
         if not all(_fit([parts.get(place) for parts in rests], stack) for place, stack in self._stacks.items()):
             return False
         originals = []
@@ -55,7 +55,7 @@ class _Stacks:
             for row, parts in enumerate(rests, start):
                 originals.append((row, place, weakref.ref(parts[place])))
                 parts[place] = 0
-        run.clear()
+        chunk.clear()
         self.rests += rests
         self._held += [(row, place, tensor) for row, place, ref in originals if (tensor := ref()) is not None]
         return True

@@ -4,9 +4,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from epochless._loader.config import Settings
-from epochless._loader.ipc.messages import Load, OpenStream
-from epochless._loader.schedule.cursor import Lane
+from epochless._loader.config import LoaderConfig
+from epochless._loader.ipc.messages import BatchRequest, OpenStream
+from epochless._loader.schedule.cursor import ShardState
 
 DEEP = 8  # jobs for each worker while batches are effortless, so that it sleeps and wakes less often
 
@@ -14,7 +14,7 @@ DEEP = 8  # jobs for each worker while batches are effortless, so that it sleeps
 @dataclass(slots=True, eq=False)
 class Job:
     worker: int
-    load: Load
+    load: BatchRequest
     position: int = 0
     id: int = -1
     done: bool = False
@@ -23,24 +23,24 @@ class Job:
     pinned: "Future[Any] | None" = None
     error: BaseException | None = None
     ended: bool = False  # a stream had no more
-    lane: Lane | None = None
+    shard: ShardState | None = None
 
 
-class Loss(NamedTuple):
+class WorkerExit(NamedTuple):
     """A worker that has gone. `cause` is None if it left because it could not apply an update."""
 
     worker: int
     cause: str | None
-    loading: Load | None
+    loading: BatchRequest | None
 
 
-class Crew(Protocol):
+class Executor(Protocol):
     size: int
     seed: int
-    depth: int  # jobs to keep under way for each worker
-    effortless: bool  # the latest batch was small, and only copied from the cache
+    prefetch_per_worker: int  # jobs to keep under way for each worker
+    copy_only: bool  # the latest batch was small, and only copied from the cache
 
-    def catch_up(self, settings: Settings, new_pass: bool, keep_seed: bool) -> bool:
+    def sync_workers(self, config: LoaderConfig, new_pass: bool, keep_seed: bool) -> bool:
         """Bring every worker to the dataset as it is now, starting those that are missing.
         True if there was an edit, in which case all jobs have been cancelled."""
 
@@ -54,7 +54,7 @@ class Crew(Protocol):
 
     def cancel(self, jobs: list[Job]) -> None: ...
 
-    def work(self, timeout: float | None) -> list[Loss] | None:
+    def poll(self, timeout: float | None) -> list[WorkerExit] | None:
         """Wait until something happens, and mark the jobs that are done. None if the time ran out."""
 
     def recover(self) -> bool:

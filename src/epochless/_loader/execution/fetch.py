@@ -12,10 +12,10 @@ from torch.utils.data import Subset, default_collate, get_worker_info
 from epochless import _codec as codec
 from epochless import _rng as rng
 from epochless._codec.batch.gather import Allocate
-from epochless._loader.ipc.messages import Load, OpenStream
-from epochless._loader.schedule.cursor import Lane
+from epochless._loader.ipc.messages import BatchRequest, OpenStream
+from epochless._loader.schedule.cursor import ShardState
 from epochless._loader.schedule.sampler_chain import is_stateful
-from epochless._loader.seeding import Seeder, mix
+from epochless._loader.seeding import Seeder, derive_seed
 from epochless._signals import ignoring_failure
 from epochless._torch_compat import default_collate_fn_map
 from epochless._warnings import warn
@@ -30,8 +30,8 @@ _GATHERED_TYPES = torch.Tensor, np.ndarray, np.float32, np.int64, int, float, bo
 class Fetcher:
     """`roots` holds the dataset and the collate function. `lane` tells where a stream stands."""
 
-    lane: Lane | None = None
-    effortless = False  # the last batch was only copied from memory
+    shard: ShardState | None = None
+    copy_only = False  # the last batch was only copied from memory
 
     def __init__(self, roots: Roots) -> None:
         self._roots = roots
@@ -49,7 +49,7 @@ class Fetcher:
     def open(self, message: OpenStream) -> None:
         raise NotImplementedError
 
-    def fetch(self, load: Load) -> Any:
+    def fetch(self, load: BatchRequest) -> Any:
         raise NotImplementedError
 
 
@@ -63,8 +63,8 @@ class MapFetcher(Fetcher):
         super().notice_edits()
         self._may_gather = None
 
-    def fetch(self, load: Load) -> Any:
-        self.effortless = False
+    def fetch(self, load: BatchRequest) -> Any:
+        self.copy_only = False
         if load.seed is not None:
             self.seeder.seed(load.seed, held=True)
         try:
@@ -83,7 +83,7 @@ class MapFetcher(Fetcher):
             if hasattr(type(inner), "_epochless_batch_") and self._gathers():
                 while dataset is not inner:
                     dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
-                batch, self.effortless = inner._epochless_batch_(indices, collate, self._allocate)
+                batch, self.copy_only = inner._epochless_batch_(indices, collate, self._allocate)
                 return batch
         if getattr(dataset, "__getitems__", None):
             return collate(dataset.__getitems__(indices))
@@ -114,32 +114,32 @@ class StreamFetcher(Fetcher):
 
     def open(self, message: OpenStream) -> None:
         """Follows torchdata's protocol. A stream without state is replayed from the same random states."""
-        dataset, lane = self._roots.dataset, message.lane
-        self.lane, self._iterator, self._seed = lane, iter(()), message.seed
-        self._exhausted, self._to_skip, self._stateful, self._random = lane.ended, 0, False, None
+        dataset, shard = self._roots.dataset, message.shard
+        self.shard, self._iterator, self._seed = shard, iter(()), message.seed
+        self._exhausted, self._to_skip, self._stateful, self._random = shard.ended, 0, False, None
         if message.seed is not None:
             # Not the dataset's own generators: every worker may be relying on them to shuffle alike.
             self.seeder.seed(message.seed, held=False)
-        state = None if lane.state is None else codec.decode(lane.state)
+        state = None if shard.state is None else codec.decode(shard.state)
         if state is None:
             self._return_to_start(message.serial)
             in_use = [*rng.GLOBAL, *(value for _, value in Inventory(self._roots).generators.values())]
-            if lane.random is not None and len(lane.random) == len(in_use):
-                rng.restore(in_use, lane.random)
+            if shard.random is not None and len(shard.random) == len(in_use):
+                rng.restore(in_use, shard.random)
             self._random = rng.states(in_use)
         elif state["dataset"] is not None:
             dataset.load_state_dict(state["dataset"])
-        if lane.ended:
+        if shard.ended:
             return
         self._iterator = iter(dataset)
         self._stateful = is_stateful(dataset) or is_stateful(self._iterator)
         if state is None:
-            self._to_skip = lane.taken
+            self._to_skip = shard.taken
         elif state["iterator"] is not None:
             self._iterator.load_state_dict(state["iterator"])
 
-    def fetch(self, load: Load) -> Any:
-        assert self.lane is not None
+    def fetch(self, load: BatchRequest) -> Any:
+        assert self.shard is not None
         if self._to_skip:
             warn(
                 f"{type(self._roots.dataset).__name__} is read again up to where it was, since no state says how to "
@@ -149,18 +149,18 @@ class StreamFetcher(Fetcher):
         while self._to_skip:
             # It was raised at this position the first time too. In a worker, any signal handler is the stream's own.
             with ignoring_failure() if get_worker_info() is None else contextlib.suppress(Exception):
-                self._read(self.lane.taken - self._to_skip)
+                self._read(self.shard.taken - self._to_skip)
             self._to_skip -= 1
-        lane, batch = self.lane, None
+        shard, batch = self.shard, None
         try:
-            batch = self._read(lane.taken)
+            batch = self._read(shard.taken)
         except StopIteration as error:
             raise RuntimeError("collate_fn raised StopIteration") from error
         finally:
             ended = batch is END
-            state = self._state() if self._stateful else lane.state
+            state = self._state() if self._stateful else shard.state
             random, self._random = None if state else self._random, None
-            self.lane = Lane(lane.taken + (not ended), ended or self._exhausted, state, random)
+            self.shard = ShardState(shard.taken + (not ended), ended or self._exhausted, state, random)
         return batch
 
     def _return_to_start(self, serial: int) -> None:
@@ -177,7 +177,7 @@ class StreamFetcher(Fetcher):
         if self._exhausted:
             return END
         if self._seed is not None and self._stateful:  # it resumes without a replay, so no batch may depend on another
-            self.seeder.seed(mix(self._seed, number), held=False)
+            self.seeder.seed(derive_seed(self._seed, number), held=False)
         items = list(itertools.islice(self._iterator, self._batch_size or 1))
         self._exhausted = len(items) < (self._batch_size or 1)
         if not items or (self._exhausted and self._drop_last):

@@ -5,44 +5,44 @@ from collections.abc import Iterator
 from typing import Any
 
 from epochless import _rng as rng
-from epochless._loader.config import Settings
+from epochless._loader.config import LoaderConfig
 from epochless._loader.execution import pinning, updates
-from epochless._loader.execution.executor import Job, Loss
+from epochless._loader.execution.executor import Job, WorkerExit
 from epochless._loader.execution.fetch import END, Fetcher, MapFetcher, StreamFetcher
 from epochless._loader.ipc.messages import OpenStream
 from epochless._signals import is_interruption
 from epochless._watch.walk import Roots
 
 
-class InlineCrew:
+class InlineExecutor:
     size = 1
-    depth = 0
-    effortless = False
+    prefetch_per_worker = 0
+    copy_only = False
 
-    def __init__(self, settings: Settings, seed: int) -> None:
+    def __init__(self, config: LoaderConfig, seed: int) -> None:
         self.seed = seed
-        self._roots = Roots(dataset=settings.dataset, collate_fn=settings.collate_fn)
-        self._seeded, self._stream = settings.seed is not None, settings.stream
-        self._pins = settings.pin_memory and pinning.can_pin()
+        self._roots = Roots(dataset=config.dataset, collate_fn=config.collate_fn)
+        self._seeded, self._stream = config.seed is not None, config.stream
+        self._pins = config.pin_memory and pinning.can_pin()
         self._job: Job | None = None
         self._private: list[Any] | None = None  # a stream's own states of the global generators
         self._fetcher: Fetcher = (
-            StreamFetcher(self._roots, settings.batch_size, settings.drop_last)
-            if settings.stream
-            else MapFetcher(self._roots, settings.batched, lambda size: None)
+            StreamFetcher(self._roots, config.batch_size, config.drop_last)
+            if config.stream
+            else MapFetcher(self._roots, config.batched, lambda size: None)
         )
 
-    def catch_up(self, settings: Settings, new_pass: bool, keep_seed: bool) -> bool:
-        vars(self._roots)["collate_fn"] = settings.collate_fn
+    def sync_workers(self, config: LoaderConfig, new_pass: bool, keep_seed: bool) -> bool:
+        vars(self._roots)["collate_fn"] = config.collate_fn
         self._fetcher.notice_edits()
-        updates.refresh_caches(self._roots, settings.unwatched, new_pass)
+        updates.refresh_caches(self._roots, config.unwatched, new_pass)
         return False
 
     def missing(self) -> set[int]:
         return set()
 
     def open(self, worker: int, message: OpenStream) -> None:
-        self._private = [] if self._seeded or message.lane.random is not None else None
+        self._private = [] if self._seeded or message.shard.random is not None else None
         with self._own_randomness():
             self._fetcher.open(message)
 
@@ -55,7 +55,7 @@ class InlineCrew:
     def cancel(self, jobs: list[Job]) -> None:
         self._job = None
 
-    def work(self, timeout: float | None) -> list[Loss]:
+    def poll(self, timeout: float | None) -> list[WorkerExit]:
         job = self._job
         assert job is not None
         try:
@@ -70,7 +70,7 @@ class InlineCrew:
             if is_interruption(error):
                 raise
             job.error = error
-        job.lane, job.done, self._job = self._fetcher.lane, True, None
+        job.shard, job.done, self._job = self._fetcher.shard, True, None
         return []
 
     def recover(self) -> bool:

@@ -5,15 +5,25 @@ from collections.abc import Iterable
 from typing import Any
 
 from epochless import _codec as codec
-from epochless._loader.config import Settings
+from epochless._loader.config import LoaderConfig
 from epochless._loader.execution import pinning, updates
-from epochless._loader.execution.executor import Job, Loss
-from epochless._loader.execution.pool import Member, Pool
-from epochless._loader.execution.startup import Cargo
-from epochless._loader.execution.worker import Setup
-from epochless._loader.ipc.messages import Cancel, Done, DropSlot, NewSlot, OpenStream, Ready, Stale, Task, Update
-from epochless._loader.schedule.state import Progress
-from epochless._loader.seeding import mix
+from epochless._loader.execution.executor import Job, WorkerExit
+from epochless._loader.execution.pool import Pool, WorkerHandle
+from epochless._loader.execution.startup import StartupPayload
+from epochless._loader.execution.worker import WorkerConfig
+from epochless._loader.ipc.messages import (
+    Cancel,
+    Done,
+    DropSlot,
+    NewSlot,
+    OpenStream,
+    Ready,
+    Task,
+    Update,
+    UpdateRejected,
+)
+from epochless._loader.schedule.state import LoaderState
+from epochless._loader.seeding import derive_seed
 from epochless._signals import is_interruption
 from epochless._warnings import warn
 from epochless._watch.kinds import BASIC
@@ -21,134 +31,134 @@ from epochless._watch.snapshot import Snapshot
 from epochless._watch.walk import Roots
 
 
-class ProcessCrew:
-    def __init__(self, settings: Settings, seed: int, progress: Progress) -> None:
-        self.size, self.depth, self.seed = settings.workers, settings.prefetch, seed
-        self._settings, self._progress = settings, progress
-        self._pool = Pool(settings.context, settings.prefetch)
-        self._pinner = pinning.Pinner() if settings.pin_memory and pinning.can_pin() else None
+class ProcessExecutor:
+    def __init__(self, config: LoaderConfig, seed: int, state: LoaderState) -> None:
+        self.size, self.prefetch_per_worker, self.seed = config.workers, config.prefetch, seed
+        self._config, self._state = config, state
+        self._pool = Pool(config.context, config.prefetch)
+        self._pinner = pinning.Pinner() if config.pin_memory and pinning.can_pin() else None
         self._roots = Roots()
         self._snapshot: Snapshot | None = None  # of what the workers have
         self._jobs: dict[int, Job] = {}
         self._submitted = 0
-        self.effortless = False
+        self.copy_only = False
         self._warnings: list[str] = []
 
     def missing(self) -> set[int]:
-        return set(range(self.size)) - self._pool.members.keys()
+        return set(range(self.size)) - self._pool.workers.keys()
 
     @property
     def pins(self) -> bool:
         return self._pinner is not None
 
-    def catch_up(self, settings: Settings, new_pass: bool, keep_seed: bool) -> bool:
-        self._settings = settings
-        vars(self._roots).update(dataset=settings.dataset, collate_fn=settings.collate_fn)
-        earlier, now = self._snapshot, self._progress.looks.take(self._roots, settings.unwatched, new_pass)
+    def sync_workers(self, config: LoaderConfig, new_pass: bool, keep_seed: bool) -> bool:
+        self._config = config
+        vars(self._roots).update(dataset=config.dataset, collate_fn=config.collate_fn)
+        earlier, now = self._snapshot, self._state.looks.take(self._roots, config.unwatched, new_pass)
         changes = [] if earlier is None else now.changes(earlier)
         if earlier is not None and (changes or self.missing()) and not keep_seed:
-            self.seed = mix(self.seed, "again")
+            self.seed = derive_seed(self.seed, "again")
         if earlier is not None and changes:
-            self._progress.updates += 1
-            self.effortless = False
+            self._state.updates += 1
+            self.copy_only = False
             self.cancel(list(self._jobs.values()))
-            if packed := updates.pack(changes, earlier, now, self._roots, settings):
-                parcel, label, whole = packed
-                for member in self._pool.members.values():
-                    member.channel.post(Update(label, whole, self.seed), parcel.fd, parcel)
-                    member.channel.flush(block=False)
+            if packed := updates.pack(changes, earlier, now, self._roots, config):
+                payload, label, whole = packed
+                for handle in self._pool.workers.values():
+                    handle.channel.post(Update(label, whole, self.seed), payload.fd, payload)
+                    handle.channel.flush(block=False)
             else:
                 self._replace_pool(kill=False)
         self._snapshot = now
         if self.missing():
-            now.loading_writes(settings.worker_init_fn)  # read once here, not in each forked worker
+            now.loading_writes(config.worker_init_fn)  # read once here, not in each forked worker
             self._launch()
         return bool(changes)
 
     def _launch(self) -> None:
-        settings = self._settings
-        shape = settings.stream, settings.batched, settings.batch_size, settings.drop_last, settings.unwatched
-        missing = [Setup(lane, self.size, self.seed, *shape) for lane in sorted(self.missing())]
+        config = self._config
+        shape = config.stream, config.batched, config.batch_size, config.drop_last, config.unwatched
+        missing = [WorkerConfig(worker_id, self.size, self.seed, *shape) for worker_id in sorted(self.missing())]
         try:
-            self._pool.launch(missing, Cargo(self._roots, settings.worker_init_fn))
+            self._pool.launch(missing, StartupPayload(self._roots, config.worker_init_fn))
         except BaseException:
             self._replace_pool(kill=True)
             raise
 
     def open(self, worker: int, message: OpenStream) -> None:
-        self._pool.members[worker].channel.post(message)
+        self._pool.workers[worker].channel.post(message)
 
     def submit(self, job: Job) -> None:
-        member = self._pool.members[job.worker]
+        handle = self._pool.workers[job.worker]
         job.id = self._submitted = self._submitted + 1
-        freed = member.slots.freed()
+        freed = handle.slots.freed()
         try:
             indices, seed = job.load
             encoded = not set(map(type, indices if type(indices) is list else [indices])) <= BASIC
-            member.channel.post(Task(job.id, codec.encode(indices) if encoded else indices, seed, encoded, freed))
+            handle.channel.post(Task(job.id, codec.encode(indices) if encoded else indices, seed, encoded, freed))
         except Exception as error:  # the indices cannot be pickled
             if is_interruption(error):
                 raise
-            member.slots.free_again(freed)
+            handle.slots.free_again(freed)
             job.error, job.done = error, True
             return
         self._jobs[job.id] = job
 
     def flush(self) -> None:
-        for member in self._pool.members.values():
-            if member.channel.outbox:
-                member.channel.flush(block=False)
+        for handle in self._pool.workers.values():
+            if handle.channel.outbox:
+                handle.channel.flush(block=False)
 
     def cancel(self, jobs: list[Job]) -> None:
         pending = [job for job in jobs if self._jobs.pop(job.id, None)]
-        for lane in {job.worker for job in pending} & self._pool.members.keys():
-            channel = self._pool.members[lane].channel
-            channel.post(Cancel([job.id for job in pending if job.worker == lane]))
+        for worker_id in {job.worker for job in pending} & self._pool.workers.keys():
+            channel = self._pool.workers[worker_id].channel
+            channel.post(Cancel([job.id for job in pending if job.worker == worker_id]))
             channel.flush(block=False)
 
-    def work(self, timeout: float | None) -> list[Loss] | None:
+    def poll(self, timeout: float | None) -> list[WorkerExit] | None:
         events = self._pool.wait(timeout)
         if self._pool.closed():
             return []
         gone = set()
-        for lane, ended in events:
-            member = self._pool.members[lane]
-            while (received := member.channel.receive(block=False)) is not None:
+        for worker_id, ended in events:
+            handle = self._pool.workers[worker_id]
+            while (received := handle.channel.receive(block=False)) is not None:
                 for message, fd in received:
-                    self._take(member, message, fd)
+                    self._take(handle, message, fd)
                 if received and isinstance(received[-1][0], Done) and not ended:
                     break
-            if ended or member.channel.closed:
-                gone.add(lane)
-        return [self._lose(lane) for lane in sorted(gone)] if events else None
+            if ended or handle.channel.closed:
+                gone.add(worker_id)
+        return [self._lose(worker_id) for worker_id in sorted(gone)] if events else None
 
     def give_warnings(self) -> None:
         """The workers', once each, at a moment when one that is raised as an error breaks nothing."""
         while self._warnings:
             message = self._warnings.pop(0)
-            if message not in self._progress.warned:
-                self._progress.warned.add(message)
+            if message not in self._state.warned:
+                self._state.warned.add(message)
                 warn(message)
 
-    def _take(self, member: Member, message: Any, fd: int | None) -> None:
+    def _take(self, handle: WorkerHandle, message: Any, fd: int | None) -> None:
         if isinstance(message, Done):
-            self._finish(member, message)
+            self._finish(handle, message)
         elif isinstance(message, NewSlot) and fd is not None:
-            member.slots.add(message, fd)
+            handle.slots.add(message, fd)
         elif isinstance(message, DropSlot):
-            member.slots.drop(message)
+            handle.slots.drop(message)
         elif isinstance(message, Ready):
-            member.ready = True
-        elif isinstance(message, Stale):
-            member.stale = True
+            handle.ready = True
+        elif isinstance(message, UpdateRejected):
+            handle.stale = True
         else:
             self._warnings.append(message.message)
 
-    def _finish(self, member: Member, message: Done) -> None:
+    def _finish(self, handle: WorkerHandle, message: Done) -> None:
         job = self._jobs.pop(message.id, None)
         if job is None:
             if message.packed is not None:
-                member.slots.discard(message.packed)
+                handle.slots.discard(message.packed)
             return
         try:
             if message.failure is not None:
@@ -156,33 +166,39 @@ class ProcessCrew:
             elif message.packed is None:
                 job.ended = True
             elif self._pinner is None:
-                job.batch = member.slots.unpack(message.packed)
+                job.batch = handle.slots.unpack(message.packed)
             else:
-                job.pinned = self._pinner.submit(member.slots.unpack(message.packed))
+                job.pinned = self._pinner.submit(handle.slots.unpack(message.packed))
         except Exception as error:
             if is_interruption(error):
                 raise
             job.error = error
-        job.lane, job.done, self.effortless = message.lane, True, message.effortless
+        job.shard, job.done, self.copy_only = message.shard, True, message.copy_only
 
-    def _lose(self, lane: int) -> Loss:
-        member = self._pool.members[lane]
-        jobs = [job for job in self._jobs.values() if job.worker == lane]
-        code = self._pool.remove(lane)
+    def _lose(self, worker_id: int) -> WorkerExit:
+        handle = self._pool.workers[worker_id]
+        jobs = [job for job in self._jobs.values() if job.worker == worker_id]
+        code = self._pool.remove(worker_id)
         self.cancel(jobs)
-        if member.stale:
-            return Loss(lane, None, None)
+        if handle.stale:
+            return WorkerExit(worker_id, None, None)
         if code is not None and code < 0:
-            return Loss(lane, f"was killed by {_signal_name(-code)}", jobs[0].load if jobs and member.ready else None)
-        if not member.ready and code != 255:  # 255 is all that is known once a fork server has gone
-            raise RuntimeError(
-                f"DataLoader worker {lane} exited with code {code} while it was starting; its error is printed above. "
-                "Workers that are not forked import the main script, so it needs an `if __name__ == '__main__':` guard."
+            return WorkerExit(
+                worker_id, f"was killed by {_signal_name(-code)}", jobs[0].load if jobs and handle.ready else None
             )
-        return Loss(lane, f"exited with code {code}", jobs[0].load if jobs else None)
+        if not handle.ready and code != 255:  # 255 is all that is known once a fork server has gone
+            raise RuntimeError(
+                f"DataLoader worker {worker_id} exited with code {code} while it was starting; its error is "
+                "printed above. Workers that are not forked import the main script, so it needs an "
+                "`if __name__ == '__main__':` guard."
+            )
+        return WorkerExit(worker_id, f"exited with code {code}", jobs[0].load if jobs else None)
 
-    def stacks(self, lanes: Iterable[int]) -> str:
-        return "\n".join(f"Worker {lane} is here:\n{self._pool.members[lane].stack()}" for lane in sorted(set(lanes)))
+    def stacks(self, worker_ids: Iterable[int]) -> str:
+        return "\n".join(
+            f"Worker {worker_id} is here:\n{self._pool.workers[worker_id].stack()}"
+            for worker_id in sorted(set(worker_ids))
+        )
 
     def recover(self) -> bool:
         """Anywhere but in the wait, a message may have been half sent or half taken in."""
@@ -200,7 +216,7 @@ class ProcessCrew:
 
     def _replace_pool(self, kill: bool) -> None:
         self._jobs.clear()
-        old, self._pool = self._pool, Pool(self._settings.context, self.depth)
+        old, self._pool = self._pool, Pool(self._config.context, self.prefetch_per_worker)
         old.kill() if kill else old.close()
 
 

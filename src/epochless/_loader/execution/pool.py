@@ -24,18 +24,18 @@ from multiprocessing import forkserver, resource_tracker, util
 from typing import Any
 
 from epochless._loader.execution import worker
-from epochless._loader.execution.startup import Cargo
-from epochless._loader.execution.worker import GROUP_SIGNALS, SHOW_STACK, Setup
+from epochless._loader.execution.startup import StartupPayload
+from epochless._loader.execution.worker import GROUP_SIGNALS, SHOW_STACK, WorkerConfig
 from epochless._loader.ipc.channel import Channel
 from epochless._loader.ipc.slots import TrainerSlots
 
 _GRACE = 5.0  # seconds for a worker to finish the batch in hand, as in torch
 _STACK_WAIT = 1.0
 
-_members: "weakref.WeakSet[Member]" = weakref.WeakSet()
+_handles: "weakref.WeakSet[WorkerHandle]" = weakref.WeakSet()
 
 
-class Member:
+class WorkerHandle:
     """The trainer's handle on one worker."""
 
     def __init__(self, prefetch: int) -> None:
@@ -46,15 +46,15 @@ class Member:
         self.process: Any = None
         self.exit_fd = -1  # readable once the process has ended
         self._pidfd: int | None = None
-        _members.add(self)
+        _handles.add(self)
 
-    def start(self, context: Any, setup: Setup, cargo: Cargo) -> None:
+    def start(self, context: Any, setup: WorkerConfig, payload: StartupPayload) -> None:
         method = context.get_start_method()
         name = f"epochless-worker-{setup.id}"
-        arguments = setup, cargo, self._their_end, self._their_lifeline
+        arguments = setup, payload, self._their_end, self._their_lifeline
         process = context.Process(target=worker.main, args=arguments, daemon=True, name=name)
         if method == "forkserver":
-            process.name = _DeafName(name)
+            process.name = _SignalIgnoringName(name)
         with _group_signals_held(method), self._their_end, self._their_lifeline:
             process.start()
             process._popen.terminate = process._popen.kill  # what multiprocessing does at exit, should it come first
@@ -93,7 +93,7 @@ class Member:
                     self.has_ended(_GRACE)
                 code = self._reap()
         finally:
-            self.let_go()
+            self.release()
         return code
 
     def _reap(self) -> int | None:
@@ -106,7 +106,7 @@ class Member:
             self.process.close()
         return code
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         self.process = None
         self.channel.close()
         self._lifeline.close()
@@ -116,7 +116,7 @@ class Member:
             os.close(pidfd)
 
 
-class _DeafName(str):
+class _SignalIgnoringName(str):
     """A process name that makes its process ignore the group's signals when it is unpickled.
 
     That is the first thing that a child of the fork server does, long before our code runs there. A signal
@@ -152,17 +152,17 @@ def _group_signals_held(method: str) -> Iterator[None]:
 
 class Pool:
     def __init__(self, context: Any, prefetch: int) -> None:
-        self.members: dict[int, Member] = {}
+        self.workers: dict[int, WorkerHandle] = {}
         self.waiting = False  # true only inside poll, where an interruption disturbs nothing
         self._context, self._prefetch = context, prefetch
         # multiprocessing runs this before it terminates and joins daemonic children, which ours would not heed.
-        self.close = util.Finalize(self, _end_all, (self.members,), exitpriority=100)
+        self.close = util.Finalize(self, _end_all, (self.workers,), exitpriority=100)
 
-    def launch(self, setups: Iterable[Setup], cargo: Cargo) -> None:
+    def launch(self, setups: Iterable[WorkerConfig], payload: StartupPayload) -> None:
         for setup in setups:
             leave_if_exiting()
-            member = self.members[setup.id] = Member(self._prefetch)
-            member.start(self._context, setup, cargo)
+            handle = self.workers[setup.id] = WorkerHandle(self._prefetch)
+            handle.start(self._context, setup, payload)
 
     def closed(self) -> bool:
         """By a signal handler, another thread or the end of the program, while this thread was waiting."""
@@ -173,29 +173,29 @@ class Pool:
         """The workers that have written or ended, and for each whether it has ended."""
         if self.closed():
             return []
-        poll, lanes = select.poll(), {}
-        for lane, member in self.members.items():
-            channel = member.channel
+        poll, by_fd = select.poll(), {}
+        for worker_id, handle in self.workers.items():
+            channel = handle.channel
             if channel.outbox:
                 channel.flush(block=False)
             poll.register(channel.socket, select.POLLIN | select.POLLOUT if channel.outbox else select.POLLIN)
-            poll.register(member.exit_fd, select.POLLIN)
-            lanes[channel.socket.fileno()], lanes[member.exit_fd] = (lane, False), (lane, True)
+            poll.register(handle.exit_fd, select.POLLIN)
+            by_fd[channel.socket.fileno()], by_fd[handle.exit_fd] = (worker_id, False), (worker_id, True)
         self.waiting = True
         events = poll.poll(None if timeout is None else max(0, timeout) * 1000)
         self.waiting = False
-        return [lanes[fd] for fd, _ in events]
+        return [by_fd[fd] for fd, _ in events]
 
-    def remove(self, lane: int) -> int | None:
+    def remove(self, worker_id: int) -> int | None:
         """End a worker that has died or given up, and return its exit code."""
-        code = self.members[lane].end(_GRACE)
-        del self.members[lane]
+        code = self.workers[worker_id].end(_GRACE)
+        del self.workers[worker_id]
         return code
 
     def kill(self) -> None:
-        for member in self.members.values():
-            if member.process is not None:
-                member.signal(signal.SIGKILL)
+        for handle in self.workers.values():
+            if handle.process is not None:
+                handle.signal(signal.SIGKILL)
         self.close()
 
 
@@ -206,20 +206,20 @@ def leave_if_exiting() -> None:
         raise SystemExit
 
 
-def _end_all(members: dict[int, Member]) -> None:
+def _end_all(workers: dict[int, WorkerHandle]) -> None:
     deadline = time.monotonic() + _GRACE
     try:
-        for member in list(members.values()):
+        for handle in list(workers.values()):
             with contextlib.suppress(OSError, ValueError):
-                if not (member.ready or _readable(member.channel.socket.fileno(), 0)):
-                    member.signal(signal.SIGKILL)  # still importing: it has no batch to finish
-                member.channel.socket.shutdown(socket.SHUT_RDWR)  # also frees one that is blocked on sending
-        for member in list(members.values()):
-            member.end(deadline - time.monotonic())
+                if not (handle.ready or _readable(handle.channel.socket.fileno(), 0)):
+                    handle.signal(signal.SIGKILL)  # still importing: it has no batch to finish
+                handle.channel.socket.shutdown(socket.SHUT_RDWR)  # also frees one that is blocked on sending
+        for handle in list(workers.values()):
+            handle.end(deadline - time.monotonic())
     finally:  # if the wait is interrupted, closing the lifelines kills the rest
-        for member in list(members.values()):
-            member.let_go()
-        members.clear()
+        for handle in list(workers.values()):
+            handle.release()
+        workers.clear()
 
 
 def _readable(fd: int, timeout: float) -> bool:
@@ -230,8 +230,8 @@ def _readable(fd: int, timeout: float) -> bool:
 
 def _after_fork() -> None:
     """A copy of a lifeline in another process would keep its worker alive after the trainer's death."""
-    for member in list(_members):
-        member.let_go()
+    for handle in list(_handles):
+        handle.release()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -7,35 +7,35 @@ from typing import Any
 
 from epochless._signals import pass_on_interruption
 from epochless._transfer import payload
-from epochless._transfer.payload import Label, Parcel
-from epochless._transfer.pickler import Shipper
+from epochless._transfer.payload import PayloadSpans, SharedPayload
+from epochless._transfer.pickler import WorkerPickler
 from epochless._watch import kinds
 from epochless._watch.inventory import Inventory
 from epochless._watch.walk import Path, Roots
 
 
-class Cargo:
+class StartupPayload:
     """One for all the workers that start together, so that they share one copy of its large buffers."""
 
     def __init__(self, roots: Roots, init_fn: Any) -> None:
         self._contents = roots, init_fn
-        self._parcel: Parcel | None = None
+        self._payload: SharedPayload | None = None
 
-    def unload(self) -> tuple[Roots, Any]:
+    def load(self) -> tuple[Roots, Any]:
         return self._contents
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Called by multiprocessing at the one moment when its locks and shared values can be pickled."""
         try:
-            shipped = Shipper().ship(self._contents)
+            shipped = WorkerPickler().ship(self._contents)
         except Exception as error:
             pass_on_interruption(error)
             raise TypeError(
                 f"{self._culprit()} cannot be pickled, so it cannot reach a worker that is not forked: {error}. "
                 'Create it in the worker (lazily, or in worker_init_fn), or pass multiprocessing_context="fork".'
             ) from error
-        self._parcel = self._parcel or Parcel()
-        return _Shipped, (reduction.DupFd(self._parcel.fd), self._parcel.add(*shipped))
+        self._payload = self._payload or SharedPayload()
+        return _Shipped, (reduction.DupFd(self._payload.fd), self._payload.add(*shipped))
 
     def _culprit(self) -> str:
         roots, init_fn = self._contents
@@ -56,7 +56,7 @@ class Cargo:
 
 def _ships(value: Any) -> bool:
     try:
-        Shipper().ship(value)
+        WorkerPickler().ship(value)
     except Exception as error:
         pass_on_interruption(error)
         return False
@@ -66,9 +66,9 @@ def _ships(value: Any) -> bool:
 @dataclass
 class _Shipped:
     descriptor: Any
-    label: Label
+    label: PayloadSpans
 
-    def unload(self) -> tuple[Roots, Any]:
+    def load(self) -> tuple[Roots, Any]:
         fd = self.descriptor.detach()
         try:
             return payload.unpack(fd, self.label)  # type: ignore[no-any-return]

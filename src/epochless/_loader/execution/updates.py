@@ -4,10 +4,10 @@ import functools
 from typing import Any
 
 from epochless._cache import torch_hooks
-from epochless._loader.config import Settings
-from epochless._loader.schedule.sampler_chain import Chain
+from epochless._loader.config import LoaderConfig
+from epochless._loader.schedule.sampler_chain import SamplerChain
 from epochless._signals import pass_on_interruption
-from epochless._transfer.payload import Label, Parcel
+from epochless._transfer.payload import PayloadSpans, SharedPayload
 from epochless._warnings import warn
 from epochless._watch import patch
 from epochless._watch.snapshot import Change, Snapshot
@@ -31,10 +31,10 @@ def refresh_caches(roots: Roots, unwatched: Excluded, new_pass: bool) -> None:
         Walker(functools.partial(_refreshing, unwatched, new_pass)).walk(roots)
 
 
-def before_drawing(settings: Settings) -> None:
+def before_drawing(config: LoaderConfig) -> None:
     """A sampler of the user's may choose by what it reads from a cache, before the workers are brought up to date."""
-    if not Chain(settings.sampler, settings.dataset).built_in and not settings.stream:
-        refresh_caches(Roots(dataset=settings.dataset, sampler=settings.sampler), settings.unwatched, new_pass=False)
+    if not SamplerChain(config.sampler, config.dataset).built_in and not config.stream:
+        refresh_caches(Roots(dataset=config.dataset, sampler=config.sampler), config.unwatched, new_pass=False)
 
 
 class Looks:
@@ -69,22 +69,22 @@ class Looks:
 
 
 def pack(
-    changes: list[Change], earlier: Snapshot, now: Snapshot, roots: Roots, settings: Settings
-) -> tuple[Parcel, Label, bool] | None:
+    changes: list[Change], earlier: Snapshot, now: Snapshot, roots: Roots, config: LoaderConfig
+) -> tuple[SharedPayload, PayloadSpans, bool] | None:
     """A patch, or failing that the whole dataset, and which of the two it is. None if workers must restart."""
     if any(_hidden_from_workers(change, earlier, now) for change in changes):
         return None
-    forked = settings.context.get_start_method() == "fork"
+    forked = config.context.get_start_method() == "fork"
     try:
         shipped = patch.make(changes, earlier, now, forked)
         whole = shipped is None
-        parcel = Parcel()
-        label = parcel.add(*(shipped or patch.UpdateShipper(forked).ship((roots, settings.worker_init_fn))))
+        payload = SharedPayload()
+        label = payload.add(*(shipped or patch.PatchPickler(forked).ship((roots, config.worker_init_fn))))
     except Exception as error:
         pass_on_interruption(error)
         return None
-    parcel.seal()
-    return parcel, label, whole
+    payload.seal()
+    return payload, label, whole
 
 
 def _hidden_from_workers(change: Change, earlier: Snapshot, now: Snapshot) -> bool:

@@ -20,7 +20,18 @@ from epochless._codec.batch import gather
 from epochless._loader import seeding
 from epochless._loader.execution.fetch import END, Fetcher, MapFetcher, StreamFetcher
 from epochless._loader.ipc.channel import Channel
-from epochless._loader.ipc.messages import Cancel, Done, Failure, Load, OpenStream, Ready, Stale, Task, Update, Warned
+from epochless._loader.ipc.messages import (
+    BatchRequest,
+    Cancel,
+    Done,
+    Failure,
+    OpenStream,
+    Ready,
+    Task,
+    Update,
+    UpdateRejected,
+    Warned,
+)
 from epochless._loader.ipc.slots import WorkerSlots
 from epochless._os import keep_freed_memory
 from epochless._torch_compat import collate_tensor_fn, default_collate_fn_map, set_worker_info
@@ -37,7 +48,7 @@ _SMALL_BATCH = 2**21  # bytes up to which waking a process costs about as much a
 
 
 @dataclass(frozen=True)
-class Setup:
+class WorkerConfig:
     id: int
     count: int
     base_seed: int
@@ -48,7 +59,7 @@ class Setup:
     unwatched: Excluded
 
 
-def main(setup: Setup, cargo: Any, end: socket.socket, lifeline: socket.socket) -> None:
+def main(setup: WorkerConfig, payload: Any, end: socket.socket, lifeline: socket.socket) -> None:
     """`cargo.unload()` gives the roots and `worker_init_fn`."""
     _leave_signals_to_the_trainer()
     _die_with_the_trainer(lifeline)
@@ -56,7 +67,7 @@ def main(setup: Setup, cargo: Any, end: socket.socket, lifeline: socket.socket) 
     torch.set_num_threads(1)
     keep_freed_memory()
     gc.freeze()  # a collection would write to every object that a fork has shared, and so copy them all
-    _Worker(setup, cargo, Channel(end)).run()
+    _Worker(setup, payload, Channel(end)).run()
     faulthandler.unregister(SHOW_STACK)
 
 
@@ -84,7 +95,7 @@ def _die_with_the_trainer(lifeline: socket.socket) -> None:
 
 
 class _Worker:
-    def __init__(self, setup: Setup, cargo: Any, channel: Channel) -> None:
+    def __init__(self, setup: WorkerConfig, payload: Any, channel: Channel) -> None:
         self._setup, self._channel = setup, channel
         self._pid = os.getpid()
         self._sending = threading.RLock()
@@ -98,7 +109,7 @@ class _Worker:
         self._identify(setup.base_seed, None)
         self._send(Ready())
         try:
-            self._adopt(*cargo.unload())
+            self._adopt(*payload.load())
         except Exception as error:
             self._adopt(Roots(dataset=None, collate_fn=None), None)
             self._broken = error
@@ -113,7 +124,7 @@ class _Worker:
             elif isinstance(message, OpenStream):
                 self._open(message)
             elif fd is not None and not self._update(message, fd):
-                self._send(Stale())
+                self._send(UpdateRejected())
                 return
 
     def _listen(self) -> bool:
@@ -136,21 +147,23 @@ class _Worker:
             error, self._unopened = self._broken or self._unopened, None
             if error is not None:
                 raise error
-            batch = self._fetcher.fetch(Load(codec.decode(task.indices) if task.encoded else task.indices, task.seed))
-            packed = None if batch is END else self._slots.pack(batch)
-            effortless = (
-                self._fetcher.effortless and packed is not None and sum(size for _, size in packed[1]) <= _SMALL_BATCH
+            batch = self._fetcher.fetch(
+                BatchRequest(codec.decode(task.indices) if task.encoded else task.indices, task.seed)
             )
-            return Done(task.id, packed, None, self._fetcher.lane, effortless)
+            packed = None if batch is END else self._slots.pack(batch)
+            copy_only = (
+                self._fetcher.copy_only and packed is not None and sum(size for _, size in packed[1]) <= _SMALL_BATCH
+            )
+            return Done(task.id, packed, None, self._fetcher.shard, copy_only)
         except Exception as error:
-            lane = self._fetcher.lane
-            if lane is not None and self._broken is not None:
-                lane = lane._replace(ended=True)
-            return Done(task.id, None, Failure.of(error, self._setup.id), lane)
+            shard = self._fetcher.shard
+            if shard is not None and self._broken is not None:
+                shard = shard._replace(ended=True)
+            return Done(task.id, None, Failure.of(error, self._setup.id), shard)
 
     def _open(self, message: OpenStream) -> None:
         self._identify(message.base_seed, self._roots.dataset)
-        self._unopened, self._fetcher.lane = None, message.lane
+        self._unopened, self._fetcher.shard = None, message.shard
         try:
             if self._broken is None:
                 self._fetcher.open(message)

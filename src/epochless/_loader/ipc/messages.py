@@ -4,12 +4,12 @@ import traceback
 from typing import Any, NamedTuple
 
 from epochless import _codec as codec
-from epochless._loader.schedule.cursor import Lane
+from epochless._loader.schedule.cursor import ShardState
 from epochless._signals import pass_on_interruption
-from epochless._transfer.payload import Label
+from epochless._transfer.payload import PayloadSpans
 
 
-class Load(NamedTuple):
+class BatchRequest(NamedTuple):
     """Make a batch of these indices, or with `indices` unset, a stream's next batch."""
 
     indices: Any
@@ -19,7 +19,7 @@ class Load(NamedTuple):
 class OpenStream(NamedTuple):
     base_seed: int
     seed: int | None
-    lane: Lane
+    shard: ShardState
     serial: int  # the same again if a pass is opened again before its end
 
 
@@ -38,7 +38,7 @@ class Cancel(NamedTuple):
 class Update(NamedTuple):
     """Comes with the descriptor of a parcel."""
 
-    label: Label
+    label: PayloadSpans
     whole: bool  # the dataset itself, not a patch
     base_seed: int
 
@@ -94,15 +94,15 @@ class Done(NamedTuple):
     id: int
     packed: Packed | None
     failure: Failure | None
-    lane: Lane | None  # where a stream stands now
-    effortless: bool = False  # a small batch that was only copied from the cache
+    shard: ShardState | None  # where a stream stands now
+    copy_only: bool = False  # a small batch that was only copied from the cache
 
 
 class Ready(NamedTuple):
     pass
 
 
-class Stale(NamedTuple):
+class UpdateRejected(NamedTuple):
     """An update could not be applied. The worker exits, to be started afresh."""
 
 
@@ -112,4 +112,4 @@ class Warned(NamedTuple):
 
 # On the wire a message is a plain tuple that starts with its place here: looking up a class by name takes
 # longer than all the rest of a task.
-MESSAGES: tuple[Any, ...] = Task, Done, OpenStream, Cancel, Update, NewSlot, DropSlot, Ready, Stale, Warned
+MESSAGES: tuple[Any, ...] = Task, Done, OpenStream, Cancel, Update, NewSlot, DropSlot, Ready, UpdateRejected, Warned

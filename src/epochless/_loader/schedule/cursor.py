@@ -7,7 +7,7 @@ States = dict[str, Any]  # of random generators, by name
 
 
 @dataclass
-class Opening:
+class EpochStart:
     """How a pass began. It is complete once the first index has been drawn."""
 
     base_seed: int
@@ -19,7 +19,7 @@ class Opening:
     sampler_state: bytes | None = None  # a stateful sampler's, encoded, before its first index
 
 
-class Lane(NamedTuple):
+class ShardState(NamedTuple):
     """One worker's share of a stream."""
 
     taken: int = 0
@@ -32,10 +32,10 @@ class Cursor(NamedTuple):
     """Immutable, so that a signal handler that saves it never sees half an update."""
 
     epoch: int
-    opening: Opening
+    opening: EpochStart
     position: int = 0  # every batch before this has been taken
     early: tuple[int, ...] = ()  # later ones that have been taken too, under in_order=False
     sampler_state: bytes | None = None  # a stateful sampler's, encoded, at `position`
-    lanes: tuple[Lane, ...] = ()
+    shards: tuple[ShardState, ...] = ()
     turn: int = 0  # the lane that is next
     finished: bool = False

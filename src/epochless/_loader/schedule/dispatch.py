@@ -7,19 +7,19 @@ import collections
 import math
 from collections.abc import Collection
 
-from epochless._loader.config import Settings
-from epochless._loader.execution.executor import DEEP, Crew, Job
-from epochless._loader.ipc.messages import Load, OpenStream
-from epochless._loader.schedule.cursor import Cursor, Lane
-from epochless._loader.schedule.index_stream import Draw, Order
-from epochless._loader.seeding import mix
+from epochless._loader.config import LoaderConfig
+from epochless._loader.execution.executor import DEEP, Executor, Job
+from epochless._loader.ipc.messages import BatchRequest, OpenStream
+from epochless._loader.schedule.cursor import Cursor, ShardState
+from epochless._loader.schedule.index_stream import IndexBatch, IndexStream
+from epochless._loader.seeding import derive_seed
 
 _DEEPEST = 16  # effortless jobs in all: many workers keep up anyway, and each job holds a slot
 
 
-class Pass:
-    def __init__(self, settings: Settings, cursor: Cursor) -> None:
-        self.settings, self.cursor = settings, cursor
+class Dispatcher:
+    def __init__(self, config: LoaderConfig, cursor: Cursor) -> None:
+        self.config, self.cursor = config, cursor
 
     @property
     def jobs(self) -> list[Job]:
@@ -39,7 +39,9 @@ class Pass:
         """Whether redoing a job means reading again up to it, which needs workers seeded as before."""
         return False
 
-    def fill(self, crew: Crew, depth: int, elsewhere: int = 0, leaving: Job | None = None) -> None:
+    def fill(
+        self, executor: Executor, prefetch_per_worker: int, elsewhere: int = 0, leaving: Job | None = None
+    ) -> None:
         """Hand out jobs until each worker has `depth`, counting `elsewhere` that belong to another pass,
         and not counting one that is about to be delivered."""
         raise NotImplementedError
@@ -51,24 +53,24 @@ class Pass:
         """What the cursor will be once the job is delivered."""
         raise NotImplementedError
 
-    def tidy(self) -> None:
+    def drop_delivered(self) -> None:
         """Forget the jobs that have been delivered."""
         raise NotImplementedError
 
-    def redo(self, crew: Crew, workers: Collection[int]) -> None:
+    def redo(self, executor: Executor, workers: Collection[int]) -> None:
         raise NotImplementedError
 
     def _seed(self, *place: int | str) -> int | None:
-        settings = self.settings
-        return None if settings.seed is None else mix(settings.seed, settings.rank, self.cursor.epoch, *place)
+        config = self.config
+        return None if config.seed is None else derive_seed(config.seed, config.rank, self.cursor.epoch, *place)
 
 
-class MapPass(Pass):
-    def __init__(self, settings: Settings, cursor: Cursor, order: Order) -> None:
-        super().__init__(settings, cursor)
+class MapDispatcher(Dispatcher):
+    def __init__(self, config: LoaderConfig, cursor: Cursor, order: IndexStream) -> None:
+        super().__init__(config, cursor)
         self.order = order
         self.drawing = False  # stays true if a draw was interrupted, which may have killed the sampler's generator
-        self._draws: dict[int, Draw] = {}
+        self._draws: dict[int, IndexBatch] = {}
         self._jobs: dict[int, Job] = {}
         self._exhausted = False
         self._handed_over: Job | None = None
@@ -100,28 +102,35 @@ class MapPass(Pass):
                     self._held_back.append(position)
             self.drawing = False
 
-    def fill(self, crew: Crew, depth: int, elsewhere: int = 0, leaving: Job | None = None) -> None:
-        deep = min(DEEP * crew.size, _DEEPEST)
-        if not (crew.effortless and self.order.unobservable and not elsewhere and deep > (depth + 1) * crew.size):
-            self.draw(depth * crew.size - elsewhere + (leaving is not None))
-        elif len(self._jobs) <= max((depth + 1) * crew.size, deep // 2):
+    def fill(
+        self, executor: Executor, prefetch_per_worker: int, elsewhere: int = 0, leaving: Job | None = None
+    ) -> None:
+        deep = min(DEEP * executor.size, _DEEPEST)
+        if not (
+            executor.copy_only
+            and self.order.unobservable
+            and not elsewhere
+            and deep > (prefetch_per_worker + 1) * executor.size
+        ):
+            self.draw(prefetch_per_worker * executor.size - elsewhere + (leaving is not None))
+        elif len(self._jobs) <= max((prefetch_per_worker + 1) * executor.size, deep // 2):
             self.draw(deep)
         while self._held_back:
             position = self._held_back[0]
-            worker = position % crew.size if self.settings.in_order else self._least_busy(crew.size, position)
+            worker = position % executor.size if self.config.in_order else self._least_busy(executor.size, position)
             job = self._jobs[position] = Job(
-                worker, Load(self._draws[position].indices, self._seed(position)), position
+                worker, BatchRequest(self._draws[position].indices, self._seed(position)), position
             )
             del self._held_back[0]
-            crew.submit(job)
-        crew.flush()
+            executor.submit(job)
+        executor.flush()
 
     def _least_busy(self, size: int, position: int) -> int:
         busy = collections.Counter(job.worker for job in self._jobs.values() if not job.done)
         return min(range(size), key=lambda worker: (busy[worker], (worker - position) % size))
 
     def ready(self) -> Job | None:
-        if self.settings.in_order:
+        if self.config.in_order:
             job = self._jobs[min(self._jobs)] if self._jobs else None
             return (
                 job if job is not None and job.done and job.position < min(self._held_back, default=math.inf) else None
@@ -136,27 +145,27 @@ class MapPass(Pass):
             position, state = position + 1, self._draws[position].state
         return Cursor(cursor.epoch, cursor.opening, position, tuple(taken), state)
 
-    def tidy(self) -> None:
+    def drop_delivered(self) -> None:
         if self._handed_over is not None and self._handed_over.delivered:
             self._jobs.pop(self._handed_over.position, None)
         while self._draws and (position := next(iter(self._draws))) < self.cursor.position:
             del self._draws[position]
 
-    def redo(self, crew: Crew, workers: Collection[int]) -> None:
+    def redo(self, executor: Executor, workers: Collection[int]) -> None:
         void = [job for job in self._jobs.values() if job.worker in workers]
-        crew.cancel(void)
+        executor.cancel(void)
         for job in void:
             del self._jobs[job.position]
         self._held_back = sorted(self._draws.keys() - self._jobs.keys() - set(self.cursor.early))
 
 
-class StreamPass(Pass):
-    def __init__(self, settings: Settings, cursor: Cursor, serial: int) -> None:
+class StreamDispatcher(Dispatcher):
+    def __init__(self, config: LoaderConfig, cursor: Cursor, serial: int) -> None:
         self._serial = serial
-        lanes = cursor.lanes or (Lane(),) * max(1, settings.workers)
-        super().__init__(settings, cursor._replace(lanes=lanes))
-        self._queues: list[collections.deque[Job]] = [collections.deque() for _ in lanes]
-        self._unopened = set(range(len(lanes)))
+        shards = cursor.shards or (ShardState(),) * max(1, config.workers)
+        super().__init__(config, cursor._replace(shards=shards))
+        self._queues: list[collections.deque[Job]] = [collections.deque() for _ in shards]
+        self._unopened = set(range(len(shards)))
 
     @property
     def jobs(self) -> list[Job]:
@@ -172,51 +181,53 @@ class StreamPass(Pass):
 
     @property
     def replays(self) -> bool:
-        return any(lane.taken and lane.state is None for lane in self.cursor.lanes)
+        return any(shard.taken and shard.state is None for shard in self.cursor.shards)
 
     def _live(self) -> list[int]:
         """The workers that have more, starting with the one whose turn it is."""
-        lanes, turn = self.cursor.lanes, self.cursor.turn
-        return [worker for worker in (*range(turn, len(lanes)), *range(turn)) if not lanes[worker].ended]
+        shards, turn = self.cursor.shards, self.cursor.turn
+        return [worker for worker in (*range(turn, len(shards)), *range(turn)) if not shards[worker].ended]
 
     def _end_in_sight(self, worker: int) -> bool:
-        return any(job.lane is not None and job.lane.ended for job in self._queues[worker])
+        return any(job.shard is not None and job.shard.ended for job in self._queues[worker])
 
-    def fill(self, crew: Crew, depth: int, elsewhere: int = 0, leaving: Job | None = None) -> None:
+    def fill(
+        self, executor: Executor, prefetch_per_worker: int, elsewhere: int = 0, leaving: Job | None = None
+    ) -> None:
         for worker in sorted(self._unopened):
             seeds = self.cursor.opening.base_seed, self._seed("stream", worker)
-            crew.open(worker, OpenStream(*seeds, self.cursor.lanes[worker], self._serial))
+            executor.open(worker, OpenStream(*seeds, self.cursor.shards[worker], self._serial))
             self._unopened.remove(worker)
         for worker in self._live():
             queue = self._queues[worker]
-            while len(queue) < depth + (leaving is not None and leaving.worker == worker) and not self._end_in_sight(
-                worker
-            ):
-                queue.append(Job(worker, Load(None, None)))
-                crew.submit(queue[-1])
-        crew.flush()
+            while len(queue) < prefetch_per_worker + (
+                leaving is not None and leaving.worker == worker
+            ) and not self._end_in_sight(worker):
+                queue.append(Job(worker, BatchRequest(None, None)))
+                executor.submit(queue[-1])
+        executor.flush()
 
     def ready(self) -> Job | None:
-        for worker in self._live()[: 1 if self.settings.in_order else None]:
+        for worker in self._live()[: 1 if self.config.in_order else None]:
             if self._queues[worker] and self._queues[worker][0].done:
                 return self._queues[worker][0]
         return None
 
-    def tidy(self) -> None:
+    def drop_delivered(self) -> None:
         for queue in self._queues:
             if queue and queue[0].delivered:
                 queue.popleft()
 
     def after(self, job: Job) -> Cursor:
         cursor = self.cursor
-        lanes = list(cursor.lanes)
-        assert job.lane is not None
-        lanes[job.worker] = job.lane._replace(random=job.lane.random or lanes[job.worker].random)
-        turn = (job.worker + 1) % len(lanes)
-        return cursor._replace(position=cursor.position + (not job.ended), lanes=tuple(lanes), turn=turn)
+        shards = list(cursor.shards)
+        assert job.shard is not None
+        shards[job.worker] = job.shard._replace(random=job.shard.random or shards[job.worker].random)
+        turn = (job.worker + 1) % len(shards)
+        return cursor._replace(position=cursor.position + (not job.ended), shards=tuple(shards), turn=turn)
 
-    def redo(self, crew: Crew, workers: Collection[int]) -> None:
+    def redo(self, executor: Executor, workers: Collection[int]) -> None:
         for worker in workers:
-            crew.cancel(list(self._queues[worker]))
+            executor.cancel(list(self._queues[worker]))
             self._queues[worker].clear()
             self._unopened.add(worker)

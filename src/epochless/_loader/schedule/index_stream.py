@@ -14,29 +14,29 @@ from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler, W
 
 from epochless import _codec as codec
 from epochless import _rng as rng
-from epochless._loader.config import Settings
-from epochless._loader.schedule.cursor import Cursor, Opening, States
-from epochless._loader.schedule.sampler_chain import Chain, is_stateful
-from epochless._loader.seeding import mix
+from epochless._loader.config import LoaderConfig
+from epochless._loader.schedule.cursor import Cursor, EpochStart, States
+from epochless._loader.schedule.sampler_chain import SamplerChain, is_stateful
+from epochless._loader.seeding import derive_seed
 
 GLOBALS = dict(zip(("torch", "python", "numpy"), rng.GLOBAL, strict=True))
 _SHUFFLING = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 
-class Draw(NamedTuple):
+class IndexBatch(NamedTuple):
     indices: Any
     state: bytes | None  # a stateful sampler's, once these indices are out
 
 
-def own_generators(settings: Settings, chain: Chain) -> dict[str, Any]:
-    found = {"generator": settings.generator, **chain.generators()}
+def own_generators(config: LoaderConfig, chain: SamplerChain) -> dict[str, Any]:
+    found = {"generator": config.generator, **chain.generators()}
     return {name: value for name, value in found.items() if value is not None and value is not GLOBALS["torch"]}
 
 
-def shuffling_generators(settings: Settings, chain: Chain) -> dict[str, Any]:
+def shuffling_generators(config: LoaderConfig, chain: SamplerChain) -> dict[str, Any]:
     """Those that are known to decide the order before any pass has shown it."""
     drawing = [member for member in chain.members if isinstance(member, _SHUFFLING) and member.generator is None]
-    return own_generators(settings, chain) | ({"torch": GLOBALS["torch"]} if drawing and settings.seed is None else {})
+    return own_generators(config, chain) | ({"torch": GLOBALS["torch"]} if drawing and config.seed is None else {})
 
 
 def read_states(named: dict[str, Any]) -> States:
@@ -48,12 +48,12 @@ def write_states(named: dict[str, Any], states: States) -> None:
         rng.set_state(named[name], states[name])
 
 
-class Order:
-    def __init__(self, settings: Settings, chain: Chain, cursor: Cursor, resumed: bool) -> None:
+class IndexStream:
+    def __init__(self, config: LoaderConfig, chain: SamplerChain, cursor: Cursor, resumed: bool) -> None:
         """Calls `iter` on the sampler. Nothing is drawn from it before the first `next`."""
         self._cursor, self._chain, self._resumed = cursor, chain, resumed
-        self._sampler = settings.sampler
-        self._own = own_generators(settings, chain)
+        self._sampler = config.sampler
+        self._own = own_generators(config, chain)
         self._globals = {"torch": GLOBALS["torch"]} if chain.built_in else GLOBALS
         self._private: States | None = None
         self.started = False
@@ -63,23 +63,23 @@ class Order:
         self.unobservable = chain.built_in and not self._own  # when it is drawn from, after the first time
         self.drawn = 0
         opening = cursor.opening
-        if settings.seed is not None:
+        if config.seed is not None:
             with rng.preserved(self._globals.values()):
                 for name, generator in self._globals.items():
-                    rng.seed(generator, mix(settings.seed, "order", cursor.epoch, name))
+                    rng.seed(generator, derive_seed(config.seed, "order", cursor.epoch, name))
                 self._private = read_states(self._globals)
         elif resumed:
             self._private = read_states(self._globals)
-        self._seeded = settings.seed is not None
+        self._seeded = config.seed is not None
         self._saved = self._state_to_resume()
         with self._drawing(opening.at_iter):
             self._load_members(self._saved)
             self._batches = self._rebatch() if type(self._sampler) is BatchSampler else self._iterate(self._sampler)
 
-    def __iter__(self) -> "Order":
+    def __iter__(self) -> "IndexStream":
         return self
 
-    def __next__(self) -> Draw:
+    def __next__(self) -> IndexBatch:
         if not self.started:
             with self._drawing(self._cursor.opening.at_draw):
                 self._begin()
@@ -122,11 +122,13 @@ class Order:
             self._batches = iter(())
         self.drawn = cursor.position if self._resumed else 0
 
-    def _draw(self) -> Draw:
+    def _draw(self) -> IndexBatch:
         indices = next(self._batches)
         self.drawn += 1
         # A sampler may reuse its list, and we may need it again.
-        return Draw(indices.copy() if type(indices) is list else indices, self._state() if self.stateful else None)
+        return IndexBatch(
+            indices.copy() if type(indices) is list else indices, self._state() if self.stateful else None
+        )
 
     def _iterate(self, sampler: Any) -> Any:
         iterator: Any = iter(sampler)
@@ -190,18 +192,18 @@ class Order:
     @contextlib.contextmanager
     def _at_saved_epoch(self) -> Iterator[None]:
         """The program may already have set the sampler to the epoch that follows."""
-        mark, saved = self._chain.mark(), self._cursor.opening.sampler_epoch
-        if mark is None or saved is None or mark[0] == saved:
+        epoch_stamp, saved = self._chain.epoch_stamp(), self._cursor.opening.sampler_epoch
+        if epoch_stamp is None or saved is None or epoch_stamp[0] == saved:
             yield
             return
         self._chain.set_epoch(saved)
         try:
             yield
         finally:
-            self._chain.set_epoch(mark[0])
+            self._chain.set_epoch(epoch_stamp[0])
 
 
-def globals_used(opening: Opening) -> set[str]:
+def globals_used(opening: EpochStart) -> set[str]:
     return GLOBALS.keys() & (opening.at_iter.keys() | opening.at_draw.keys())
 
 

@@ -41,7 +41,7 @@ def is_stateful(value: Any) -> bool:
     return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
 
 
-class Chain:
+class SamplerChain:
     """A sampler and those inside it, outermost first."""
 
     def __init__(self, sampler: Any, dataset: Any) -> None:
@@ -59,7 +59,7 @@ class Chain:
             if callable(getattr(member, "set_epoch", None)):
                 member.set_epoch(epoch)
 
-    def mark(self) -> tuple[int, int] | None:
+    def epoch_stamp(self) -> tuple[int, int] | None:
         """The sampler's own epoch, with something that tells whether it has been set again."""
         for member in reversed(self.members):
             if hasattr(member, "set_epoch") and isinstance(getattr(member, "epoch", None), int):
@@ -92,7 +92,7 @@ class Chain:
         }
 
 
-def holds_an_iterator(chain: Chain, snapshot: Snapshot) -> bool:
+def holds_an_iterator(chain: SamplerChain, snapshot: Snapshot) -> bool:
     """If so, what the sampler has drawn cannot be drawn again."""
     held = (
         *chain.members,

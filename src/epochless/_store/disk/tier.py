@@ -19,7 +19,7 @@ from xxhash import xxh3_64_intdigest
 from epochless._os import keep_freed_memory
 from epochless._signals import pass_on_interruption
 from epochless._sizes import format_size
-from epochless._store.backoff import Pause, WarnOnce
+from epochless._store.backoff import Backoff, WarnOnce
 from epochless._store.disk import layout, write_markers
 from epochless._store.disk.index import Damaged, Index, Row
 
@@ -48,7 +48,7 @@ class Disk:
         self._values = os.path.join(self._path, layout.VALUES)
         self._index = Index(os.path.join(self._path, layout.INDEX))
         self._checked = self._swept = False
-        self._reading, self._writing = Pause(), Pause()
+        self._reading, self._writing = Backoff(), Backoff()
         self._credit, self._credit_until = 0, 0.0
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
@@ -223,7 +223,7 @@ class Disk:
             return False
 
     @contextlib.contextmanager
-    def _tolerating(self, pause: Pause) -> Iterator[None]:
+    def _tolerating(self, pause: Backoff) -> Iterator[None]:
         started = time.monotonic()
         try:
             yield
@@ -246,7 +246,7 @@ class Disk:
         else:
             pause.succeeded()
 
-    def _start_afresh(self, reason: str, pause: Pause, started: float) -> None:
+    def _start_afresh(self, reason: str, pause: Backoff, started: float) -> None:
         try:
             layout.remove_source(self._directory, self._identity)
         except OSError:

@@ -94,7 +94,7 @@ def _library() -> Any:
 
 
 @dataclass
-class _Trip:
+class _Request:
     deadline: float
     connection: Any = None
     replies: list[Any] | None = None
@@ -116,41 +116,41 @@ class Client:
         `announced` tells from the first reply how many bytes will follow, which earns them more time.
         """
         size = sum(len(part) for command in commands for part in command if isinstance(part, bytes))
-        trip = _Trip(time.monotonic() + 2 * self._settings["socket_timeout"] + size / _SLOWEST_RATE)
-        thread = threading.Thread(target=self._travel, args=(trip, commands, announced), name="epochless", daemon=True)
+        request = _Request(time.monotonic() + 2 * self._settings["socket_timeout"] + size / _SLOWEST_RATE)
+        thread = threading.Thread(target=self._run, args=(request, commands, announced), name="epochless", daemon=True)
         try:
             thread.start()
         except RuntimeError as error:
             raise Unreachable(str(error)) from None
-        while thread.is_alive() and (left := trip.deadline - time.monotonic()) > 0:
+        while thread.is_alive() and (left := request.deadline - time.monotonic()) > 0:
             thread.join(left)
-        if trip.replies is not None:
-            self._idle.append(trip.connection)
-            return trip.replies
-        failure, trip.abandoned = trip.failure, True
-        _hang_up(trip.connection)
+        if request.replies is not None:
+            self._idle.append(request.connection)
+            return request.replies
+        failure, request.abandoned = request.failure, True
+        _hang_up(request.connection)
         raise Unreachable(failure)
 
-    def _travel(self, trip: _Trip, commands: Sequence[Command], announced: Callable[[Any], int] | None) -> None:
+    def _run(self, request: _Request, commands: Sequence[Command], announced: Callable[[Any], int] | None) -> None:
         try:
             if (connection := self._take_idle()) is not None:
                 # The server may have restarted, or closed a connection that lay idle.
                 with contextlib.suppress(self._errors.ConnectionError):
-                    return self._talk(trip, connection, commands, announced)
-            if not trip.abandoned:
-                self._talk(trip, self._kind(**self._settings), commands, announced)
+                    return self._send(request, connection, commands, announced)
+            if not request.abandoned:
+                self._send(request, self._kind(**self._settings), commands, announced)
         except Exception as error:
-            trip.failure = self._describe(error)
+            request.failure = self._describe(error)
         finally:
-            if trip.abandoned:
-                _hang_up(trip.connection)
+            if request.abandoned:
+                _hang_up(request.connection)
 
-    def _talk(
-        self, trip: _Trip, connection: Any, commands: Sequence[Command], announced: Callable[[Any], int] | None
+    def _send(
+        self, request: _Request, connection: Any, commands: Sequence[Command], announced: Callable[[Any], int] | None
     ) -> None:
-        trip.connection = connection
+        request.connection = connection
         connection.connect()
-        if trip.abandoned:  # A late write could undo a later `forget`.
+        if request.abandoned:  # A late write could undo a later `forget`.
             return
         connection.send_packed_command(_pieces(connection.pack_commands(commands)))
         replies: list[Any] = []
@@ -160,8 +160,8 @@ class Client:
             except self._errors.ResponseError as error:
                 replies.append(Refusal(self._describe(error)))
             if announced and len(replies) == 1:
-                trip.deadline += announced(replies[0]) / _SLOWEST_RATE
-        trip.replies = replies
+                request.deadline += announced(replies[0]) / _SLOWEST_RATE
+        request.replies = replies
 
     def _take_idle(self) -> Any:
         with contextlib.suppress(IndexError):

@@ -19,7 +19,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from epochless._sizes import format_size
-from epochless._store.backoff import Pause, WarnOnce
+from epochless._store.backoff import Backoff, WarnOnce
 from epochless._store.remote import signing
 from epochless._store.remote.client import Address, Client, Command, Refusal, Unreachable
 
@@ -66,7 +66,7 @@ class Remote:
         self._identity = identity
         self._prefix = f"epochless:{FORMAT}:{identity.hex()}:"
         self._warn_once = warn_once
-        self._pause = Pause()
+        self._backoff = Backoff()
         self._hold_nothing()
         _instances.add(self)
 
@@ -111,7 +111,7 @@ class Remote:
     def put(self, items: Sequence[tuple[bytes, bytes]]) -> None:
         try:
             commands: list[Command] = []
-            if self._can_sign() and not self._pause.active:
+            if self._can_sign() and not self._backoff.active:
                 commands = [
                     ["SET", self._value_name(key), self._sign(key, value) + value]
                     for key, value in items
@@ -138,13 +138,15 @@ class Remote:
         try:
             if keys is not None:
                 for at in range(0, len(keys), 10_000):
-                    self._insist(["UNLINK", *map(self._value_name, keys[at : at + 10_000])])
+                    self._execute_or_raise(["UNLINK", *map(self._value_name, keys[at : at + 10_000])])
                 return
             cursor = None
             while cursor != b"0":
-                cursor, names = self._insist(["SCAN", cursor or 0, "MATCH", self._prefix + "v:*", "COUNT", 10_000])
+                cursor, names = self._execute_or_raise(
+                    ["SCAN", cursor or 0, "MATCH", self._prefix + "v:*", "COUNT", 10_000]
+                )
                 if names:
-                    self._insist(["UNLINK", *names])
+                    self._execute_or_raise(["UNLINK", *names])
         except Unreachable as error:
             raise ConnectionError(
                 f"The entries on {self._shown} could not be invalidated ({error}), and would be read again. "
@@ -170,27 +172,27 @@ class Remote:
         signature.update(value)
         return signature.digest()
 
-    def _insist(self, command: Command) -> Any:
+    def _execute_or_raise(self, command: Command) -> Any:
         (reply,) = self._client.exchange([command])
         if isinstance(reply, Refusal):
             raise Unreachable(reply.text)
         return reply
 
     def _try(self, commands: Sequence[Command], announced: Callable[[Any], int] | None = None) -> list[Any] | None:
-        if not commands or self._pause.active:
+        if not commands or self._backoff.active:
             return None
         started = time.monotonic()
         try:
             replies = self._client.exchange(commands, announced)
         except Unreachable as error:
-            self._pause.failed(started)
+            self._backoff.failed(started)
             self._warn_once(
                 "remote-unreachable",
                 f"The cache server {self._shown} cannot be used ({error}). "
                 "Samples are loaded from their source, and the server is used again when it answers.",
             )
             return None
-        self._pause.succeeded()
+        self._backoff.succeeded()
         if refusal := next((reply for reply in replies if isinstance(reply, Refusal)), None):
             if "maxmemory" in refusal.text:
                 cause, trouble = "remote-full", "is full. It serves what it holds; raise its maxmemory to keep more"
@@ -220,7 +222,7 @@ class Remote:
         with self._lock:
             held = list(self._held)
             self._renewing = bool(held)
-        if held and not self._pause.active:
+        if held and not self._backoff.active:
             with contextlib.suppress(Unreachable):  # The caller's next round trip reports it.
                 self._client.exchange([self._expire(held, LEASE_SECONDS)])
         return bool(held)

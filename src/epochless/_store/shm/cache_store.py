@@ -26,7 +26,7 @@ from epochless._store.shm.budget import Budget
 from epochless._store.shm.hash_table import CELL, Table
 from epochless._store.shm.segment import (
     BYTES,
-    CURSOR,
+    DATA_END,
     DIRTY,
     ENTRIES,
     FULL,
@@ -73,7 +73,7 @@ class MemoryStore:
         self.segment, self.dense, self.budget = segment, dense, budget
         self._words = segment.words
         self._cells_end = -(-(HEADER + 8 * dense) // PAGE) * PAGE
-        segment.run(lambda: system.grow(segment.index, self._cells_end, claim_from=0))
+        segment.with_lock(lambda: system.grow(segment.index, self._cells_end, claim_from=0))
         self._cells = system.map_file(segment.index, self._cells_end)[HEADER:].view(np.int64)[:dense]
         self._cell_words = self._cells.data
         self._table = Table(segment, self._cells_end, width=3)
@@ -103,7 +103,7 @@ class MemoryStore:
 
     def window(self) -> Bytes:
         """The data file, mapped far enough for every offset that this thread has been given."""
-        window, end = self._window, self._words[CURSOR] + _READ_AHEAD
+        window, end = self._window, self._words[DATA_END] + _READ_AHEAD
         if len(window) < end:
             size = max(_SMALLEST_WINDOW, 8 << end.bit_length())
             window = self._window = system.map_file(self.segment.data, size)
@@ -187,7 +187,7 @@ class MemoryStore:
         try:
             system.write_at(self.segment.data, parts, start)
         except OSError:  # a full disk under the temporary file, or a limit on file sizes
-            self.segment.run(self._free, start, end)
+            self.segment.with_lock(self._free, start, end)
             return False
         return self._commit(claim, entries, start, end) and all(admitted)
 
@@ -195,7 +195,7 @@ class MemoryStore:
     def _reserve(self, sizes: list[int]) -> tuple[int, list[bool]]:
         """Where the values start, and which of them have room."""
         words, held = self._words, self._held()
-        start = end = words[CURSOR] + (-words[CURSOR] % LINE if sizes[0] > ALIGNED_FROM else 0)
+        start = end = words[DATA_END] + (-words[DATA_END] % LINE if sizes[0] > ALIGNED_FROM else 0)
         if self.budget.has_credit(self.segment, held, total := sum(sizes)):
             admitted, end = [True] * len(sizes), start + total
         else:
@@ -203,9 +203,9 @@ class MemoryStore:
             for size in sizes:
                 admitted.append(self.budget.allows(self.segment, held + end - start, size))
                 end += size * admitted[-1]
-        if not start or (words[CURSOR] + _READ_AHEAD) // _GROWTH != (end + _READ_AHEAD) // _GROWTH:
+        if not start or (words[DATA_END] + _READ_AHEAD) // _GROWTH != (end + _READ_AHEAD) // _GROWTH:
             system.grow(self.segment.data, ((end + _READ_AHEAD) // _GROWTH + 1) * _GROWTH)
-        words[CURSOR] = end
+        words[DATA_END] = end
         words[USED] += end - start
         words[FULL] = not all(admitted)
         return start, admitted
@@ -260,9 +260,9 @@ class MemoryStore:
         self._table.clear()
         if system.FALLBACK or not system.punch(self.segment.index, HEADER, self._cells_end):
             self._cells[:] = 0
-        words[TAIL] = words[CURSOR]
+        words[TAIL] = words[DATA_END]
         words[ENTRIES] = words[BYTES] = words[USED] = words[FULL] = words[DIRTY] = 0
-        system.punch(self.segment.data, 0, -(-words[CURSOR] // PAGE) * PAGE)
+        system.punch(self.segment.data, 0, -(-words[DATA_END] // PAGE) * PAGE)
 
     @locked
     def leave(self, shared: bool) -> None:

@@ -18,7 +18,7 @@ from epochless import _os as system
 from epochless._os import PAGE, Buffer
 from epochless._store.shm.budget import Budget
 from epochless._store.shm.hash_table import CELL, Table, home_of
-from epochless._store.shm.segment import BYTES, CREDIT, CURSOR, DIRTY, ENTRIES, HEADER, SERIAL, TAIL, Segment, locked
+from epochless._store.shm.segment import BYTES, CREDIT, DATA_END, DIRTY, ENTRIES, HEADER, SERIAL, TAIL, Segment, locked
 
 _RECORD = struct.Struct("<qII")
 _ORDER = CELL + 1
@@ -113,9 +113,9 @@ class MutableStore:
         words[SERIAL] += 1
         words[DIRTY] = 1
         self._table.clear()
-        words[TAIL] = words[CURSOR]
+        words[TAIL] = words[DATA_END]
         words[ENTRIES] = words[BYTES] = words[DIRTY] = 0
-        system.punch(self.segment.data, 0, words[CURSOR])
+        system.punch(self.segment.data, 0, words[DATA_END])
 
     def _afford(self, more: int) -> bool:
         self._words[CREDIT] = max(0, self._words[CREDIT])  # a refusal raises here, so it must be current
@@ -139,8 +139,8 @@ class MutableStore:
     def _clean(self, garbage_made: int) -> None:
         words = self._words
         start = words[TAIL]
-        stop = min(words[CURSOR], start + _EFFORT * garbage_made)
-        while words[TAIL] < stop and words[CURSOR] - words[TAIL] > words[BYTES] * 1.25 + _SLACK:
+        stop = min(words[DATA_END], start + _EFFORT * garbage_made)
+        while words[TAIL] < stop and words[DATA_END] - words[TAIL] > words[BYTES] * 1.25 + _SLACK:
             tail = words[TAIL]
             size, home, _ = self._head(tail)
             if (row := self._table.holding(tail + 1, home)) is not None:
@@ -152,9 +152,9 @@ class MutableStore:
         system.punch(self.segment.data, start // PAGE * PAGE, words[TAIL] // PAGE * PAGE)
 
     def _append(self, parts: list[Buffer]) -> int:
-        offset = self._words[CURSOR]
+        offset = self._words[DATA_END]
         system.write_at(self.segment.data, parts, offset)
-        self._words[CURSOR] = offset + sum(map(len, parts))
+        self._words[DATA_END] = offset + sum(map(len, parts))
         return offset
 
     def _living_rows(self) -> "np.typing.NDArray[np.int64]":

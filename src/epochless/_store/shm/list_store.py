@@ -26,7 +26,7 @@ class PackedStore:
 
     def __len__(self) -> int:
         if not self._length:
-            self._length = self.segment.run(self.segment.words.__getitem__, ENTRIES)
+            self._length = self.segment.with_lock(self.segment.words.__getitem__, ENTRIES)
         return self._length
 
     @locked

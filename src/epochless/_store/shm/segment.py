@@ -35,7 +35,7 @@ LAYOUT = "1"  # part of each name, so that releases with different layouts never
     BYTES,  # held by entries
     HITS,
     MISSES,
-    CURSOR,  # the end of the data file
+    DATA_END,  # the end of the data file
     TAIL,  # data before this is gone
     USED,  # BYTES, and what is lost to discarded or unfinished entries
     CREDIT,  # bytes that may be admitted before free memory is looked at again
@@ -49,7 +49,7 @@ LAYOUT = "1"  # part of each name, so that releases with different layouts never
     FULL,  # the last value offered found no room
 ) = range(16)
 _TITLE = slice(256, 512)
-_NOTES = range(64, 512)  # in words
+_FLAGS = range(64, 512)  # in words
 HEADER = 4096
 
 _MUTEX, _USERS, _TICKETS = range(3)
@@ -136,7 +136,7 @@ class Segment:
         discovery.offer()
         return Segment.attach, (self.name, os.getpid())
 
-    def run(self, action: Callable[..., Any], *arguments: Any) -> Any:
+    def with_lock(self, action: Callable[..., Any], *arguments: Any) -> Any:
         """Call `action` under the lock. A signal handler or a finalizer may re-enter, but only to read."""
         with self._mutex:
             try:
@@ -152,14 +152,14 @@ class Segment:
                         self.deferred.pop(0)()
 
     @property
-    def entered(self) -> bool:
+    def lock_held_here(self) -> bool:
         """Whether this thread is under the lock. At the start of an operation, that means it interrupted another."""
         return self._depth > 0 and self._holder == threading.get_ident()
 
     def join(self) -> bool:
         """Count this process as a user. False if the segment has been retired."""
         if not self.joined:
-            self.run(lambda: system.lock(self.index, _USERS, shared=True))
+            self.with_lock(lambda: system.lock(self.index, _USERS, shared=True))
             discovery.offer()
             self.joined = True
         return not self.words[RETIRED]
@@ -199,19 +199,19 @@ class Segment:
         size = _TITLE.stop - _TITLE.start
         self._header[_TITLE] = np.frombuffer(text.encode(errors="replace")[:size].ljust(size, b"\0"), np.uint8)
 
-    def note(self, text: str) -> bool:
+    def set_flag(self, text: str) -> bool:
         """Leave a note for all processes. True for the first to leave it."""
-        return bool(self.run(self._note, _note_word(text), True))
+        return bool(self.with_lock(self._flag, _flag_word(text), True))
 
-    def noted(self, text: str) -> bool:
-        return not self.run(self._note, _note_word(text), False)
+    def has_flag(self, text: str) -> bool:
+        return not self.with_lock(self._flag, _flag_word(text), False)
 
-    def copy_notes(self, other: "Segment") -> None:
-        for word in other.run(lambda: [other.words[slot] for slot in _NOTES if other.words[slot]]):
-            self.run(self._note, word, True)
+    def copy_flags(self, other: "Segment") -> None:
+        for word in other.with_lock(lambda: [other.words[slot] for slot in _FLAGS if other.words[slot]]):
+            self.with_lock(self._flag, word, True)
 
-    def _note(self, word: int, write: bool) -> bool:
-        for slot in _NOTES:
+    def _flag(self, word: int, write: bool) -> bool:
+        for slot in _FLAGS:
             if self.words[slot] == word:
                 return False
             if not self.words[slot]:
@@ -227,7 +227,7 @@ class Segment:
         self.joined = False
 
 
-def _note_word(text: str) -> int:
+def _flag_word(text: str) -> int:
     return xxhash.xxh3_64_intdigest(text.encode(errors="replace")) >> 1 | 1
 
 
@@ -244,10 +244,10 @@ def locked(method: Callable[Concatenate[_S, _P], _R]) -> Callable[Concatenate[_S
     """Run a store's method, which takes positional arguments only, under its segment's lock."""
 
     @functools.wraps(method)
-    def run(self: _S, /, *arguments: Any) -> Any:
-        return self.segment.run(method, self, *arguments)
+    def with_lock(self: _S, /, *arguments: Any) -> Any:
+        return self.segment.with_lock(method, self, *arguments)
 
-    return run  # type: ignore[return-value]
+    return with_lock  # type: ignore[return-value]
 
 
 def _after_fork() -> None:
