@@ -62,6 +62,6 @@ def log(tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def no_warning_of_slow_looks(monkeypatch):
+def no_warning_of_slow_scans(monkeypatch):
     """It depends on how busy the machine is. Its own test sets a threshold."""
-    monkeypatch.setattr("epochless._loader.execution.updates._SLOW", float("inf"))
+    monkeypatch.setattr("epochless._loader.edits._SLOW", float("inf"))

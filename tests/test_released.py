@@ -7,16 +7,19 @@ import subprocess
 import sys
 from pathlib import Path
 
+import cloudpickle
 import pytest
 import released_programs as programs
 import torch
-from released_programs import LOADERS, SOURCES, plain, read_all
+from released_programs import LOADERS, SOURCES, Calls, plain, read_all
 from servers import redis_server  # noqa: F401
-from support import ROOT, assert_same, environment
+from support import ROOT, assert_same, count_ours, environment
 
-from epochless import CachedDataset, DataLoader, cached, memoize
+from epochless import CachedDataset, DataLoader, EpochlessWarning, SharedDict, SharedList, cached, memoize
+from epochless import _codec as codec
 
 STORED = ROOT / "tests" / "samples" / "release-1"
+READ_A_GLOBAL = "reads a global", "memoize reads a global"
 
 
 @pytest.fixture(scope="module")
@@ -61,10 +64,50 @@ def loads_of(source, expected):
 
 def test_every_entry_still_hits(where):
     for name, make in SOURCES.items():
+        if name in READ_A_GLOBAL:
+            continue
         expected, source = read_all(make(plain, plain)), make(cached, memoize, **where)
         assert loads_of(source, expected) == 0, name
         stats = source.stats() if isinstance(source, CachedDataset) else source.function.cache_info()
         assert (stats.hits, stats.misses) == (len(source), 0), name
+
+
+@pytest.mark.parametrize("name", READ_A_GLOBAL)
+def test_entries_that_do_not_record_their_globals_are_checked_once_and_then_hit(name, where, monkeypatch):
+    def run():
+        return loads_of(SOURCES[name](cached, memoize, **where), read_all(SOURCES[name](plain, plain)))
+
+    with pytest.warns(EpochlessWarning, match="without recording SCALE") as caught:
+        assert run() == 4
+    assert (count_ours(caught), run()) == (1, 0)
+    monkeypatch.setattr(programs, "SCALE", 4)
+    assert (run(), run()) == (12, 0)
+    monkeypatch.setattr(programs, "SCALE", 3)
+    assert run() == 0
+
+
+@pytest.mark.parametrize("name", READ_A_GLOBAL)
+def test_such_entries_are_not_used_if_a_global_has_changed(name, samples, monkeypatch):
+    monkeypatch.setattr(programs, "SCALE", 5)
+    assert read_all(SOURCES[name](cached, memoize, directory="folder")) == list(range(0, 60, 5))
+
+
+def test_invalidate_reaches_entries_under_an_earlier_identity(samples):
+    source = SOURCES["holds a method"](cached, memoize, directory="folder")
+    source.invalidate([1, 2])
+    assert loads_of(source, list(range(0, 24, 2))) == 2
+
+
+def test_nothing_that_is_stored_now_names_an_internal_module(samples):
+    loader = LOADERS["cached"]()
+    next(iter(loader))
+    caches = [make(cached, memoize, directory="folder") for make in SOURCES.values()]
+    values = [codec.encode(value) for value in (programs.Own()[0], programs.photos().loader("photos/0/0.png"), Calls)]
+    others = loader, loader.stats(), loader.state_dict(), loader.dataset.stats(), SharedDict(), SharedList([1])
+    for data in *values, *map(cloudpickle.dumps, (*caches, *others)):
+        assert b"epochless._" not in data
+    twin = pickle.loads(pickle.dumps(loader))
+    assert_same(twin.state_dict(), loader.state_dict())
 
 
 @pytest.mark.parametrize("name", LOADERS)

@@ -8,13 +8,14 @@ if sys.platform == "win32":
         "then install epochless inside it."
     )
 
-from epochless import _stored
+from epochless import _fork, _stored
 from epochless._cache.containers import SharedDict, SharedList
 from epochless._cache.dataset import CachedDataset, cached
 from epochless._cache.memoize import memoize
 from epochless._loader.dataloader import DataLoader
 from epochless._warnings import EpochlessWarning
 
+_fork.register()
 _stored.register()
 
 __all__ = ["CachedDataset", "DataLoader", "EpochlessWarning", "SharedDict", "SharedList", "cached", "memoize"]

@@ -12,6 +12,12 @@ import torch
 GLOBAL: tuple[Any, ...] = torch.default_generator, random, np.random
 
 
+def is_global(generator: Any) -> bool:
+    """Also for the objects behind the modules' functions, which `from random import choice` refers to."""
+    behind: Any = random.random, np.random.rand
+    return generator is torch.default_generator or any(generator is function.__self__ for function in behind)
+
+
 def get_state(generator: Any) -> Any:
     """Made of tensors, numbers, text, lists and dicts, so that `torch.load(weights_only=True)` reads it."""
     if isinstance(generator, torch.Generator):

@@ -1,24 +1,38 @@
 """The names by which stored data refers to our code.
 
 Pickles name functions and classes by module. The names here are part of the stored formats, and stay as they are
-when the code moves. None of these modules is a file.
+when the code moves. Apart from the package itself, none of these modules is a file.
 """
 
 import sys
 import types
 from typing import Any
 
-from epochless._cache import containers, dataset, memoize, options, owner, probes, stats, tiered
+from epochless._cache import containers, dataset, memoize, options, probes, stats, tiered
 from epochless._codec import arrays, classes, images
-from epochless._loader import dataloader
-from epochless._loader.schedule import cursor, sampler_chain, state
+from epochless._loader import dataloader, pickling
+from epochless._loader.schedule import cursor, sampler_chain
+from epochless._loader.stats import LoaderStats
 from epochless._store import tiers
 from epochless._store.remote import client
 from epochless._store.shm import budget, segment
-from epochless._watch import walk
+from epochless._watch import paths
 
 # What is written today.
 _WRITTEN: dict[str, list[Any]] = {
+    "epochless": [containers.SharedDict, containers.SharedList, dataloader.DataLoader, dataset.CachedDataset],
+    "epochless.stored": [
+        LoaderStats,
+        memoize.Memoized,
+        memoize.memoized_by_name,
+        options.restore_options,
+        options.restore_storage,
+        sampler_chain.RandomSampler,
+        sampler_chain.SequentialSampler,
+        segment.attach_segment,
+        stats.CacheStats,
+        tiered.attach_cache,
+    ],
     "epochless.codec.arrays": [
         arrays.rebuild_tensor,
         arrays.rebuild_tensor_as,
@@ -33,15 +47,15 @@ _WRITTEN: dict[str, list[Any]] = {
 _READ: dict[str, dict[str, Any]] = {
     "cache.containers": {"SharedDict": containers.SharedDict, "SharedList": containers.SharedList},
     "cache.dataset": {"CachedDataset": dataset.CachedDataset},
-    "cache.keeper": {"Options": owner.Options},
-    "cache.memoize": {"Memoized": memoize.Memoized, "_by_name": memoize._by_name},
+    "cache.keeper": {"Options": options.Options},
+    "cache.memoize": {"Memoized": memoize.Memoized, "_by_name": memoize.memoized_by_name},
     "cache.probes": {"Probes": probes.Probes},
-    "cache.shelf": {"_attach": tiered._attach},
+    "cache.shelf": {"_attach": tiered.attach_cache},
     "cache.stats": {"CacheStats": stats.CacheStats},
     "cache.storage": {"Storage": options.Storage},
     "loader.cursor": {"Cursor": cursor.Cursor, "Opening": cursor.EpochStart, "Lane": cursor.ShardState},
     "loader.loader": {"DataLoader": dataloader.DataLoader},
-    "loader.progress": {"Progress": state.LoaderState, "LoaderStats": state.LoaderStats},
+    "loader.progress": {"Progress": pickling.StateOfFormat1, "LoaderStats": LoaderStats},
     "loader.samplers": {
         "RandomSampler": sampler_chain.RandomSampler,
         "SequentialSampler": sampler_chain.SequentialSampler,
@@ -50,7 +64,7 @@ _READ: dict[str, dict[str, Any]] = {
     "store.client": {"Address": client.Address},
     "store.segment": {"Segment": segment.Segment},
     "store.tiers": {"TierOptions": tiers.TierOptions},
-    "watch.walk": {"Excluded": walk.Excluded},
+    "watch.walk": {"Excluded": paths.Excluded},
 }
 
 

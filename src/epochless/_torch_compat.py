@@ -11,6 +11,7 @@ __all__ = [
     "BaseIterator",
     "collate_tensor_fn",
     "default_collate_fn_map",
+    "loaded_by",
     "pin_memory",
     "reported_length",
     "set_worker_info",
@@ -20,6 +21,11 @@ __all__ = [
 def set_worker_info(id: int, num_workers: int, seed: int, dataset: Any) -> None:
     """What `get_worker_info()` returns from now on."""
     _worker._worker_info = _worker.WorkerInfo(id=id, num_workers=num_workers, seed=seed, dataset=dataset)
+
+
+def loaded_by(iterator: Any) -> dict[str, Any]:
+    """The dataset and the collate function of an iterator of torch's that is starting its workers."""
+    return {"dataset": vars(iterator).get("_dataset"), "collate_fn": vars(iterator).get("_collate_fn")}
 
 
 def reported_length(loader: Any) -> int | None:

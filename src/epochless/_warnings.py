@@ -30,6 +30,3 @@ def warn(message: str) -> None:
     while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, EpochlessWarning, stacklevel=level)
-
-
-os.register_at_fork(after_in_child=lambda: forward_warnings(None))

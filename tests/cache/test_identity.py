@@ -324,7 +324,7 @@ def test_an_interrupted_look_does_not_lose_its_edit(step, monkeypatch):
 
 def test_len_looks_at_a_small_source_however_slow_the_last_look_was():
     cache = cached(Images(100))
-    cache._epochless_keeper.identity.seconds = 3600
+    cache._epochless_.owner.source.snapshot.seconds = 3600
     assert cache[3][1] == 3
     cache.labels[3] = 99
     with pytest.warns(EpochlessWarning, match="labels changed"):
@@ -336,10 +336,10 @@ def test_our_loader_does_not_look_each_time_that_it_measures_the_dataset(workers
     cache, looks = cached(Images(8)), []
     with DataLoader(cache, 4, shuffle=True, **with_workers(workers, persistent=True)) as loader:
         list(loader)
-        look = cache._epochless_keeper.look
-        monkeypatch.setattr(cache._epochless_keeper, "look", lambda *arguments: looks.append(1) or look(*arguments))
+        look = cache._epochless_.owner.advance
+        monkeypatch.setattr(cache._epochless_.owner, "advance", lambda *arguments: looks.append(1) or look(*arguments))
         assert sum(1 for _ in loader) == 2
-    assert 1 <= len(looks) <= 2
+    assert len(looks) == 1
 
 
 class Positives:

@@ -138,7 +138,7 @@ def test_a_senseless_size_shows_valid_forms(make, size):
 
 
 def test_a_percentage_is_of_the_memory():
-    assert cached([1], memory="25%")._epochless_options.storage.budget.limit == round(
+    assert cached([1], memory="25%")._epochless_.options.storage.budget.limit == round(
         min(m.total for m in memory_limits()) / 4
     )
 

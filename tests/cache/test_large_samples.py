@@ -160,7 +160,7 @@ def test_long_rows_are_gathered_whole(size, threads):
 
 def test_padded_entries_are_counted_and_given_back():
     cache = cached(Photos())
-    data = cache._epochless_shelf.segment.data
+    data = cache._epochless_.tiered.segment.data
     expected = list(DataLoader(cache, COUNT, collate_fn=as_list))
     assert os.fstat(data).st_blocks * 512 == pytest.approx(cache.stats().bytes, abs=50_000)
     cache.invalidate(range(0, COUNT, 2))

@@ -93,7 +93,7 @@ def test_close_gives_the_memory_back_under_forked_workers():
     before, cache = shared_bytes(), cached(Blocks(200, 100_000))
     loader = torch.utils.data.DataLoader(cache, 20, **with_workers(2, persistent=True))
     list(loader)
-    data = os.dup(cache._epochless_shelf.segment.data)
+    data = os.dup(cache._epochless_.tiered.segment.data)
     assert shared_bytes() - before > 20_000_000
     cache.close()
     assert os.fstat(data).st_blocks == 0

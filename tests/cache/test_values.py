@@ -310,7 +310,7 @@ def test_a_short_sample_at_the_very_end_of_the_mapping(monkeypatch):
     monkeypatch.setattr("epochless._store.shm.cache_store._SMALLEST_WINDOW", 2**21)
     cache = constant(lambda index: {"a rather long name for a field" * 3: index} if index < 9 else None, 10)
     cache.__getitems__(range(9))
-    store = cache._epochless_shelf.store
+    store = cache._epochless_.tiered.store
     store.segment.words[DATA_END] = len(store.window()) - 16
     assert cache[9] is None
     assert cache.__getitems__(range(10))[9] is None

@@ -31,10 +31,8 @@ from torchvision.transforms import v2
 from workloads import Collate, Editable, Opening, Scale, Sharded, shard
 
 from epochless import DataLoader, EpochlessWarning, SharedDict
-from epochless._loader.execution import updates
+from epochless._loader import edits
 from epochless._watch import buffers
-from epochless._watch.snapshot import Snapshot
-from epochless._watch.walk import Roots
 
 
 def editable():
@@ -146,7 +144,8 @@ def test_a_lazy_handle_survives_and_follows_its_path(start_method, tmp_path, log
         assert [*loader, *loader, *loader] == ["old"] * 12
         assert log.counts() == {"old": 2}
         dataset.path = tmp_path / "new"
-        assert [*loader, *loader] == ["new"] * 8
+        with pytest.warns(EpochlessWarning, match="dataset.read"):
+            assert [*loader, *loader] == ["new"] * 8
         assert log.counts() == {"old": 2, "new": 2}
 
 
@@ -247,7 +246,8 @@ def test_what_counts_by_handle_or_not_at_all(start_method, tmp_path, monkeypatch
         dataset = Values([1, 2])
         dataset.shared = [SharedDict(), manager.dict(), torch.zeros(2).share_memory_(), context.Array("i", 2)]
         dataset.mapped = np.memmap(tmp_path / "mapped", np.uint8, "w+", shape=10)
-        dataset.mapped_tensor = torch.from_numpy(dataset.mapped)
+        if start_method == "fork":  # any other worker has a copy of it
+            dataset.mapped_tensor = torch.from_numpy(dataset.mapped)
         dataset.rng, dataset.notes, dataset.model = np.random.default_rng(0), [], v2.RandomCrop(1)
         monkeypatch.setattr(buffers, "content_hash", None)  # nothing here may be read
         with DataLoader(dataset, unwatched=["notes", "model.size"], **with_workers(1, start_method, True)) as loader:
@@ -348,7 +348,7 @@ def test_a_slow_look_names_the_attribute_once(monkeypatch):
             time.sleep(0.05)
             return bytearray, ()
 
-    monkeypatch.setattr(updates, "_SLOW", 0.04)
+    monkeypatch.setattr(edits, "_SLOW", 0.04)
     dataset = Values([1])
     dataset.reader = dataclasses.make_dataclass("Reader", ["index"])(Slow())
     loader = DataLoader(data.Subset(dataset, [0]), collate_fn=as_list, **with_workers(1, persistent=True))
@@ -383,6 +383,7 @@ class Remembering:
         return int(self.long[index] or self.array[index] or record.get("value") or self.load(index))
 
 
+@pytest.mark.filterwarnings("ignore:Editing dataset.scale made the workers drop")
 @pytest.mark.parametrize("kind", ["long", "array", "record", "lru_cache"])
 def test_what_a_worker_has_remembered_does_not_survive_an_edit(kind):
     dataset = Remembering(kind)
@@ -390,63 +391,6 @@ def test_what_a_worker_has_remembered_does_not_survive_an_edit(kind):
         for dataset.scale in 1, 10:
             assert list(loader) == [dataset.scale * number for number in (1, 2, 3, 4)]
         assert loader.stats().restarts == 0
-
-
-MANY = {
-    "tensors": lambda: list(torch.zeros(5000, 2)),
-    "arrays": lambda: [np.zeros(2) for _ in range(5000)],
-    "both, in pairs": lambda: [(torch.zeros(2), np.zeros(2)) for _ in range(5000)],
-    "strided": lambda: list(torch.zeros(2, 5000).T),
-    "over numpy": lambda: list(map(torch.from_numpy, np.zeros((5000, 2)))),
-}
-
-
-@pytest.mark.parametrize("by_value", [False, True])
-@pytest.mark.parametrize("make", MANY.values(), ids=MANY)
-def test_a_look_at_many_arrays_tells_each_edit_and_no_other(make, by_value):
-    roots = Roots(data=make())
-    looks = [Snapshot(roots, by_value=by_value)]
-
-    def edited():
-        looks.append(Snapshot(roots, earlier=looks[-1], by_value=by_value))
-        return bool(looks[-1].changes(looks[-2]))
-
-    def replace(change):
-        item = roots.data[7]
-        roots.data[7] = (change(item[0]), item[1]) if isinstance(item, tuple) else change(item)
-
-    assert not edited()
-    for array in torch.utils._pytree.tree_leaves(roots.data[7]):
-        array[1] = 1
-        assert edited()
-    replace(lambda array: array.reshape(1, 2))
-    assert edited()
-    replace(lambda array: array.view(torch.int32 if isinstance(array, torch.Tensor) else np.int64).reshape(1, -1))
-    assert edited()
-    roots.data[7], roots.data[8] = roots.data[8], roots.data[7]
-    assert (edited(), edited()) == (True, False)
-
-
-def test_many_arrays_in_shared_or_mapped_memory(tmp_path):
-    shared, mapped = torch.zeros(5000, 2), np.memmap(tmp_path / "file", "f4", "w+", shape=(5000, 2))
-    roots = Roots(shared=list(shared), mapped=list(torch.from_numpy(mapped)), arrays=list(np.asarray(mapped)))
-    roots.arrays[-1] = roots.arrays[-1][:0]
-    private = Snapshot(roots, by_value=True)
-    shared.share_memory_()
-    by_value, by_handle = Snapshot(roots, by_value=True), Snapshot(roots)
-    assert not by_value.changes(private)
-    shared[9] = mapped[4998] = 1
-    assert not Snapshot(roots).changes(by_handle)
-    assert [change.name for change in Snapshot(roots, by_value=True).changes(by_value)] == ["shared"]
-
-
-@pytest.mark.parametrize("position", [0, 500, 999])
-def test_a_long_list_is_compared_item_by_item(position):
-    roots = Roots(labels=[1] * 1000)
-    before = Snapshot(roots)
-    assert not Snapshot(roots, earlier=before).changes(before)
-    roots.labels[position] = 1.0
-    assert Snapshot(roots, earlier=before).changes(before)
 
 
 def test_an_edit_to_one_of_many_tensors():

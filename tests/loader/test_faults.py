@@ -33,7 +33,7 @@ from epochless import _os as system
 def worker_pids(loader):
     return [
         member.process.pid
-        for feed in loader._loader_state.iterators
+        for feed in loader._runtime.iterators
         if feed._executor
         for member in feed._executor._pool.workers.values()
     ]
@@ -122,7 +122,7 @@ def test_an_interruption_at_any_line_loses_nothing(workers, stream):
         if (
             os.getpid() == pid
             and "epochless/_loader" in frame.f_code.co_filename
-            and not frame.f_code.co_name.startswith(("_after_fork", "_count_fork", "_end_all", "_release", "<genexpr>"))
+            and not frame.f_code.co_name.startswith(("after_fork", "count_fork", "_end_all", "_release", "<genexpr>"))
         ):
             countdown -= 1
             if countdown == 0:

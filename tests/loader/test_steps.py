@@ -70,7 +70,7 @@ def test_a_prefetch_that_is_thrown_away_does_not_move_a_stateful_stream(log):
         while True:  # until a pass ends with the next one being prefetched, which needs its end to be known in time
             for _ in loader.steps(10):
                 wait_until(lambda: len(log.events()) >= min(20, 2 * (loader.step % 10) + 4) + 20 * loader.epoch)
-            if loader._loader_state.ahead is not None:
+            if loader._runtime.state.position.ahead is not None:
                 break
         wait_until(lambda: log.counts()["3"] == loader.epoch + 2)
         loader.set_epoch(7)
@@ -115,7 +115,7 @@ def test_arguments():
 
 def test_stats_tell_the_share_of_time_spent_waiting(monkeypatch):
     clock = [100.0]
-    monkeypatch.setattr("epochless._loader.iterator.time.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("epochless._loader.stats.time.perf_counter", lambda: clock[0])
 
     def collate(samples):
         clock[0] += 1

@@ -104,11 +104,12 @@ class SharedDict(MutableMapping[_K, _V]):
         entries, size = self._store.counters()
         return f"<SharedDict of {entries:,} entries in {format_size(size)}>"
 
-    def __getstate__(self) -> tuple[Segment, Budget]:
-        return self._store.segment, self._store.budget
+    def __getstate__(self) -> tuple[Segment, int | None]:
+        return self._store.segment, self._store.budget.limit
 
-    def __setstate__(self, state: tuple[Segment | None, Budget]) -> None:
-        self._store = MutableStore(_alive(state[0], self), state[1])
+    def __setstate__(self, state: tuple[Segment | None, Budget | int | None]) -> None:
+        budget = state[1] if isinstance(state[1], Budget) else Budget(state[1])  # format 1 had the object
+        self._store = MutableStore(_alive(state[0], self), budget)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "SharedDict[_K, _V]":
         return SharedDict(self.items(), memory=self._store.budget.limit)
@@ -151,6 +152,8 @@ class _Items(ItemsView[Any, Any]):
 
 
 class _Values(ValuesView[Any]):
+    """Skips keys that another process deletes meanwhile."""
+
     _mapping: SharedDict[Any, Any]
 
     def __iter__(self) -> Iterator[Any]:

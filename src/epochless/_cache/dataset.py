@@ -1,26 +1,41 @@
 """`cached`: a map-style dataset whose samples are loaded once for all processes."""
 
 import copy
+import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from torch.utils.data import Dataset, IterableDataset, Subset, get_worker_info
 
-from epochless._cache import torch_hooks, transform_split
+from epochless._cache import diagnostics, torch_hooks, transform_split
 from epochless._cache import warm as warming
 from epochless._cache.keys import key_of, listed_indices, normalised
-from epochless._cache.options import Directory, Storage
-from epochless._cache.owner import CacheOwner, Options
+from epochless._cache.options import Directory, Options, Storage
+from epochless._cache.owner import CacheOwner
 from epochless._cache.probes import Probes
 from epochless._cache.read import Read
+from epochless._cache.source_tracker import HANDLE
 from epochless._cache.stats import CacheStats
 from epochless._cache.tiered import TieredCache
 from epochless._cache.transform_split import TransformSplitter
 from epochless._codec.batch.gather import Allocate
 from epochless._sizes import Size
 from epochless._warnings import warn
-from epochless._watch.walk import Excluded
+from epochless._watch import tracker
+from epochless._watch.paths import Excluded
+from epochless._watch.readings import Scan
+
+PICKLE_FORMAT = 2
+_KEYS_OF_FORMAT_1 = {
+    "dataset": "dataset",
+    "after": "after",
+    "options": "_epochless_options",
+    "store": "_epochless_shelf",
+    "splits": "_epochless_lifts",
+    "closed": "_epochless_closed",
+    "retired_stats": "_epochless_keeper",
+}
 
 
 def cached(
@@ -40,15 +55,15 @@ def cached(
 ) -> "CachedDataset":
     """Wrap a map-style dataset so that each sample is loaded once, for all workers and passes.
 
-    An edit to the dataset starts a new cache. Module globals, class attributes and the contents of files are
-    not watched: change `version`, or call `invalidate()`, when they change.
+    An edit to the dataset, or to a global or class attribute that its code reads, starts a new cache. The contents
+    of files are not watched: change `version`, or call `invalidate()`, when they change.
 
     Args:
         after: runs on every read, so random augmentation goes here. The transforms of known torchvision
             and timm datasets run on every read anyway.
         with_index: call `after(sample, index)`.
         encoded: keep an image folder's files, not their pixels.
-        ignore: attributes that do not affect the cached sample.
+        ignore: attributes and globals that do not affect the cached sample.
         allow_random: cache a dataset that draws random numbers, keeping one draw of each sample.
         memory: the budget. By default the cache fills while a quarter of the memory stays available.
         name: share the cache with this user's other processes on this machine.
@@ -73,6 +88,47 @@ def _check_source(dataset: Any) -> None:
         raise TypeError(f"cached() takes a dataset object with __getitem__, not {dataset!r}.{hint}")
 
 
+class CacheHandle:
+    """All of a cached dataset that is not the user's. It has no `__dict__`, which MONAI would search for transforms."""
+
+    __slots__ = "closed", "options", "owner", "probes", "splits", "tiered"
+
+    def __init__(self, options: Options, tiered: TieredCache | None, splits: bool, closed: bool) -> None:
+        self.options, self.probes = options, Probes(options.allow_random)
+        self.tiered = tiered  # None: closed, out of this process's reach, or in the middle of a scan
+        self.splits = splits  # whether the source has transforms that run after the cache
+        self.closed = closed
+        self.owner: CacheOwner | None = None
+
+    def active_owner(self) -> CacheOwner | None:
+        """None in a loader's worker, which is told of edits and never scans."""
+        owner = self.owner
+        if owner is None or self.closed:
+            return None
+        return owner if owner.acts_in_workers or get_worker_info() is None else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a running worker, when the cache has moved to a new store."""
+        return CacheHandle, (self.options, self.tiered, self.splits, self.closed)
+
+    def _epochless_handle_(self) -> Any:
+        return self.tiered and self.tiered.segment.name
+
+
+class _UnlessForwarded:
+    """`__getitems__`, but not for a wrapper that forwards attributes: a loader would call it and skip the wrapper."""
+
+    def __init__(self, method: Callable[..., list[Any]]) -> None:
+        self._method = method
+
+    def __get__(self, cache: "CachedDataset | None", owner: type | None = None) -> Callable[..., list[Any]]:
+        if cache is None:
+            return self._method
+        if not (torch_hooks.is_asked_for_by_name("__getitems__") or hasattr(cache.dataset, "__getitems__")):
+            raise AttributeError("__getitems__")
+        return types.MethodType(self._method, cache)
+
+
 class CachedDataset(Dataset[Any]):
     """What `cached` returns. Attributes other than its own are read from and written to `dataset`.
 
@@ -81,50 +137,45 @@ class CachedDataset(Dataset[Any]):
 
     dataset: Any
     after: Callable[..., Any] | None
-    _epochless_options: Options
-    _epochless_probes: Probes
-    _epochless_keeper: CacheOwner | None  # None in a worker, which is told of edits and never looks for them
-    _epochless_shelf: TieredCache | None
-    _epochless_lifts: bool
-    _epochless_closed: bool
-    _epochless_edits: tuple[tuple[int, str, int], ...]  # owner's id, name, and the number of the look that found it
+    _epochless_: CacheHandle
 
     def __init__(self, dataset: Any, after: Callable[..., Any] | None, options: Options) -> None:
         self.dataset, self.after = dataset, after
-        self._epochless_options, self._epochless_probes = options, Probes(options.allow_random)
-        self._epochless_closed, self._epochless_edits = False, ()
-        self._epochless_lifts = bool(transform_split.transform_attributes(dataset))
-        self._epochless_shelf = self._epochless_keep_(CacheOwner(dataset, options)).open(dataset)
+        handle = self._epochless_ = CacheHandle(
+            options, None, bool(transform_split.transform_attributes(dataset)), False
+        )
+        scan = Scan()
+        handle.tiered = _own(self, scan, (0, 0)).open(dataset, scan)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._epochless_read_(batched=False).samples([index])[0]
+        return _read(self, batched=False).samples([index])[0]
 
+    @_UnlessForwarded
     def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
-        return self._epochless_read_(batched=True).samples(indices)
+        return _read(self, batched=True).samples(indices)
 
     def __len__(self) -> int:
-        length, owner = len(self.dataset), self._epochless_keeper
-        if owner is not None and owner.can_afford_a_look() and not torch_hooks.our_loader_is_asking():
-            self._epochless_refresh_(new_pass=False)  # a loop over the indices is about to start
+        length, owner = len(self.dataset), self._epochless_.active_owner()
+        if owner is not None and owner.source.can_afford_a_scan(True) and torch_hooks.a_loop_may_follow():
+            tracker.advance(self, Scan())
         return length
 
     def stats(self) -> CacheStats:
         """Hits, misses, entries and bytes, over all processes."""
-        tiered, owner = self._epochless_shelf, self._epochless_keeper
+        tiered, owner = self._epochless_.tiered, self._epochless_.owner
         if owner is not None and (tiered is None or tiered is owner.tiered):
             return owner.stats()
         return CacheStats(0, 0, 0, 0) if tiered is None else tiered.stats()
 
     def warm(self, num_workers: int | None = None, progress: bool = True) -> CacheStats:
         """Load every sample now, with one worker per core by default. Stops early when the cache is full."""
-        self._epochless_refresh_(new_pass=False)
         warming.warm(self, num_workers, progress)
         return self.stats()
 
     def invalidate(self, indices: Any = None) -> None:
         """Forget one sample, several, or all, in every process and tier: say, after their files changed."""
-        self._epochless_refresh_(new_pass=False)
-        tiered = self._epochless_shelf
+        tracker.advance(self, Scan())
+        tiered = self._epochless_.tiered
         if tiered is None:
             return
         if indices is None:
@@ -139,8 +190,8 @@ class CachedDataset(Dataset[Any]):
 
     def close(self) -> None:
         """Give the memory back, unless other processes share it by name. Later reads go to the source."""
-        owner = self._epochless_owner_()
-        self._epochless_closed, self._epochless_shelf = True, None
+        handle = self._epochless_
+        owner, handle.closed, handle.tiered = handle.active_owner(), True, None
         if owner is not None:
             owner.close()
 
@@ -155,6 +206,9 @@ class CachedDataset(Dataset[Any]):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "dataset":
             _check_source(value)
+            old = vars(self).get("dataset")
+            if type(old) is Subset and type(value) is type(old.dataset) is not Subset:
+                warn(diagnostics.replaces_the_subset(value))
         elif name == "after" and value is not None and not callable(value):
             raise TypeError(f"after= takes a function of the sample, not {value!r}. Chain several with Compose.")
         vars(self).__setitem__(name, value) if _is_own(name) else setattr(self.dataset, name, value)
@@ -165,87 +219,101 @@ class CachedDataset(Dataset[Any]):
     def __dir__(self) -> list[str]:
         return sorted({*super().__dir__(), *dir(self.dataset)})
 
+    def __copy__(self) -> "CachedDataset":
+        """A cache of a shallow copy of the source, which shares the entries until one of the two is edited."""
+        state, twin = self.__getstate__(), object.__new__(type(self))
+        twin.__setstate__(state | {"dataset": copy.copy(self.dataset)})
+        return twin
+
     def __getstate__(self) -> dict[str, Any]:
         torch_hooks.before_copying(self)
-        owner = self._epochless_keeper
-        own = {
-            "_epochless_keeper": owner.past if owner else (0, 0),
-            "_epochless_shelf": copy.copy(self._epochless_shelf),
+        handle, owner = self._epochless_, self._epochless_.active_owner()
+        is_for_our_workers = tracker.current.scanned is not None  # which are given the variables themselves
+        return {
+            "format": PICKLE_FORMAT,
+            "dataset": self.dataset,
+            "after": self.after,
+            "options": handle.options,
+            "store": copy.copy(handle.tiered),
+            "splits": handle.splits,
+            "closed": handle.closed,
+            "retired_stats": owner.retired_stats if owner else (0, 0),
+            "variables": owner.variable_digests() if owner and not is_for_our_workers else {},
         }
-        return vars(self) | own
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _epochless_keeper=None)
+        if "format" not in state:
+            state = {key: state[old] for key, old in _KEYS_OF_FORMAT_1.items()}
+        elif state["format"] > PICKLE_FORMAT:
+            raise ValueError(f"This pickle of a cache has format {state['format']}. Upgrade epochless to read it.")
+        handle = CacheHandle(state["options"], state["store"], state["splits"], state["closed"])
+        vars(self).update(dataset=state["dataset"], after=state["after"], _epochless_=handle)
         if get_worker_info() is None:
-            self._epochless_keep_(
-                CacheOwner(self.dataset, self._epochless_options, self._epochless_shelf, state["_epochless_keeper"])
-            )
+            owner = _own(self, Scan(), state["retired_stats"])
+            if state.get("variables"):
+                owner.expect_variables(state["variables"])
 
     def _epochless_parts_(self) -> tuple[str, ...]:
-        return "dataset", "after", "_epochless_shelf", "_epochless_lifts", "_epochless_edits"
+        return "dataset", "after", HANDLE
 
-    def _epochless_refresh_(self, new_pass: bool) -> None:
-        """Look for edits, and move to a new shelf if there are any."""
-        owner = self._epochless_owner_()
-        if owner is None:
+    def _epochless_advance_(self, scan: Scan) -> None:
+        handle = self._epochless_
+        if (owner := handle.active_owner()) is None:
             return
-        with owner.identity.mutex:
-            self._epochless_shelf = None  # if the look fails or is interrupted, nothing is served until one succeeds
-            if edits := owner.look(self.dataset, new_pass):
-                found = {(owner, name): look for owner, name, look in self._epochless_edits}
-                look = max(found.values(), default=0) + 1
-                found.update({(id(edit.owner), edit.name): look for edit in edits})
-                self._epochless_edits = tuple((*edit, look) for edit, look in found.items())
-                self._epochless_lifts = bool(transform_split.transform_attributes(self.dataset))
-            self._epochless_shelf, warning = owner.move(self.dataset)
-        if warning:
-            warn(warning)
+        with owner.source.mutex:
+            handle.tiered = None  # if the scan fails or is interrupted, nothing is served until one succeeds
+            handle.splits = bool(transform_split.transform_attributes(self.dataset))
+            handle.tiered, warnings = owner.advance(self.dataset, scan)
+        for message in warnings:
+            warn(message)
+
+    def _epochless_after_fork_(self, scanned: bool) -> None:
+        if self._epochless_.owner is not None:
+            self._epochless_.owner.after_fork(scanned)
 
     def _epochless_batch_(
         self, indices: Sequence[Any], collate: Callable[[Any], Any], allocate: Allocate
     ) -> tuple[Any, bool]:
         """The loader's way in, for when `collate` is torch's default: gathers the batch directly if it can.
         Also tells whether it did so from memory, in which case none of the user's code has run."""
-        result = self._epochless_read_(batched=True).batch(indices, collate, allocate)
+        result = _read(self, batched=True).batch(indices, collate, allocate)
         return result.batch, result.warm
 
     def _epochless_fill_(self, indices: Sequence[int]) -> bool:
         """Load these into the cache. False once it has no room."""
-        self._epochless_read_(batched=True).fill(indices)
-        tiered = self._epochless_shelf
+        _read(self, batched=True).fill(indices)
+        tiered = self._epochless_.tiered
         return tiered is not None and (
             tiered.storage.tiers is not None or (tiered.store.admitting and not tiered.store.full)
         )
 
-    def _epochless_owner_(self) -> CacheOwner | None:
-        owner = self._epochless_keeper
-        if owner is None or self._epochless_closed:
-            return None
-        return owner if owner.in_worker or get_worker_info() is None else None
 
-    def _epochless_keep_(self, owner: CacheOwner) -> CacheOwner:
-        self._epochless_keeper = owner
-        torch_hooks.caches[id(self)] = self
-        if owner.options.storage.portable:
-            weakref.finalize(self, owner.settle)
-        return owner
+def _own(cache: CachedDataset, scan: Scan, retired_stats: tuple[int, int]) -> CacheOwner:
+    handle = cache._epochless_
+    owner = handle.owner = CacheOwner(cache.dataset, handle.options, scan, handle.tiered, retired_stats)
+    tracker.caches[id(cache)] = cache
+    if handle.options.storage.portable:
+        weakref.finalize(cache, owner.scan_a_last_time)
+    return owner
 
-    def _epochless_current_shelf_(self, owner: CacheOwner) -> TieredCache | None:
-        torch_hooks.before_reading(self)
-        while (tiered := self._epochless_shelf) is None or tiered.store.retired or owner.identity.rebound(self.dataset):
-            with owner.identity.mutex:
-                if self._epochless_shelf is tiered:  # or another thread has just looked
-                    self._epochless_refresh_(new_pass=False)
-                    return self._epochless_shelf
-        return tiered
 
-    def _epochless_read_(self, batched: bool) -> Read:
-        owner, options = self._epochless_owner_(), self._epochless_options
-        tiered = self._epochless_shelf if owner is None else self._epochless_current_shelf_(owner)
-        splitter = TransformSplitter(self.dataset, options.encoded) if self._epochless_lifts else None
-        return Read(
-            self.dataset, tiered, owner, self._epochless_probes, splitter, self.after, options.with_index, batched
-        )
+def _read(cache: CachedDataset, batched: bool) -> Read:
+    handle = cache._epochless_
+    owner, options = handle.active_owner(), handle.options
+    tiered = handle.tiered if owner is None else _up_to_date(cache, owner)
+    splitter = TransformSplitter(cache.dataset, options.encoded) if handle.splits else None
+    return Read(cache.dataset, tiered, owner, handle.probes, splitter, cache.after, options.with_index, batched)
+
+
+def _up_to_date(cache: CachedDataset, owner: CacheOwner) -> TieredCache | None:
+    handle = cache._epochless_
+    torch_hooks.before_reading(cache)
+    while (tiered := handle.tiered) is None or tiered.store.retired or owner.source.rebound(cache.dataset):
+        with owner.source.mutex:
+            if handle.tiered is tiered:  # or another thread has just scanned
+                tracker.advance(cache, Scan())
+                return handle.tiered
+    return tiered
 
 
 def _is_own(name: str) -> bool:

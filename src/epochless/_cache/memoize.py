@@ -18,6 +18,9 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import xxhash
 
+from epochless._cache import torch_hooks
+from epochless._cache.function_tracker import FunctionTracker
+from epochless._cache.inherited import masked
 from epochless._cache.options import Directory, Storage, open_segment
 from epochless._cache.stats import CacheStats
 from epochless._cache.tiered import TieredCache
@@ -25,11 +28,15 @@ from epochless._codec import FORMAT, classes
 from epochless._sizes import Size
 from epochless._store.shm.segment import Segment
 from epochless._transfer.pickler import reaches_workers_by_name
-from epochless._watch import code, kinds
+from epochless._watch import code, kinds, tracker
+from epochless._watch.bytecode import only_forwards
 from epochless._watch.digest import Digester, NotPortable
+from epochless._watch.readings import Scan
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+
+_OF_ONE_PROCESS = "_signature", "_tracker", "_inherits", "__annotate__"
 
 _decorations: collections.Counter[bytes] = collections.Counter()
 
@@ -47,7 +54,7 @@ class Memoized(Generic[_P, _R]):
         functools.update_wrapper(self, function, updated=())
         self.__qualname__ = getattr(function, "__qualname__", type(function).__name__)
         self._key, self._storage = key, storage
-        self._identity, self._exact = _identify(function, key, version, strict=storage.portable)
+        self._identity, self._exact, self._captured = _identify(function, key, version, strict=storage.portable)
         self._prepare()
         # Functions that differ only in values without a digest are told apart by the order of their making.
         self._kin = self._identity + ascii(storage.budget).encode()
@@ -56,12 +63,24 @@ class Memoized(Generic[_P, _R]):
         self._open(join=_decorations[self._kin] == 1 or not self._exact)
 
     def _prepare(self) -> None:
+        """What each process makes for itself."""
+        self._tracker: FunctionTracker | None = None
+        self._inherits: tuple[TieredCache, int] | None = None
+        self._read_signature()
+        tracker.caches[id(self)] = self
+
+    def _read_signature(self) -> None:
+        function = self.__wrapped__
         try:
-            self._signature: inspect.Signature | None = inspect.signature(self.__wrapped__, follow_wrapped=False)
+            self._signature: inspect.Signature | None = inspect.signature(function, follow_wrapped=False)
         except (TypeError, ValueError):
             self._signature = None
+        self._knows_defaults = True
         if self._signature is None or _takes_anything(self._signature):
-            self._signature = _inner_signature(self.__wrapped__)
+            self._signature = _inner_signature(function)
+            # A decorator that adds an argument shifts the others, so that one may only seem to repeat a default.
+            wrappers = list(code.functions_in(function))[:-1]
+            self._knows_defaults = all(only_forwards(wrapper.__code__) for wrapper in wrappers)
 
     def _open(self, join: bool) -> None:
         storage = self._storage
@@ -82,10 +101,25 @@ class Memoized(Generic[_P, _R]):
         return self._tiered
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        values: Any = self._current_tiered().read(
-            [self._digest(args, kwargs)], lambda _: [self.__wrapped__(*args, **kwargs)]
-        )
+        tiered, watched = self._current_tiered(), self._current_tracker()
+
+        def load(_: object) -> list[_R]:
+            with watched.source.loading():
+                return [self.__wrapped__(*args, **kwargs)]
+
+        if self._inherits != (tiered, watched.mask):
+            tiered.inherit(watched.earlier and watched.earlier._replace(identity=self._identity))
+            self._inherits = tiered, watched.mask
+        values: Any = tiered.read([masked(self._digest(args, kwargs), watched.mask)], load)
         return values[0]  # type: ignore[no-any-return]
+
+    def _current_tracker(self) -> FunctionTracker:
+        if self._tracker is None or self._tracker.reads_data:
+            torch_hooks.before_reading(self)
+        if self._tracker is None or not self._tracker.is_current():
+            tracker.advance(self, Scan())
+        assert self._tracker is not None
+        return self._tracker
 
     def _digest(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         if self._key is not None:
@@ -96,7 +130,7 @@ class Memoized(Generic[_P, _R]):
         else:
             named = self._named(self._signature, args, kwargs)
         parts: list[bytes] = []
-        digester = Digester()
+        digester = Digester(devices=True)
         for name, value in named.items():
             try:
                 parts += name.encode(), digester.digest(value)
@@ -111,7 +145,7 @@ class Memoized(Generic[_P, _R]):
         return xxhash.xxh3_128_digest(b"".join(parts))
 
     def _named(self, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The arguments by name, without those that only repeat a default, which the identity has."""
+        """The arguments by name, without those that only repeat a default, which the identity or the mask has."""
         try:
             given = signature.bind(*args, **kwargs).arguments
         except TypeError:  # the call raises it, or a decorator takes arguments of its own
@@ -121,7 +155,7 @@ class Memoized(Generic[_P, _R]):
             parameter = signature.parameters[name]
             if parameter.kind is parameter.VAR_KEYWORD:
                 named[name] = sorted(value.items())
-            elif value is not parameter.default and not _same_default(value, parameter.default):
+            elif not (self._knows_defaults and (value is parameter.default or _same_default(value, parameter.default))):
                 named[name] = value
         return named
 
@@ -151,24 +185,47 @@ class Memoized(Generic[_P, _R]):
     def __reduce__(self) -> tuple[Any, ...]:
         tiered = self._current_tiered()
         if reaches_workers_by_name(self):
-            return _by_name, (self.__module__, self.__qualname__, tiered, get_spawning_popen() is None)
-        state = {name: value for name, value in vars(self).items() if name not in ("_signature", "__annotate__")}
+            return memoized_by_name, (self.__module__, self.__qualname__, tiered, get_spawning_popen() is None)
+        state = {name: value for name, value in vars(self).items() if name not in _OF_ONE_PROCESS}
         return object.__new__, (Memoized,), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _pid=os.getpid(), _program=_program())
+        vars(self).update(
+            {"_tiered": state.get("_shelf"), "_captured": []} | state, _pid=os.getpid(), _program=_program()
+        )
+        vars(self).pop("_shelf", None)  # format 1's name for it
         self._prepare()
-        if state["_tiered"] is None:
+        if vars(self)["_tiered"] is None:
             self._open(join=False)
 
-    def _epochless_handle_(self) -> str:
-        return self._current_tiered().segment.name
+    def _epochless_handle_(self) -> tuple[str, bytes]:
+        return self._current_tiered().segment.name, self._tracker.noise if self._tracker else b""
+
+    def _epochless_functions_(self) -> tuple[Any, ...]:
+        function = self.__wrapped__
+        function = function.__func__ if isinstance(function, types.MethodType) else function
+        return (function,) if self._key is None else (function, self._key)
+
+    def _epochless_advance_(self, scan: Scan) -> None:
+        if self._tracker is None:
+            self._tracker = FunctionTracker(
+                self._epochless_functions_(), self._captured, self.__qualname__ + "()", scan
+            )
+        else:
+            self._tracker.advance(scan)
+        self._read_signature()
+
+    def _epochless_after_fork_(self, scanned: bool) -> None:
+        if self._tracker is not None:
+            self._tracker.source.after_fork()
+            self._tracker.source.needs_scan |= not scanned
 
     def _epochless_digest_(self) -> bytes | None:
         return self._identity if self._exact else None
 
 
-def _by_name(module: str, qualname: str, tiered: TieredCache | None, running: bool) -> Any:
+def memoized_by_name(module: str, qualname: str, tiered: TieredCache | None, running: bool) -> Any:
+    """What a pickle calls."""
     importlib.import_module(module)
     function = classes.by_name(module, qualname)
     known = isinstance(function, Memoized) and tiered is not None and function._identity == tiered.identity
@@ -222,7 +279,7 @@ def memoize(
 
     Calls are the same if their arguments are equal in value and type. `key`, which takes the function's own
     arguments, says otherwise; a method needs it. The other options are those of `cached`. Results belong to
-    the function's code, its defaults and its closure as it is now. Globals are not seen: use `version`.
+    the function's code, and to the values of its defaults, its closure and the globals that it reads.
     """
     storage = Storage.parse(memory, name, directory, disk, remote)
     if function is None:
@@ -261,8 +318,9 @@ def _needs_key(name: str) -> TypeError:
     )
 
 
-def _identify(function: Any, key: Any, version: Any, strict: bool) -> tuple[bytes, bool]:
-    """The identity, and whether it covers everything."""
+def _identify(function: Any, key: Any, version: Any, strict: bool) -> tuple[bytes, bool, list[bytes]]:
+    """The identity, whether it covers everything, and the digests of the closure values and defaults."""
+    captured: list[bytes] = []
     parts: dict[str, Any] = {"the format": FORMAT, "version=": version, "key=": key}
     function = function.__func__ if isinstance(function, types.MethodType) else function
     if isinstance(function, types.FunctionType):
@@ -270,6 +328,8 @@ def _identify(function: Any, key: Any, version: Any, strict: bool) -> tuple[byte
         names = [*function.__code__.co_freevars, "a default", "a keyword's default"]
         parts.update(zip(names, kinds.captured(function), strict=True))
         parts.pop("__class__", None)
+        held = zip(names, kinds.captured(function), strict=True)
+        captured = [b"" if name == "__class__" else Digester(lenient=True).digest(value) for name, value in held]
     else:
         parts["the callable"] = function
     digester, digests = Digester(lenient=not strict), []
@@ -279,10 +339,10 @@ def _identify(function: Any, key: Any, version: Any, strict: bool) -> tuple[byte
         except NotPortable as error:
             raise TypeError(
                 f"name=, directory= and remote= need an identity that other runs share, but {name} of "
-                f"{code.full_name(function)} holds a {error.type_name}, which has none. Make it a global or an "
+                f"{code.full_name(function)} holds {error.what}, which has none. Make it a global or an "
                 "argument that key= leaves out."
             ) from None
-    return xxhash.xxh3_128_digest(b"".join(digests)), digester.exact
+    return xxhash.xxh3_128_digest(b"".join(digests)), digester.exact, captured
 
 
 def _takes_anything(signature: inspect.Signature) -> bool:
@@ -302,7 +362,7 @@ def _inner_signature(function: Any) -> inspect.Signature | None:
 def _same_default(value: Any, default: Any) -> bool:
     if type(value) is not type(default):
         return False
-    digester = Digester(lenient=True)
+    digester = Digester(lenient=True, devices=True)
     return digester.digest(value) == digester.digest(default) and digester.exact
 
 

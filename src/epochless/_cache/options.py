@@ -1,14 +1,17 @@
-"""The storage options that `cached`, `memoize` and the containers share, validated."""
+"""The options of `cached`, `memoize` and the containers, validated."""
 
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import xxhash
 
 from epochless._sizes import Size
+from epochless._store.remote.client import Address
 from epochless._store.shm.budget import Budget
 from epochless._store.shm.segment import Segment
 from epochless._store.tiers import TierOptions
+from epochless._watch.paths import Excluded
 
 NAMED = "named"  # starts the label of each segment that has a `name=`
 
@@ -17,6 +20,8 @@ Directory = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Storage:
+    """Where entries are kept."""
+
     budget: Budget
     name: str | None
     tiers: TierOptions | None
@@ -31,6 +36,47 @@ class Storage:
     def portable(self) -> bool:
         """Whether unrelated processes see the entries, so that the identity must mean the same to them."""
         return self.name is not None or self.tiers is not None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tiers, plain = self.tiers, None
+        if tiers is not None:
+            remote = tiers.remote and (tiers.remote.shown, tiers.remote.url)
+            plain = {
+                "directory": tiers.directory,
+                "disk": tiers.disk,
+                "remote": remote,
+                "signing_key": tiers.signing_key,
+            }
+        return restore_storage, (self.budget.limit, self.name, plain)
+
+
+def restore_storage(memory: int | None, name: str | None, tiers: dict[str, Any] | None) -> Storage:
+    """What a pickle calls."""
+    if tiers is None:
+        return Storage(Budget(memory), name, None)
+    remote = tiers["remote"] and Address(*tiers["remote"])
+    return Storage(Budget(memory), name, TierOptions(tiers["directory"], tiers["disk"], remote, tiers["signing_key"]))
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `cached` was given, but for the source and `after`."""
+
+    storage: Storage
+    ignore: Excluded
+    version: Any
+    encoded: bool
+    with_index: bool
+    allow_random: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        flags = self.encoded, self.with_index, self.allow_random
+        return restore_options, (self.storage, sorted(self.ignore.names), self.version, *flags)
+
+
+def restore_options(storage: Storage, ignore: list[tuple[str, ...]], version: Any, *flags: bool) -> Options:
+    """What a pickle calls."""
+    return Options(storage, Excluded(frozenset(ignore)), version, *flags)
 
 
 def parse_name(name: "str | os.PathLike[str] | None") -> str | None:

@@ -1,127 +1,131 @@
-"""The owner's side of a cached dataset: moves it to a new shelf whenever its source has been edited."""
+"""The owner's side of a cached dataset: moves it to a new, empty store whenever its source has been edited."""
 
 import os
-import time
+import secrets
 from collections.abc import Sized
-from dataclasses import dataclass
+from multiprocessing.managers import BaseProxy
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from epochless._cache import transform_split
-from epochless._cache.options import Storage, open_segment
+from epochless._cache import diagnostics, identity, transform_split
+from epochless._cache.options import Options, open_segment
 from epochless._cache.source_tracker import Edit, SourceTracker
 from epochless._cache.stats import CacheStats
 from epochless._cache.tiered import TieredCache
 from epochless._codec import FORMAT
 from epochless._store.shm.cache_store import MOST_DENSE, Key
-from epochless._watch.walk import Excluded, name_to_exclude
-
-_SMALL_SOURCE = 1000  # a snapshot's size up to which it takes about 2 ms
-_LOOK_SHARE = 0.05  # of the time, at most, for looks that nobody asked for
-
-
-@dataclass(frozen=True)
-class Options:
-    storage: Storage
-    ignore: Excluded
-    version: Any
-    encoded: bool
-    with_index: bool
-    allow_random: bool
+from epochless._watch.paths import ROOT, Path, name_to_exclude
+from epochless._watch.readings import Scan
 
 
 class CacheOwner:
+    """Watches the source in a process that may edit it. A loader's workers have none: they are told of edits."""
+
     def __init__(
-        self, source: Any, options: Options, tiered: TieredCache | None = None, past: tuple[int, int] = (0, 0)
+        self, source: Any, options: Options, scan: Scan, tiered: TieredCache | None, retired_stats: tuple[int, int]
     ) -> None:
         self.options, self.tiered = options, tiered
-        self.identity = SourceTracker(source, options.ignore)
-        self.in_worker = get_worker_info() is not None  # a worker owns only a cache that it made itself
-        self.past = past  # the hits and misses of earlier shelves
-        self.unverified: list[Key] = []  # loaded here since the last look, if other runs will see them
+        self.source = SourceTracker(source, options.ignore, scan)
+        self.acts_in_workers = get_worker_info() is not None  # it was made in one, or no scan came before the fork
+        self.retired_stats = retired_stats  # the hits and misses of earlier stores
+        self.unverified: list[Key] = []  # loaded here since the last scan, if other runs will see them
         self._pid = os.getpid()
-        self._misses_at_look = 0
+        self._misses_at_scan = 0
         self._reads_at_pass_start = 0
         self._edited_last_pass = self._edited_this_pass = False
+        self._variables: dict[str, bytes] | None = None
+        self._digest = b""  # of the source, when its store was opened
         self._warned: set[str] = set()
 
-    def open(self, source: Any) -> TieredCache:
-        options, storage = self.options, self.options.storage
+    def open(self, source: Any, scan: Scan) -> TieredCache:
+        options, storage, edits = self.options, self.options.storage, self.source.edits
         if options.encoded:
             transform_split.check_encodable(source)
         length = len(source) if isinstance(source, Sized) else 0
         dense = length if length <= MOST_DENSE else 0
-        settings = FORMAT, options.version, options.encoded, options.allow_random, length
-        identity = self.identity.digest(settings) if storage.portable else b""
-        self.tiered = TieredCache(
-            open_segment("cached", storage.name, identity), dense, storage, identity, type(source).__name__
-        )
-        self._misses_at_look = self.tiered.stats().misses
-        return self.tiered
+        name, earlier = b"", None
+        if storage.portable:
+            settings = FORMAT, options.version, options.encoded, options.allow_random, length
+            found = identity.identify(self.source, settings, scan)
+            name, earlier = found.digest, found.earlier
+            if edits and name == self._digest and (not found.exact or any(edit.in_place for edit in edits)):
+                name, earlier = secrets.token_bytes(16), None  # the edit is to something that a digest cannot see
+            self._digest = found.digest
+            if earlier is not None and options.allow_random:  # loading again would prove nothing
+                earlier = earlier._replace(checks=False)
+        tiered = TieredCache(open_segment("cached", storage.name, name), dense, storage, name, type(source).__name__)
+        tiered.inherit(earlier)
+        self.tiered, self._misses_at_scan = tiered, tiered.stats().misses
+        return tiered
 
-    def can_afford_a_look(self) -> bool:
-        """Always for a small source, however busy the machine is."""
-        identity = self.identity
-        return identity.size <= _SMALL_SOURCE or identity.seconds < _LOOK_SHARE * (
-            time.monotonic() - identity.looked_at
-        )
-
-    def look(self, source: Any, new_pass: bool) -> list[Edit]:
-        """The edits that `move` has not acted on yet. Call it under the identity's mutex."""
+    def advance(self, source: Any, scan: Scan) -> tuple[TieredCache, list[str]]:
+        """The store for the source as it is now, and warnings. Call it under the source's mutex."""
         if self.tiered is not None:
-            self._count_pass(self.tiered, new_pass)
-        self._verify(source)
-        return self.identity.edits
-
-    def move(self, source: Any) -> tuple[TieredCache, str | None]:
-        """The shelf for the source as it was at the last look, and a warning if that cost the entries."""
-        old, edits, warning = self.tiered, self.identity.edits, None
+            self._count_pass(self.tiered, scan.new_pass)
+        self._verify(source, scan)
+        old, edits, warnings = self.tiered, self.source.edits, []
         if old is None or edits or old.store.retired:
-            lost = self._leave()
+            lost, self._variables = self._leave(), None
             self._edited_this_pass |= bool(edits) and lost.hits + lost.misses > 0
-            new = self.open(source)
-            self.identity.edits = []
+            new = self.open(source, scan)
+            self.source.edits = []
             if old is not None:
                 new.segment.copy_flags(old.segment)
-            warning = self._warning(edits, new.label) if lost.entries or lost.misses else None
+            warnings = self._of_edits(edits, new.label, bool(lost.entries or lost.misses))
         assert self.tiered is not None
         # After edits in two passes running, entries would only be thrown away before their first use.
         self.tiered.store.pause(self._edited_last_pass and self._edited_this_pass)
-        return self.tiered, warning
+        return self.tiered, warnings + self._of_unreadable(self.tiered.label)
+
+    def variable_digests(self) -> dict[str, bytes]:
+        """These do not travel with a pickle, and may have other values where it is loaded."""
+        if self._variables is None:
+            self._variables = identity.variable_digests(self.source, identity.lenient_digester(self.source, Scan()))
+        return self._variables
+
+    def expect_variables(self, digests: dict[str, bytes]) -> None:
+        """Take it for an edit if they differ from those of the process whose store this is."""
+        ours = self.variable_digests()
+        for name in [name for name, value in digests.items() if ours.get(name, value) != value]:
+            self.source.edits.append(Edit(Path(ROOT, name.partition(" in ")[0])))
+            self.source.needs_scan = self.acts_in_workers = True
 
     def close(self) -> None:
-        self.settle()
+        self.scan_a_last_time()
         self._leave()
 
-    def settle(self) -> None:
-        """The last look, for when the cache is closed or collected, or the program ends."""
+    def scan_a_last_time(self) -> None:
+        """For when the cache is closed or collected, or the program ends."""
         if self.options.storage.portable and self.tiered is not None and self._pid == os.getpid():
-            with self.identity.mutex:
-                if self.tiered.stats().misses != self._misses_at_look:
-                    self._verify(None)
+            with self.source.mutex:
+                if self.tiered.stats().misses != self._misses_at_scan:
+                    self._verify(self.source.roots.dataset, Scan(alone=True))
 
     def stats(self) -> CacheStats:
         now = CacheStats(0, 0, 0, 0) if self.tiered is None else self.tiered.stats()
-        return CacheStats(self.past[0] + now.hits, self.past[1] + now.misses, now.entries, now.bytes)
+        return CacheStats(self.retired_stats[0] + now.hits, self.retired_stats[1] + now.misses, now.entries, now.bytes)
 
-    def after_fork(self) -> None:
+    def after_fork(self, scanned: bool) -> None:
+        """If the parent did not scan for this fork, the child does so before its first read."""
         self._pid, self.unverified = os.getpid(), []
-        self.identity.after_fork()
+        self.source.after_fork()
+        self.acts_in_workers = not scanned
+        self.source.needs_scan |= not scanned
 
-    def _verify(self, source: Any) -> None:
-        """An in-place edit is found only by a look. What was loaded since the one before may already show it,
+    def _verify(self, source: Any, scan: Scan) -> None:
+        """An in-place edit is found only by a scan. What was loaded since the one before may already show it,
         and must not stay under the old identity, where other runs would find it."""
-        tiered, identity = self.tiered, self.identity
-        identity.look(tiered.segment.has_flag if tiered else lambda note: False, source)
+        tiered, edits = self.tiered, self.source.edits
+        self.source.advance(scan, tiered.segment.has_flag if tiered else lambda flag: False, source)
         if tiered is None or not self.options.storage.portable:
             return
         misses = tiered.stats().misses
-        if misses != self._misses_at_look and any(edit.shared for edit in identity.edits):
+        if misses != self._misses_at_scan and any(edit.shared for edit in edits):
             tiered.invalidate(None)
-        elif self.unverified and any(edit.in_place for edit in identity.edits):
+        elif self.unverified and any(edit.in_place for edit in edits):
             tiered.invalidate(self.unverified)
-        self.unverified, self._misses_at_look = [], misses
+        self.unverified, self._misses_at_scan = [], misses
 
     def _count_pass(self, tiered: TieredCache, new_pass: bool) -> None:
         stats = self.stats()
@@ -131,23 +135,33 @@ class CacheOwner:
             self._edited_last_pass, self._edited_this_pass = self._edited_this_pass, False
 
     def _leave(self) -> CacheStats:
-        """The shelf's last figures."""
+        """The store's last figures."""
         tiered, self.tiered = self.tiered, None
         if tiered is None:
             return CacheStats(0, 0, 0, 0)
         lost = tiered.stats()
-        self.past = self.past[0] + lost.hits, self.past[1] + lost.misses
+        self.retired_stats = self.retired_stats[0] + lost.hits, self.retired_stats[1] + lost.misses
         tiered.leave()
         return lost
 
-    def _warning(self, edits: list[Edit], label: str) -> str | None:
-        names = list(dict.fromkeys(name_to_exclude(edit.path) or "dataset" for edit in edits))
-        if self._warned.issuperset(names):
-            return None
-        self._warned.update(names)
-        return (
-            f"{label}.{', '.join(names[:5])} changed, so its cache starts again empty, and stops filling while "
-            "that happens in every pass. To keep the cache through such edits, look labels up in after= with "
-            f'with_index=True and ignore=["{names[0]}"], or @memoize the costly part. ignore= alone is only for '
-            "attributes that do not affect the cached sample."
-        )
+    def _of_edits(self, edits: list[Edit], label: str, lost_entries: bool) -> list[str]:
+        source = self.source.roots.dataset
+        astray = [diagnostics.misses_the_dataset(source, str(edit.path.step)) for edit in edits if edit.owner is source]
+        if any(astray):
+            return [message for message in astray if message and self._is_new(message)]
+        paths = {name_to_exclude(edit.path) or "dataset": edit.path for edit in edits} if lost_entries else {}
+        return [diagnostics.emptied(label, paths)] if any(list(map(self._is_new, paths))) else []
+
+    def _of_unreadable(self, label: str) -> list[str]:
+        filled = self.source.snapshot.graph.code.writes.filled
+        return [
+            diagnostics.unreadable(label, node.path, node.value)
+            for node in self.source.snapshot.unreadable
+            if not (isinstance(node.value, BaseProxy) and node.path.attribute().step in filled)
+            and self._is_new("unreadable " + name_to_exclude(node.path))
+        ]
+
+    def _is_new(self, cause: str) -> bool:
+        is_new = cause not in self._warned
+        self._warned.add(cause)
+        return is_new

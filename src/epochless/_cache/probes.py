@@ -1,7 +1,7 @@
 """Watching a process's first few loads, to learn what the source does while it loads.
 
 Does it draw random numbers that change the sample? That is refused. Does it rebind attributes, or write to
-shared memory, as a counter does? That is noted for the owner, which must not take it for an edit.
+shared memory, as a counter does? That is flagged for the owner, which must not take it for an edit.
 """
 
 import os
@@ -13,10 +13,12 @@ from epochless import _codec as codec
 from epochless import _rng as rng
 from epochless._signals import pass_on_interruption
 from epochless._store.shm.segment import Segment
-from epochless._watch import buffers, kinds
+from epochless._watch import buffers
+from epochless._watch.bindings import Bindings
 from epochless._watch.buffers import Place
-from epochless._watch.inventory import Bindings, Inventory
-from epochless._watch.walk import Path, Roots
+from epochless._watch.kinds import Kind
+from epochless._watch.paths import Path, Roots
+from epochless._watch.walk import Graph
 
 Fetch = Callable[[list[Any]], list[Any]]
 
@@ -36,14 +38,13 @@ def self_rebound(path: Path) -> str:
 
 
 class Probes:
+    """Runs those first loads of one cache in one process."""
+
     def __init__(self, allow_random: bool) -> None:
         self._allow_random = allow_random
         self._for: tuple[int, str] | None = None
         self._left = self._reloads_left = 0
         self._draws = self._refused = False
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Probes, (self._allow_random,)
 
     def active(self, segment: Segment) -> bool:
         """They start again in each process, and after each edit."""
@@ -62,19 +63,19 @@ class Probes:
             return fetch(indices)
 
     def _watch(self, source: Any, fetch: Fetch, indices: list[Any], segment: Segment) -> list[Any]:
-        inventory = Inventory(Roots(dataset=source))
-        bindings = Bindings(list(inventory.nodes.values()))
-        watched = [] if self._allow_random else [*rng.GLOBAL, *(held for _, held in inventory.generators.values())]
-        states, contents = rng.states(watched), _shared_contents(inventory)
+        graph = Graph(Roots(dataset=source))
+        bindings, code = Bindings(graph), graph.code
+        watched = [] if self._allow_random else [*rng.GLOBAL, *graph.generators().values()]
+        states, contents = rng.states(watched), _shared_contents(graph)
         segment.set_flag(STARTED)
         try:
             samples = fetch(indices)
         finally:  # the user may have made an edit at this very moment, so the source's code must agree
-            for path, content in _shared_contents(inventory).items():
-                if content != contents.get(path) and path.attribute().step in inventory.loading_writes().mutates:
+            for path, content in _shared_contents(graph).items():
+                if content != contents.get(path) and not code.writes.filled.isdisjoint(path.names()):
                     segment.set_flag(self_written(path))
-            for node, name, _ in bindings.rebound():
-                if name in inventory.loading_writes().rebinds:
+            for node, name, _ in bindings.rebound_attributes():
+                if name in code.writes.assigned | code.writes.perhaps_assigned or name in code.library_stores():
                     segment.set_flag(self_rebound(Path(node.path, name)))
             segment.set_flag(FINISHED)
         if rng.same(states, rng.states(watched)):
@@ -109,10 +110,11 @@ def _encoded(samples: list[Any]) -> list[bytes | None]:
     return encoded
 
 
-def _shared_contents(inventory: Inventory) -> dict[Path, Any]:
+def _shared_contents(graph: Graph) -> dict[Path, Any]:
     locator, contents = buffers.Locator(), {}
-    for path, value in inventory.data:
-        if kinds.kind_of(type(value)) is kinds.Kind.ARRAY:
+    for node in graph.nodes.values():
+        path, value = node.path, node.value
+        if node.kind is Kind.ARRAY:
             array = buffers.as_array(value)
             if locator.locate(array).place is Place.SHARED and array.nbytes <= _LARGEST_COUNTER:
                 contents[path] = buffers.content_hash(array)
@@ -122,7 +124,7 @@ def _shared_contents(inventory: Inventory) -> dict[Path, Any]:
 
 
 class RandomSourceError(ValueError):
-    pass
+    """Caching the source would freeze its augmentation."""
 
 
 def _refusal(source: Any) -> ValueError:

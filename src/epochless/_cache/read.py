@@ -24,6 +24,8 @@ _VECTORISED_FROM = 8  # indices; fewer are looked up faster one by one
 
 @dataclass(slots=True)
 class Read:
+    """What one call of a cached dataset reads with, fixed at its start."""
+
     source: Any
     tiered: TieredCache | None  # None: the cache is closed, or out of this process's reach
     owner: CacheOwner | None  # None in a worker
@@ -127,7 +129,7 @@ class Read:
         if owner is not None and tiered.storage.portable:
             owner.unverified += keys
         try:
-            with owner.identity.loading() if owner else contextlib.nullcontext():
+            with owner.source.loading() if owner else contextlib.nullcontext():
                 done = 0
                 while done < len(indices) and probes.active(segment):
                     some = indices if together else [indices[done]]

@@ -1,4 +1,8 @@
-"""Whether a source is still the one whose samples are in the cache."""
+"""Whether a source is still the one whose samples are in the cache.
+
+A source changes itself as it loads: it counts, opens a file, reads a table on first use. That is no edit. Such an
+attribute is known by being rebound during a load, where the loading code assigns it or nothing else could have.
+"""
 
 import contextlib
 import numbers
@@ -9,194 +13,277 @@ from dataclasses import dataclass
 from typing import Any
 
 from epochless._cache import probes, transform_split
-from epochless._watch import code, kinds
-from epochless._watch.digest import NotPortable, digest
-from epochless._watch.inventory import Bindings
+from epochless._watch import kinds, libraries, tracker
+from epochless._watch.bindings import Bindings
+from epochless._watch.compare import Change, Changes, source_changes
 from epochless._watch.kinds import MISSING, Kind
-from epochless._watch.snapshot import Change, Snapshot
-from epochless._watch.walk import ROOT, Excluded, Node, Path, Roots, name_to_exclude
+from epochless._watch.paths import AttributeFilter, Excluded, Path, Roots
+from epochless._watch.readings import Scan
+from epochless._watch.snapshot import Snapshot, Viewer
+from epochless._watch.variables import Filled, Variable
+from epochless._watch.walk import Graph, Node
 
-CODE = "__getitem__"  # the name of an edit to the source's methods
+HANDLE = "_epochless_"  # the attribute in which a cached dataset keeps all that is not its source's
+
+_SMALL_SOURCE = 1000  # a snapshot's work up to which it takes about 2 ms
+_SCAN_SHARE = 0.05  # of the time, at most, for scans that nobody asked for
+
+HasFlag = Callable[[str], bool]  # whether some process has reported this of the source
 
 
 @dataclass(frozen=True)
 class Edit:
-    owner: Any
-    path: Path
-    in_place: bool  # so reads may have gone on for a while without noticing it
-    shared: bool = False  # and so may those of other processes
+    """A change that outdates the samples."""
 
-    @property
-    def name(self) -> str:
-        return str(self.path.step)
+    path: Path
+    owner: Any = None  # of the attribute
+    in_place: bool = False  # so reads may have gone on for a while without noticing it
+    shared: bool = False  # and so may those of other processes
 
 
 @dataclass
-class _Own:
-    """An attribute that the source rebinds while it loads. The identity goes on seeing its `original`."""
+class _LoadTimeValue:
+    """An attribute or variable that the source rebinds while it loads. Scans go on seeing its `original`."""
 
-    owner: Any
+    path: Path
+    current: Callable[[], Any]
     original: Any
-    last: Any
+    last: Any  # what loading left there
+    is_users: bool  # it is on an object of the user's, or in a module
+    data: Snapshot | None = None  # of `last`, if that is data which the user may edit in place
 
 
-class SourceTracker:
-    def __init__(self, source: Any, ignore: Excluded) -> None:
+class SourceTracker(AttributeFilter):
+    """Scans one source, and collects its edits. As a filter, it leaves out what is no part of the identity."""
+
+    def __init__(self, source: Any, ignore: Excluded, scan: Scan) -> None:
         self.mutex = threading.RLock()
-        self._root, self._ignore = Roots(dataset=source), ignore
-        self._own: dict[tuple[int, str], _Own] = {}
         self.edits: list[Edit] = []  # found, and not yet acted on
+        self.needs_scan = False
+        self.roots, self._ignore = Roots(dataset=source), ignore
+        self._load_time: dict[Any, _LoadTimeValue] = {}  # attributes by owner's id and name, variables by path
+        self._load_time_names: dict[int, set[str]] = {}  # by owner's id
         self._loads = 0
-        self._suspect = False
-        self._lifted = transform_split.transform_attributes(source)
-        self._code = code.code_digest(type(source))
-        self._snapshot = Snapshot(self._root, self._view, by_value=True)
-        self._bind()
-        self.seconds, self.looked_at = self._snapshot.seconds, time.monotonic()
+        self._has_loaded = False  # since the last scan
+        self._empty: list[Any] = []  # variables' containers, which loading may yet be seen to fill
+        self._filled: list[Any] = []
+        self._transforms = transform_split.transform_attributes(source)
+        started = time.perf_counter()
+        self._keep(Snapshot(Graph(self.roots, self, scan, for_cache=True), scan, Viewer.CACHE, started))
 
-    @property
-    def size(self) -> int:
-        return self._snapshot.size
-
-    def digest(self, settings: Any) -> bytes:
-        try:
-            return digest(digest(self._root, self._view) + digest(settings))
-        except NotPortable as error:
-            name = name_to_exclude(error.path)
-            if not name:
-                raise TypeError(f"version= must be a plain value, such as text or a number: {error}.") from None
-            raise TypeError(
-                f"The attribute {name} of {type(self._root.dataset).__name__} holds a {error.type_name}, which means "
-                "nothing to another run, so name=, directory= and remote= cannot tell whose samples they hold. "
-                f'If it does not affect the samples, pass ignore=["{name}"]. If it does, ignore it and describe it '
-                "in version=."
-            ) from None
+    def can_afford_a_scan(self, always_if_small: bool) -> bool:
+        """For one that nobody has asked for."""
+        if always_if_small and self.snapshot.work <= _SMALL_SOURCE:
+            return True
+        return self.snapshot.seconds < _SCAN_SHARE * (time.monotonic() - self._scanned_at)
 
     def rebound(self, source: Any) -> bool:
-        """The cheap check before each read: whether a look is due."""
-        if self._suspect or source is not self._root.dataset:
+        """The cheap check before each read: whether a scan is due."""
+        if self.needs_scan or source is not self.roots.dataset:
             return True
         if self._bindings.unchanged():
             return False
         with self.mutex:
             if self._loads:
-                self._absorb(certain=False)
-                return self._suspect
+                self._record_load_writes(alone=False)
+                return self.needs_scan
             return not self._bindings.unchanged()
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
-        """What is rebound in here is the source's own business."""
+        """Around the source's own code."""
+        alone = threading.active_count() == 1
         with self.mutex:
-            self._loads += 1
+            self._loads, self._has_loaded = self._loads + 1, True
+            empty = [container for container in self._empty if not container]
         try:
             yield
         finally:
             with self.mutex:
                 self._loads -= 1
+                self._filled += filter(None, empty)
                 if not self._bindings.unchanged():
-                    self._absorb(certain=not self._loads and threading.current_thread() is threading.main_thread())
+                    self._record_load_writes(alone and not self._loads and threading.active_count() == 1)
 
-    def look(self, has_flag: Callable[[str], bool], source: Any = None) -> None:
-        """Add what has changed since the last look to `edits`. Call it under `mutex`."""
-        source = self._root.dataset if source is None else source
+    def advance(self, scan: Scan, has_flag: HasFlag, source: Any) -> None:
+        """Add what has changed since the last scan to `edits`. Call it under `mutex`."""
+        started, earlier = time.perf_counter(), self.snapshot
         if self._loads:
-            self._absorb(certain=False)
+            self._record_load_writes(alone=False)
         else:
-            self._disown_edited()
-        started, earlier = time.monotonic(), self._snapshot
-        vars(self._root)["dataset"] = source
-        self._lifted = transform_split.transform_attributes(source)
-        now = Snapshot(self._root, self._view, earlier, by_value=True)
-        if self._own_what_workers_rebind(now, has_flag):
-            now = Snapshot(self._root, self._view, now, by_value=True)
-        edits = [Edit(change.node.value, change.path, _in_place(change, earlier)) for change in now.changes(earlier)]
-        edits += self._edited_contents(now, has_flag)
-        methods = code.code_digest(type(source))
-        if methods != self._code:
-            edits.append(Edit(source, Path(Path(ROOT, "dataset"), CODE), in_place=True))
-        self.edits += edits
-        self._snapshot, self._code = now, methods
-        self._bind()
-        self._suspect = False
-        self.looked_at = time.monotonic()
-        self.seconds = self.looked_at - started
+            self._reclaim_user_edits(scan)
+        vars(self.roots)["dataset"] = source
+        self._transforms = transform_split.transform_attributes(source)
+        while True:
+            graph = Graph(self.roots, self, scan, earlier.graph, for_cache=True, filled=self._filled)
+            tracker.advance_caches(graph, scan)
+            now = Snapshot(graph, scan, Viewer.CACHE, started)
+            shared = _edits_shared_memory(now, earlier, has_flag)
+            changes = source_changes(now, earlier)
+            if not [change for change in changes.attributes if self._excuse(change, has_flag, scan)]:
+                break
+        self.edits += _edits(changes, earlier.graph, shared)
+        self._keep(now)
 
     def after_fork(self) -> None:
         self.mutex, self._loads = threading.RLock(), 0
 
-    def _view(self, value: Any, path: Path) -> dict[str, Any]:
-        found = self._ignore(value, path)
-        for name in self._lifted.get(id(value), ()):
-            found.pop(name, None)
-        for (owner, name), own in self._own.items():
-            if owner == id(value) and own.original is not MISSING:
-                found[name] = own.original
-            elif owner == id(value):
-                found.pop(name, None)
-        return {name: item for name, item in found.items() if not name.startswith("_epochless_")}
+    def attributes(self, owner: Any, path: Path, found: dict[str, Any]) -> dict[str, Any]:
+        found = self._ignore.attributes(owner, path, found)
+        left_out = (HANDLE, *self._transforms.get(id(owner), ()), *libraries.traits_of(type(owner)).no_part_of_a_sample)
+        return self._as_before_loading(owner, found, left_out)
+
+    def attributes_in_format_1(self, owner: Any, path: Path) -> dict[str, Any]:
+        """Libraries' inner state counted then."""
+        found = self._ignore.attributes(owner, path, kinds.attributes(owner))
+        return self._as_before_loading(owner, found, (HANDLE, *self._transforms.get(id(owner), ())))
+
+    def watches(self, path: Path, value: Any) -> bool:
+        return self._ignore.watches(path, value)
+
+    def variable(self, path: Path, watched: Any) -> Any:
+        known = self._load_time.get(str(path)) if self._load_time else None
+        return watched if known is None else known.original
+
+    def _as_before_loading(self, owner: Any, found: dict[str, Any], left_out: tuple[str, ...]) -> dict[str, Any]:
+        rebound = self._load_time_names.get(id(owner), ())
+        if not rebound and found.keys().isdisjoint(left_out):
+            return found
+        found = found | {name: self._load_time[id(owner), name].original for name in rebound}
+        return {name: item for name, item in found.items() if item is not MISSING and name not in left_out}
+
+    def _keep(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self._bind()
+        watched = (variable.watched for variable in snapshot.graph.variables.values())
+        self._empty = [value for value in watched if kinds.mutable_base(value) in (dict, list, set) and not value]
+        self.needs_scan = self._has_loaded = False
+        self._scanned_at = time.monotonic()
 
     def _bind(self) -> None:
-        self._bindings = Bindings(list(self._snapshot.nodes.values()))
+        self._bindings = Bindings(self.snapshot.graph)
 
-    def _absorb(self, certain: bool) -> None:
-        """Unless it is `certain` that only a load ran, an attribute that loading never sets was set by the user."""
-        for node, name, before in list(self._bindings.rebound()):
-            key, current = (id(node.value), name), kinds.attributes(node.value).get(name, MISSING)
-            if key in self._own:
-                self._own[key].last = current
-            elif name not in node.attributes and name not in self._view(node.value, node.path):
+    def _record_load_writes(self, alone: bool) -> None:
+        """Sort what has been rebound during a load. If `alone`, no other thread can have done it."""
+        bindings, code = self._bindings, self.snapshot.graph.code
+        for node, name, before in list(bindings.rebound_attributes()):
+            if (known := self._load_time.get((id(node.value), name))) is not None:
+                known.last, known.data = known.current(), None
+            elif not self._counts(node, name):
                 continue
-            elif certain or name in self._snapshot.loading_writes().rebinds:
-                self._own[key] = _Own(node.value, before, current)
+            elif self._loading_assigns(node, name, alone):
+                self._add_attribute(node, name, before, Scan())
             else:
-                self._suspect = True
-        self._bind()
+                self.needs_scan = True
+        for variable in list(bindings.rebound_variables()):
+            if (known := self._load_time.get(str(variable.path))) is not None:
+                known.last, known.data = known.current(), None
+            elif code.assigns(variable.holders[-1], variable.steps[-1]):
+                self._add(str(variable.path), variable.path, variable.current, variable.watched, True, Scan())
+            else:
+                self.needs_scan = True
+        self.needs_scan |= not bindings.closures_unchanged()
+        bindings.accept()
 
-    def _disown_edited(self) -> None:
-        """Data that the user assigns is an edit, even where the source would have loaded it lazily."""
-        for (owner, name), own in list(self._own.items()):
-            current = kinds.attributes(own.owner).get(name, MISSING)
-            if current is not own.last and not _is_bookkeeping(current):
-                del self._own[owner, name]
+    def _counts(self, node: Node, name: str) -> bool:
+        visible = libraries.traits_of(type(node.value)).visible(kinds.attributes(node.value))
+        return name in (node.attributes or ()) or name in self.attributes(node.value, node.path, visible)
 
-    def _own_what_workers_rebind(self, now: Snapshot, has_flag: Callable[[str], bool]) -> bool:
-        """The user may have read the source directly, which moves its counter or opens its handle here too."""
-        count = len(self._own)
-        for change in now.changes(self._snapshot):
-            current = change.node.attributes.get(change.name, MISSING)
-            before: Node | None = self._snapshot.nodes.get(id(change.node.value))
-            if before is not None and _is_bookkeeping(current) and has_flag(probes.self_rebound(change.path)):
-                original = before.attributes.get(change.name, MISSING)
-                self._own[id(before.value), change.name] = _Own(before.value, original, current)
-        return len(self._own) > count
+    def _loading_assigns(self, node: Node, name: str, alone: bool) -> bool:
+        code = self.snapshot.graph.code
+        if name in code.writes.assigned or code.assigns(node.value, name):
+            return True
+        of_a_library = not libraries.traits_of(type(node.value)).users
+        if alone and (of_a_library or code.writes.sets_any or name in code.writes.perhaps_assigned):
+            return True
+        return (alone or of_a_library or name[:1] == "_") and name in code.library_stores()
 
-    def _edited_contents(self, now: Snapshot, has_flag: Callable[[str], bool]) -> Iterator[Edit]:
-        earlier = self._snapshot.contents
-        for path, content in now.contents.items():
-            if earlier.get(path, content) == content:
-                continue
-            if path in now.shared and now.shared[path] is self._snapshot.shared.get(path):
-                undecided = has_flag(probes.STARTED) and not has_flag(probes.FINISHED)
-                if has_flag(probes.self_written(path)):
-                    continue
-                if undecided:  # the very first load is under way, and may be the writer
-                    now.contents[path] = earlier[path]
-                    continue
-            attribute = path.attribute()
-            node = next(node for node in now.nodes.values() if node.path == attribute.parent)
-            in_place = _in_place(Change(node, str(attribute.step)), self._snapshot)
-            yield Edit(node.value, attribute, in_place, in_place and path in now.shared)
+    def _add_attribute(self, node: Node, name: str, original: Any, scan: Scan) -> None:
+        owner, traits = node.value, libraries.traits_of(type(node.value))
+        is_users = traits.users or name in traits.loaded_lazily
 
+        def current() -> Any:
+            return kinds.attributes(owner).get(name, MISSING)
 
-def _in_place(change: Change, earlier: Snapshot) -> bool:
-    before = earlier.nodes.get(id(change.node.value))
-    return before is not None and before.attributes.get(change.name, MISSING) is change.node.attributes.get(
-        change.name, MISSING
-    )
+        self._add((id(owner), name), Path(node.path, name), current, original, is_users, scan)
+        self._load_time_names.setdefault(id(owner), set()).add(name)
 
+    def _add(self, key: Any, path: Path, current: Callable[[], Any], original: Any, is_users: bool, scan: Scan) -> None:
+        known = self._load_time[key] = _LoadTimeValue(path, current, original, current(), is_users)
+        known.data = self._snapshot_of_data(known, scan)
 
-def _is_bookkeeping(value: Any) -> bool:
-    if value is None or value is MISSING or isinstance(value, numbers.Number):
+    def _snapshot_of_data(self, known: _LoadTimeValue, scan: Scan) -> Snapshot | None:
+        value, cls = known.last, type(known.last)
+        is_data = kinds.mutable_base(value) or kinds.kind_of(cls) is Kind.ARRAY
+        is_data = is_data or kinds.package_of(cls) in ("pandas", "xarray")
+        if not (known.is_users and is_data) or known.path.step in self.snapshot.graph.code.writes.filled:
+            return None
+        return Snapshot(Graph(Roots(value=value), scan=scan, for_cache=True, follows_code=False), scan, Viewer.CACHE)
+
+    def _reclaim_user_edits(self, scan: Scan) -> None:
+        """What the user assigns or edits is an edit, even where the source would have loaded it lazily."""
+        for key, known in list(self._load_time.items()):
+            current, earlier = known.current(), known.data
+            if current is known.last:
+                known.data = self._snapshot_of_data(known, scan)
+                edited = earlier is not None and known.data is not None and bool(source_changes(known.data, earlier))
+            else:
+                edited = not self._is_bookkeeping(str(known.path.step), current, known.is_users)
+            if edited:
+                self.edits.append(Edit(known.path, in_place=current is known.last))
+                if isinstance(key, tuple):
+                    self._load_time_names[key[0]].discard(key[1])
+                del self._load_time[key]
+
+    def _is_bookkeeping(self, name: str, value: Any, is_users: bool) -> bool:
+        """Whether a value that loading also assigns may change without outdating a sample."""
+        if isinstance(value, numbers.Number):
+            code = self.snapshot.graph.code
+            return not is_users or name in code.writes.counted or not code.reads(name)
+        return kinds.is_placeholder(value) or kinds.kind_of(type(value)) is Kind.GENERATOR
+
+    def _excuse(self, change: Change, has_flag: HasFlag, scan: Scan) -> bool:
+        """Whether loading has rebound this attribute unseen: too far from the roots for the check after each load,
+        or in a read of the source itself, which moves its counter or opens its handle here too."""
+        node, name = change.node, change.name
+        if change.in_place or node.value is not change.earlier.value or (id(node.value), name) in self._load_time:
+            return False
+        before, after = change.earlier.held.get(name, MISSING), node.held.get(name, MISSING)
+        traits = libraries.traits_of(type(node.value))
+        bookkeeping = self._is_bookkeeping(name, after, traits.users)
+        unseen = self._has_loaded and change.earlier not in self._bindings.nodes
+        if not (
+            name in traits.loaded_lazily
+            or (bookkeeping and has_flag(probes.self_rebound(change.path)))
+            or (
+                unseen
+                and (bookkeeping or kinds.is_placeholder(before) or not traits.users)
+                and self._loading_assigns(node, name, alone=False)
+            )
+        ):
+            return False
+        self._add_attribute(node, name, before, scan)
         return True
-    return kinds.kind_of(type(value)) in (Kind.RESOURCE, Kind.FOREIGN, Kind.GENERATOR) and not hasattr(value, "__len__")
+
+
+def _edits_shared_memory(now: Snapshot, earlier: Snapshot, has_flag: HasFlag) -> bool:
+    """Shared memory that loading writes to, as to a counter, is given its earlier form."""
+    edited = False
+    for node in now.shared:
+        before = earlier.graph.nodes.get(id(node.value))
+        if before is not None and before.form != node.form:
+            undecided = has_flag(probes.STARTED) and not has_flag(probes.FINISHED)  # the very first load is under way
+            if undecided or has_flag(probes.self_written(node.path)):
+                node.form = before.form
+            else:
+                edited = True
+    return edited
+
+
+def _edits(changes: Changes, earlier: Graph, shared: bool) -> list[Edit]:
+    def is_same_object(variable: Variable) -> bool:
+        before = earlier.variables.get(variable.key)
+        return isinstance(variable.watched, Filled) or (before is not None and before.value is variable.value)
+
+    edits = [Edit(change.path, change.node.value, change.in_place, shared) for change in changes.attributes]
+    return edits + [Edit(variable.path, None, is_same_object(variable), shared) for variable in changes.variables]

@@ -8,6 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from epochless import _codec as codec
+from epochless._cache.inherited import EarlierEntries, Inheritance
 from epochless._cache.options import Storage
 from epochless._cache.stats import CacheStats
 from epochless._codec.batch import columns, gather
@@ -34,33 +35,43 @@ _TRIES = 3  # to read between two invalidations
 
 @dataclass(frozen=True, slots=True)
 class _Unstorable:
+    """A value that cannot be encoded, and is served as it came."""
+
     value: Any
 
 
 @dataclass(frozen=True, slots=True)
 class Gathered:
+    """A batch that was built without making its samples."""
+
     batch: Any
     warm: bool  # all of it came from memory
 
 
 class TieredCache:
+    """The one read path: finds values in the nearest tier that has them, and loads each missing one once."""
+
     def __init__(self, segment: Segment, dense: int, storage: Storage, identity: bytes, label: str) -> None:
         self.segment, self.storage, self.identity, self.label = segment, storage, identity, label
         self.store = MemoryStore(segment, dense, storage.budget)
         self.warn_once = _Warner(segment)
         self._tiers = Tiers(storage.tiers, identity, storage.name or label, self.warn_once) if storage.tiers else None
+        self._inherited: Inheritance | None = None
         segment.users.add(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _attach, (self.segment, self.store.dense, self.storage, self.identity, self.label)
+    def inherit(self, earlier: EarlierEntries | None) -> None:
+        """Also read what format 1 stored there."""
+        options = self.storage.tiers
+        self._inherited = Inheritance(earlier, options, self.label, self.warn_once) if earlier and options else None
 
-    def _epochless_handle_(self) -> str:
-        return self.segment.name
+    def __reduce__(self) -> tuple[Any, ...]:
+        earlier = tuple(self._inherited.earlier) if self._inherited else None
+        return attach_cache, (self.segment, self.store.dense, self.storage, self.identity, self.label, earlier)
 
     def read(
         self, keys: Sequence[Key] | Offsets, load: Load, allocate: Allocate | None = None
     ) -> list[Any] | SampleChunks | Gathered:
-        """The keys' values, in runs if there are several large ones. With `allocate`, their default batch instead
+        """The keys' values, in chunks if there are several large ones. With `allocate`, their default batch instead
         where it can be gathered directly."""
         store = self.store
         if not self.segment.joined:
@@ -139,7 +150,7 @@ class TieredCache:
             try:
                 store.claim(claim, keys, patient and will_be_kept)
                 found.update(claim.found)
-                wanted, busy = self._fetch(claim, fresh, patient)
+                wanted, busy = self._fetch(claim, fresh, patient, load)
                 self._load(claim, wanted, load, fresh)
                 loaded += len(wanted)
             finally:
@@ -153,7 +164,7 @@ class TieredCache:
         return loaded
 
     def _fetch(
-        self, claim: Claim, fresh: dict[Key, Buffer | _Unstorable], patient: bool
+        self, claim: Claim, fresh: dict[Key, Buffer | _Unstorable], patient: bool, load: Load
     ) -> tuple[list[Key], list[Key]]:
         """Ask the farther tiers. Returns the keys to load, and those that another machine is loading."""
         if self._tiers is None or not claim.mine:
@@ -166,8 +177,14 @@ class TieredCache:
                 fetched.append((key, value))
             else:
                 (busy if value is BUSY and patient else wanted).append(key)
-        fresh.update(fetched)
         try:
+            if (inherited := self._inherited) is not None:
+                keys = dict(zip(_tier_keys(wanted), wanted, strict=True))
+                older = inherited.fetch(list(keys), lambda some: load([keys[key] for key in some]))
+                self._tiers.abandon(list(older))
+                fetched += [(keys[key], value) for key, value in older.items()]
+                wanted = [key for name, key in keys.items() if name not in older]
+            fresh.update(fetched)
             self._admit(claim, fetched)
         except BaseException:
             self._tiers.abandon(_tier_keys(wanted))
@@ -232,7 +249,10 @@ class TieredCache:
         forget = self.store.clear if keys is None else lambda: self.store.discard(keys)
         forget()
         if self._tiers is not None:
-            self._tiers.forget(None if keys is None else _tier_keys(keys))
+            names = None if keys is None else _tier_keys(keys)
+            if self._inherited is not None:
+                self._inherited.forget(names)
+            self._tiers.forget(names)
             forget()
 
     def stats(self) -> CacheStats:
@@ -255,8 +275,15 @@ class _Warner:
             warn(message)
 
 
-def _attach(segment: Segment | None, dense: int, storage: Storage, identity: bytes, label: str) -> TieredCache | None:
-    return None if segment is None else TieredCache(segment, dense, storage, identity, label)
+def attach_cache(
+    segment: Segment | None, dense: int, storage: Storage, identity: bytes, label: str, earlier: Any = None
+) -> TieredCache | None:
+    """What a pickle calls. None if no process holds the entries any more."""
+    if segment is None:
+        return None
+    tiered = TieredCache(segment, dense, storage, identity, label)
+    tiered.inherit(earlier and EarlierEntries(*earlier))
+    return tiered
 
 
 def _tier_keys(keys: Iterable[Key]) -> list[bytes]:

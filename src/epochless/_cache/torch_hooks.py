@@ -1,80 +1,117 @@
-"""When a cache looks for edits without being asked: when a loader starts a pass, and before it is copied."""
+"""How a cache learns what is going on where our loader does not tell it: under torch's loader, or under none.
 
-import os
+torch's loader offers no hook, so the call stack is inspected, here and nowhere else in the cache:
+
+    it starts workers    one scan before the first fork or pickle, for all that its dataset reaches
+    it has no workers    it reads each pass through a new fetcher: one scan for each of those
+    `len(cache)`         a loop over the indices may follow, unless a loader or a `__getitem__` is asking
+"""
+
 import sys
+import threading
 import weakref
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from epochless._torch_compat import BaseIterator, loaded_by
 from epochless._warnings import warn
+from epochless._watch import tracker
+from epochless._watch.hooks import Cache
+from epochless._watch.paths import EVERYTHING, Roots
+from epochless._watch.readings import Scan
 
-_STARTERS = {"__init__": "torch.utils.data.dataloader", "launch": "epochless._loader.execution.pool"}
-_FEED, _NOT_THE_USERS = "epochless._loader.iterator", ("epochless._loader.", "torch.utils.data.")
-_FETCHERS = {"fetch": "torch.utils.data._utils.fetch"}
+_FETCH = "torch.utils.data._utils.fetch"
+_LOADERS = (
+    "torch.utils.data.dataloader",
+    "torch.utils.data.sampler",
+    "torch.utils.data.distributed",
+    "epochless._loader",
+)
 _DEEPEST_NEST = 14  # frames between a fetcher and a cache; every read pays for this many
+_DEEPEST_START = 100
 
-caches: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
-_served: "weakref.WeakKeyDictionary[Any, set[int]]" = weakref.WeakKeyDictionary()
-
-
-def before_copying(cache: Any) -> None:
-    """Look once for a loader that starts several workers, not once for each."""
-    if (starter := _caller(_STARTERS, 100)) is not None:
-        _look_once(cache, starter)
-    else:
-        cache._epochless_refresh_(new_pass=False)
+_scanned_for: "weakref.WeakKeyDictionary[Any, set[int]]" = weakref.WeakKeyDictionary()  # by iterator or fetcher
+_fork = threading.local()  # the child goes on in the thread that forked
 
 
-def before_reading(cache: Any) -> None:
-    """Without workers, torch's loader tells nobody of a pass, but reads it all through one new fetcher."""
-    if (fetcher := _caller(_FETCHERS, _DEEPEST_NEST)) is not None:
-        _look_once(cache, fetcher)
+def before_reading(cache: Cache) -> None:
+    """Scan if this is the first read of a pass, and the pass's own scan did not come by this cache."""
+    scanned = tracker.current.scanned
+    if scanned is None:
+        frame: FrameType | None = sys._getframe(2)
+        for _ in range(_DEEPEST_NEST):
+            if frame is None:
+                return
+            if frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__") == _FETCH:
+                fetcher = frame.f_locals["self"]
+                scanned = _scan_once(fetcher, {"dataset": fetcher.dataset, "collate_fn": fetcher.collate_fn})
+                break
+            frame = frame.f_back
+    if scanned is not None and id(cache) not in scanned:
+        tracker.advance(cache, Scan())
+        scanned.add(id(cache))
 
 
-def our_loader_is_asking() -> bool:
-    """Whether the caller's caller is our loader, through none but its own code and torch's. That measures a
-    dataset several times a pass, and looks for edits at moments of its own."""
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None and (module := str(frame.f_globals.get("__name__"))).startswith(_NOT_THE_USERS):
-        if module == _FEED:
-            return True
-        frame = frame.f_back
-    return False
+def before_copying(cache: Cache) -> None:
+    """A pickle or a copy shares the entries, so they must be those of the source as it is."""
+    if id(cache) not in _scanned_for_new_workers():
+        tracker.advance(cache, Scan())
 
 
-def _caller(functions: dict[str, str], depth: int) -> Any:
-    """The `self` of the nearest of these methods on the stack, if there is one."""
-    frame: FrameType | None = sys._getframe(2)
-    for _ in range(depth):
-        if frame is None:
-            break
-        name = frame.f_code.co_name
-        if name in functions and functions[name] == frame.f_globals.get("__name__"):
-            return frame.f_locals["self"]
-        frame = frame.f_back
-    return None
+def a_loop_may_follow() -> bool:
+    """Whether the program itself is asking for a cache's length."""
+    if tracker.current.scanned is not None:
+        return False
+    is_direct = True  # only the `__len__` of wrappers has come in between
+    for frame in _callers(sys._getframe(2), _DEEPEST_NEST):
+        name, module = frame.f_code.co_name, str(frame.f_globals.get("__name__"))
+        if name in ("__getitem__", "__getitems__") or module == _FETCH or (is_direct and module.startswith(_LOADERS)):
+            return False
+        is_direct &= name == "__len__"
+    return True
 
 
-def _look_once(cache: Any, caller: Any) -> None:
-    served = _served.setdefault(caller, set())
-    if id(cache) not in served:
-        cache._epochless_refresh_(new_pass=True)
-        served.add(id(cache))
+def is_asked_for_by_name(name: str) -> bool:
+    """Whether the code that gets this attribute of a cache spells it out. A wrapper's `__getattr__` does not."""
+    code = sys._getframe(2).f_code
+    return not code.co_name.startswith("__getattr") and (name in code.co_names or name in code.co_consts)
 
 
-def _before_fork() -> None:
-    for cache in list(caches.values()) if get_worker_info() is None else ():
+def before_fork() -> None:
+    _fork.scanned = set()
+    if tracker.caches and get_worker_info() is None:
         try:
-            before_copying(cache)
-        except Exception as error:  # nothing can be raised through a fork; the owner's next read raises it again
+            _fork.scanned = _scanned_for_new_workers()
+        except Exception as error:  # nothing can be raised through a fork; the next read raises it again
             warn(str(error))
 
 
-def _after_fork() -> None:
-    for cache in caches.values():
-        cache._epochless_keeper.after_fork()
+def after_fork() -> None:
+    tracker.current.scanned = None
+    for key, cache in list(tracker.caches.items()):
+        cache._epochless_after_fork_(key in getattr(_fork, "scanned", ()))
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+def _scanned_for_new_workers() -> set[int]:
+    """Nothing, unless a loader is starting some."""
+    for frame in _callers(sys._getframe(), _DEEPEST_START):
+        if frame.f_code.co_name == "__init__" and issubclass(type(owner := frame.f_locals.get("self")), BaseIterator):
+            return _scan_once(owner, loaded_by(owner))
+    return tracker.current.scanned or set()
+
+
+def _scan_once(reader: Any, roots: dict[str, Any]) -> set[int]:
+    if reader not in _scanned_for:
+        _scanned_for[reader] = tracker.scan_for_caches(Roots(**roots), EVERYTHING, new_pass=True).advanced
+    return _scanned_for[reader]
+
+
+def _callers(frame: FrameType | None, depth: int) -> Iterator[FrameType]:
+    for _ in range(depth):
+        if frame is None:
+            return
+        yield frame
+        frame = frame.f_back

@@ -16,10 +16,13 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset
 
 from epochless._watch.code import full_name
+from epochless._watch.kinds import per_class
 
 
 @dataclass(frozen=True)
 class SplitRule:
+    """How one kind of dataset applies its transforms."""
+
     names: tuple[str, ...]  # attributes that are None in the copy, and no part of the identity
     used: tuple[str, ...]  # if these are all None, `finish` changes nothing
     finish: Callable[[Any, Any], Any]  # (dataset, untransformed sample) -> sample
@@ -201,13 +204,22 @@ class TransformSplitter:
         rule = self._rule(leaf)
         if rule is None:
             return leaf
-        bare = object.__new__(type(leaf))  # copy.copy would run the class's own pickling
+        bare = object.__new__(_without_finalizer(type(leaf)))  # copy.copy would run the class's own pickling
         vars(bare).update(vars(leaf), **dict.fromkeys(rule.names))
         if rule is _FORMATTED:
             bare._format_kwargs = {"transform": _unchanged}
         if self._encoded:
             bare.loader = _read_file
         return bare
+
+
+@per_class
+def _without_finalizer(cls: type) -> Any:
+    """The copy's `__del__` would tidy up after the user's object while that is still in use."""
+    if not hasattr(cls, "__del__"):
+        return cls
+    members = {"__del__": lambda self: None, "__module__": cls.__module__, "__qualname__": cls.__qualname__}
+    return type(cls)(cls.__name__, (cls,), members)
 
 
 def check_encodable(dataset: Any) -> None:

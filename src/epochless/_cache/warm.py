@@ -1,34 +1,56 @@
 """Filling a cache ahead of training."""
 
+import functools
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 from tqdm.auto import tqdm
 
 from epochless._codec import pickled
 from epochless._transfer.pickler import WorkerPickler
+from epochless._watch import assignments
+from epochless._watch.paths import Roots
+from epochless._watch.walk import Graph
 
 _LARGEST_CHUNK = 64  # samples per task: few enough for a smooth bar and an even finish
 
 
+class _Fillable(Protocol):
+    """What warming needs of a cached dataset."""
+
+    dataset: Any
+
+    def _epochless_fill_(self, indices: Sequence[int]) -> bool: ...
+
+
 class _Chunks:
-    def __init__(self, cache: Any) -> None:
+    """A dataset for torch's loader, whose keys are ranges of the cache's."""
+
+    def __init__(self, cache: _Fillable) -> None:
         self.cache = cache
 
     def __getitem__(self, chunk: range) -> tuple[int, bool]:
         return len(chunk), self.cache._epochless_fill_(chunk)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        stream, buffers = WorkerPickler().ship(self.cache)  # so that lambdas reach spawned workers
-        return _unship, (stream, [bytearray(buffer) for buffer in buffers])
+        """So that lambdas and the values of globals reach spawned workers."""
+        variables = assignments.for_new_process(Graph(Roots(dataset=self.cache.dataset)))
+        shipped = *variables, WorkerPickler().ship(self.cache)
+        return _unship, tuple((stream, list(map(bytearray, buffers))) for stream, buffers in shipped)
 
 
-def _unship(stream: bytes, buffers: list[bytearray]) -> _Chunks:
-    return _Chunks(pickled.loads(stream, map(memoryview, buffers))[0])
+def _unship(*shipped: tuple[bytes, list[bytearray]]) -> _Chunks:
+    def load(stream: bytes, buffers: list[bytearray]) -> Any:
+        return pickled.loads(stream, map(memoryview, buffers))[0]
+
+    for variable in shipped[:-1]:
+        assignments.take_on_start(functools.partial(load, *variable))
+    return _Chunks(load(*shipped[-1]))
 
 
-def warm(cache: Any, num_workers: int | None, progress: bool) -> None:
+def warm(cache: _Fillable, num_workers: int | None, progress: bool) -> None:
     total = len(cache.dataset)
     if num_workers is None:
         num_workers = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -18,7 +18,7 @@ from epochless._loader.schedule.index_stream import (
     write_states,
 )
 from epochless._loader.schedule.sampler_chain import SamplerChain, is_stateful
-from epochless._loader.schedule.state import LoaderState
+from epochless._loader.schedule.state import LoaderState, Position, Resume
 
 FORMAT = 1
 
@@ -26,14 +26,10 @@ _NUMPY = "__epochless_numpy__"
 _MUST_MATCH = {"kind": "kind of dataset", "length": "dataset length", "batch_size": "batch size", "seed": "seed="}
 
 
-def save(config: LoaderConfig, loader_state: LoaderState) -> dict[str, Any]:
-    chain = SamplerChain(config.sampler, config.dataset)
-    current, resume_queue = loader_state.cursor, loader_state.resume_queue
-    coming = [
-        cursor
-        for cursor in (*resume_queue, loader_state.ahead)[: len(resume_queue) or 1]
-        if cursor and cursor is not current
-    ]
+def save(config: LoaderConfig, state: LoaderState) -> dict[str, Any]:
+    chain, position, resume = SamplerChain(config.sampler, config.dataset), state.position, state.resume
+    current = position.cursor
+    coming = [cursor for cursor in (resume.queue or (position.ahead,)) if cursor and cursor is not current]
     used = set().union(*(globals_used(cursor.opening) for cursor in (current, *coming) if cursor is not None))
     random = read_states({name: GLOBALS[name] for name in used} | shuffling_generators(config, chain))
     between_passes = (current is None or current.finished) and not coming
@@ -41,13 +37,13 @@ def save(config: LoaderConfig, loader_state: LoaderState) -> dict[str, Any]:
     return {
         "format": FORMAT,
         **_describe(config, chain),
-        "draws_as": list(loader_state.draws_as(config)),
-        "step": loader_state.step,
-        "next_epoch": loader_state.epoch_after_resume if resume_queue else loader_state.chosen_epoch,
+        "draws_as": list(resume.draws_as(config)),
+        "step": position.step,
+        "next_epoch": resume.next_epoch if resume.queue else position.chosen_epoch,
         "current": current and _save_cursor(current),
         "coming": _save_cursor(coming[0]) if coming else None,
-        "samplers": [state if state is None else _decode_state(codec.encode(state)) for state in samplers],
-        "random": random | loader_state.resumed_rng | loader_state.rng_before_open,
+        "samplers": [None if saved is None else _decode_state(codec.encode(saved)) for saved in samplers],
+        "random": random | resume.rng | position.rng_before_open,
     }
 
 
@@ -56,7 +52,8 @@ class Checkpoint:
 
     def __init__(self, state: Any, config: LoaderConfig) -> None:
         self._config, self._chain = config, SamplerChain(config.sampler, config.dataset)
-        self._current = self._coming = self._persistent = self._with_workers = self._next_epoch = None
+        self._current = self._coming = self._next_epoch = None
+        self._saved_with: tuple[bool, bool] | None = None
         self._step, self._random, self._samplers = 0, {}, []
         if isinstance(state, Mapping) and not state:
             return
@@ -67,7 +64,8 @@ class Checkpoint:
                 for key in ("current", "coming")
             )
             self._step, self._random, self._samplers = state["step"], state["random"], _with_numpy(state["samplers"])
-            (self._persistent, self._with_workers), self._next_epoch = state["draws_as"], state["next_epoch"]
+            (persistent, with_workers), self._next_epoch = state["draws_as"], state["next_epoch"]
+            self._saved_with = persistent, with_workers
         except (KeyError, TypeError) as error:
             raise ValueError(
                 f"This loader state is incomplete ({error!r}). Pass all that state_dict() returned."
@@ -84,22 +82,14 @@ class Checkpoint:
             chain.set_epoch(first.opening.sampler_epoch)
         # Persistent workers get a finished stream's last state back too: it may hold the stream's own epoch.
         resumes = current is not None and (not current.finished or any(shard.state for shard in current.shards))
-        loader_state.resume_queue = [
-            cursor for cursor in (current if resumes else None, self._coming) if cursor is not None
-        ]
-        loader_state.step, loader_state.cursor, loader_state.ahead, loader_state.rng_before_open = (
-            self._step,
-            current,
-            None,
-            {},
+        queue = [cursor for cursor in (current if resumes else None, self._coming) if cursor is not None]
+        chosen_now, chosen_later = (None, self._next_epoch) if resumes else (self._next_epoch, None)
+        stamp = (0, 0) if first is None else chain.epoch_stamp()
+        global_rng = {name: self._random[name] for name in GLOBALS.keys() & self._random.keys()}
+        loader_state.restore(
+            Position(self._step, 0, current, chosen_now, stamp),
+            Resume(queue, chosen_later, self._saved_with, global_rng),
         )
-        loader_state.chosen_epoch, loader_state.epoch_after_resume = (
-            (None, self._next_epoch) if resumes else (self._next_epoch, None)
-        )
-        loader_state.sampler_stamp = (0, 0) if first is None else chain.epoch_stamp()
-        loader_state.resumed_persistent, loader_state.resumed_with_workers = self._persistent, self._with_workers
-        loader_state.resumed_rng = {name: self._random[name] for name in GLOBALS.keys() & self._random.keys()}
-        loader_state.seed_at_resume = None
 
 
 def _describe(config: LoaderConfig, chain: SamplerChain) -> dict[str, Any]:

@@ -4,18 +4,23 @@ import multiprocessing
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import IterableDataset
 
 from epochless._signals import pass_on_interruption
 from epochless._torch_compat import reported_length
-from epochless._watch.walk import Excluded
+from epochless._watch.paths import Excluded
+
+if TYPE_CHECKING:
+    from epochless._loader.dataloader import DataLoader
 
 
 @dataclass(frozen=True)
 class LoaderConfig:
+    """All that the schedule and the executors know of a loader."""
+
     dataset: Any
     collate_fn: Callable[[Any], Any]
     sampler: Any  # of batches if `batched`, otherwise of single indices
@@ -38,7 +43,7 @@ class LoaderConfig:
     reported_length: int | None
 
     @classmethod
-    def of(cls, loader: Any) -> "LoaderConfig":
+    def of(cls, loader: "DataLoader[Any]") -> "LoaderConfig":
         batched = loader.batch_sampler is not None
         return cls(
             dataset=loader.dataset,
@@ -73,6 +78,10 @@ class LoaderConfig:
     @property
     def stream(self) -> bool:
         return isinstance(self.dataset, IterableDataset)
+
+    @property
+    def forks(self) -> bool:
+        return bool(self.context.get_start_method() == "fork")
 
     def dataset_length(self) -> int | None:
         return length_of(self.dataset)

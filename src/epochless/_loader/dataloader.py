@@ -1,7 +1,6 @@
 """The public DataLoader."""
 
 import contextlib
-import copy
 import numbers
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -10,14 +9,15 @@ from typing import Any, TypeVar
 import torch
 from torch.utils import data
 
-from epochless._loader import checkpoint, fabric
+from epochless._loader import checkpoint, fabric, pickling
 from epochless._loader.config import LoaderConfig
-from epochless._loader.iterator import LoaderIterator
+from epochless._loader.iterator import LoaderIterator, Runtime
 from epochless._loader.schedule import sampler_chain
-from epochless._loader.schedule.state import LoaderState, LoaderStats
+from epochless._loader.schedule.state import LoaderState
+from epochless._loader.stats import LoaderStats
 from epochless._loader.steps import CountedSteps, Steps, StepsUntil
 from epochless._warnings import warn
-from epochless._watch.walk import Excluded
+from epochless._watch.paths import Excluded
 
 _T_co = TypeVar("_T_co", covariant=True)
 _Self = TypeVar("_Self", bound="DataLoader[Any]")
@@ -42,14 +42,15 @@ class _Shadowable:
 class DataLoader(data.DataLoader[_T_co]):
     """torch's DataLoader, which also follows edits, runs by steps, resumes exactly and replaces dead workers.
 
-    Each pass sees the dataset and `collate_fn` as they are when its first batch is asked for. Module globals,
-    class attributes and the contents of files are not watched. A DataPipe gets torch's behaviour and no more.
+    Each pass sees the dataset and `collate_fn` as they are when its first batch is asked for, with the globals
+    and class attributes that their code reads. The contents of files are not watched. A DataPipe gets torch's
+    behaviour and no more.
 
     Args:
         seed: makes the order a function of the epoch, and augmentation of rank, epoch and position, whatever
             the number of workers. Without it, batches are torch's, bit for bit.
         max_restarts: how many dead workers are replaced in one pass.
-        unwatched: attributes of the dataset that are never compared or sent to running workers.
+        unwatched: attributes and globals that are never compared or sent to running workers.
     """
 
     _iterator: Any
@@ -84,7 +85,7 @@ class DataLoader(data.DataLoader[_T_co]):
         self.max_restarts = as_int(max_restarts, "max_restarts")
         self.unwatched = tuple(unwatched) if isinstance(unwatched, Iterator) else unwatched
         Excluded.parse(self.unwatched, "unwatched")
-        self._loader_state = LoaderState()
+        self._runtime = Runtime(LoaderState())
         indexed = not isinstance(dataset, (data.IterableDataset, *_DATAPIPES))
         if seed is not None and indexed and sampler is None and batch_sampler is None:
             order: Any = sampler_chain.RandomSampler if shuffle else sampler_chain.SequentialSampler
@@ -126,11 +127,11 @@ class DataLoader(data.DataLoader[_T_co]):
         if isinstance(self.dataset, _DATAPIPES):
             return super().__iter__()
         if (caller := sys._getframe().f_back) and caller.f_globals.get("__name__", "").endswith("fabric.wrappers"):
-            fabric.correct_epoch(LoaderConfig.of(self), self._loader_state)
+            fabric.correct_epoch(LoaderConfig.of(self), self._runtime.state)
         if self.persistent_workers:
             iterator = self._persistent_iterator()
         else:
-            iterator = LoaderIterator(self, self._loader_state, keeps_workers=False)
+            iterator = LoaderIterator(self, self._runtime, keeps_workers=False)
             if self._iterator is not None and self._iterator.serves(self):
                 self._iterator.drop()
         iterator.begin()
@@ -138,7 +139,7 @@ class DataLoader(data.DataLoader[_T_co]):
 
     def __len__(self) -> int:
         with contextlib.ExitStack() as stack:
-            for iterator in list(self._loader_state.iterators):
+            for iterator in list(self._runtime.iterators):
                 stack.enter_context(iterator.measuring())
             return super().__len__()
 
@@ -154,44 +155,45 @@ class DataLoader(data.DataLoader[_T_co]):
         if n is not None:
             return CountedSteps(self, as_int(n, "n"))
         return (
-            Steps(self) if until is None else StepsUntil(self, as_int(until, "until"), lambda: self._loader_state.step)
+            Steps(self)
+            if until is None
+            else StepsUntil(self, as_int(until, "until"), lambda: self._runtime.state.position.step)
         )
 
     @_Shadowable
     def step(self) -> int:
         """How many batches have been delivered."""
-        return self._loader_state.step
+        return self._runtime.state.position.step
 
     @_Shadowable
     def epoch(self) -> int:
         """The number of the latest pass that has delivered a batch, from 0."""
-        cursor = self._loader_state.cursor
+        cursor = self._runtime.state.position.cursor
         return 0 if cursor is None else cursor.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Number the next pass. When it opens, the sampler and the dataset are told."""
-        self._loader_state.chosen_epoch = as_int(epoch, "epoch")
+        self._runtime.state.position.choose_epoch(as_int(epoch, "epoch"))
 
     def reset(self) -> None:
         """Give up the rest of the pass, so that the next batch opens a new one. The workers stay."""
-        loader_state = self._loader_state
-        for iterator in list(loader_state.iterators):
+        for iterator in list(self._runtime.iterators):
             iterator.drop()
-        loader_state.resume_queue = []
-        loader_state.abandon_pass()
+        self._runtime.state.resume.give_up()
+        self._runtime.state.position.finish()
 
     def sync(self) -> None:
         """Apply edits now: the next batch and all later ones are made from the dataset as it is.
 
         No sample is skipped or repeated. If the length has changed, call `reset()` instead.
         """
-        for iterator in list(self._loader_state.iterators):
+        for iterator in list(self._runtime.iterators):
             iterator.sync()
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch. Edits to the dataset are not in it."""
         return (
-            {} if isinstance(self.dataset, _DATAPIPES) else checkpoint.save(LoaderConfig.of(self), self._loader_state)
+            {} if isinstance(self.dataset, _DATAPIPES) else checkpoint.save(LoaderConfig.of(self), self._runtime.state)
         )
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -204,17 +206,17 @@ class DataLoader(data.DataLoader[_T_co]):
         saved = checkpoint.Checkpoint(state, LoaderConfig.of(self))
         if isinstance(self._iterator, LoaderIterator):
             self._iterator.drop()
-        saved.restore(self._loader_state)
+        saved.restore(self._runtime.state)
 
     def stats(self) -> LoaderStats:
         """Prints as a short report, with the share of the time that the training loop waited for data."""
-        return self._loader_state.stats()
+        return self._runtime.state.statistics.report()
 
     def close(self) -> None:
         """End the workers now. The position stays, and using the loader again starts new ones."""
-        for iterator in list(self._loader_state.iterators):
+        for iterator in list(self._runtime.iterators):
             iterator.close()
-        self._loader_state.looks.forget()
+        self._runtime.edits.forget()
         if not isinstance(self._iterator, LoaderIterator):
             self._iterator = None
 
@@ -225,16 +227,19 @@ class DataLoader(data.DataLoader[_T_co]):
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_iterator": None, "_loader_state": copy.copy(self._loader_state)}
+        state = vars(self) | {"_iterator": None, "_progress": pickling.to_data(self._runtime.state)}
+        del state["_runtime"]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_loader_state" if name == "_progress" else name: value for name, value in state.items()})
+        vars(self).update(state, _runtime=Runtime(pickling.from_data(state["_progress"])))
+        del vars(self)["_progress"]
 
     def _persistent_iterator(self) -> LoaderIterator:
         """`_iterator` owns the workers that persist, because Lightning ends them by setting it to None."""
         iterator: LoaderIterator | None = self._iterator
         if iterator is None or not iterator.serves(self):
-            iterator = vars(self)["_iterator"] = LoaderIterator(self, self._loader_state, keeps_workers=True)
+            iterator = vars(self)["_iterator"] = LoaderIterator(self, self._runtime, keeps_workers=True)
         return iterator
 
     def _refuse_datapipes(self, what: str) -> None:

@@ -1,13 +1,49 @@
 """The loader's longer messages."""
 
+import json
+
 from epochless._loader.config import LoaderConfig, length_of
 from epochless._loader.execution.executor import WorkerExit
+from epochless._watch.paths import Path, name_to_exclude
+from epochless._watch.walk import Node
 
 
 def replaced(exit_: WorkerExit, count: int, config: LoaderConfig) -> str:
     return (
         f"{_death(exit_)}. It is being replaced and its batches redone "
         f"({count} of max_restarts={config.max_restarts} in this pass)."
+    )
+
+
+def unreadable(node: Node, restarts: bool) -> str:
+    effect = "so the workers are restarted for every pass and sync()" if restarts else "and workers have their own"
+    return (
+        f"{node.path.attribute().shown()} holds a {type(node.value).__name__} whose state cannot be read, {effect}. "
+        f'If you never change it, pass unwatched=["{name_to_exclude(node.path)}"] to the DataLoader.'
+    )
+
+
+def slow_scans(seconds: float, duration: float, path: Path) -> str:
+    return (
+        f"Looking for edits took {seconds:.1f} s of a pass of {duration:.1f} s, most of it in {path.shown()}. If you "
+        f'never edit that, pass unwatched=["{name_to_exclude(path)}"] to the DataLoader.'
+    )
+
+
+def wiped(edited: list[str], lost: list[Path]) -> str:
+    names = sorted(set(map(name_to_exclude, lost)))
+    return (
+        f"Editing {', '.join(edited)} made the workers drop what they had stored in "
+        f"{', '.join(sorted({path.shown() for path in lost}))}, as new workers would not have it. If that does not "
+        f"depend on the edit, pass unwatched={json.dumps(names)} to the DataLoader to keep it. Or share one copy "
+        "between all workers, with cached(dataset) or with @memoize on the function that loads."
+    )
+
+
+def unsendable(paths: list[Path]) -> str:
+    return (
+        f"{', '.join(path.shown() for path in paths)} has changed and cannot be pickled, so workers that are not "
+        'forked keep the value that it has on import. Set it in worker_init_fn, or pass multiprocessing_context="fork".'
     )
 
 

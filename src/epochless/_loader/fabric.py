@@ -7,11 +7,11 @@ from epochless._loader.schedule.state import LoaderState
 
 def correct_epoch(config: LoaderConfig, state: LoaderState) -> None:
     """Set the sampler to the epoch that follows from the checkpoint instead."""
-    if state.resumed_persistent is None:
+    if state.resume.saved_with is None:
         return
-    if state.resume_queue:
-        cursor = state.resume_queue[0]
+    if state.resume.queue:
+        cursor = state.resume.queue[0]
         epoch = cursor.epoch + (not config.stream and cursor.position == length_of(config.sampler))
     else:
-        epoch = 0 if state.cursor is None else state.cursor.epoch + 1
+        epoch = 0 if state.position.cursor is None else state.position.cursor.epoch + 1
     SamplerChain(config.sampler, config.dataset).set_epoch(epoch)

@@ -5,48 +5,67 @@ import os
 import time
 import warnings
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from epochless._loader import diagnostics
 from epochless._loader.config import LoaderConfig
-from epochless._loader.execution import updates
+from epochless._loader.edits import Edits
 from epochless._loader.execution.executor import Executor, Job, WorkerExit
 from epochless._loader.execution.inline import InlineExecutor
 from epochless._loader.execution.multiprocess import ProcessExecutor
 from epochless._loader.execution.pool import leave_if_exiting
-from epochless._loader.schedule.dispatch import MapDispatcher
-from epochless._loader.schedule.plan import EpochPlan
+from epochless._loader.schedule.cursor import Cursor
+from epochless._loader.schedule.dispatch import Dispatcher
+from epochless._loader.schedule.plan import EpochPlan, Phase, open_pass
 from epochless._loader.schedule.state import LoaderState
 from epochless._loader.seeding import derive_seed
 from epochless._signals import is_interruption
 from epochless._torch_compat import BaseIterator
 from epochless._warnings import warn
+from epochless._watch import tracker
 
-_DONE: Any = object()
+if TYPE_CHECKING:
+    from epochless._loader.dataloader import DataLoader
+
+_T = TypeVar("_T")
+_Delivery = tuple[Dispatcher, Cursor, Job]  # the cursor is where the pass stands once the job is handed over
+
+
+class Runtime:
+    """What a loader's iterators share in one process. A pickle or a copy of the loader gets a new one."""
+
+    def __init__(self, state: LoaderState) -> None:
+        self.state, self.edits = state, Edits()
+        self.iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
+        self.warned: set[str] = set()  # by workers
+
+
+def new_executor(config: LoaderConfig, seed: int) -> Executor:
+    return ProcessExecutor(config, seed) if config.workers else InlineExecutor(config, seed)
 
 
 class LoaderIterator(BaseIterator):
-    """Holds its loader only weakly, so that dropping either one ends the workers at once."""
+    """Runs passes on an executor. It holds its loader only weakly, so that dropping either one ends the workers."""
 
-    def __init__(self, loader: Any, state: LoaderState, keeps_workers: bool) -> None:
-        self._loader, self._state, self._keeps_workers = weakref.ref(loader), state, keeps_workers
-        self._config = LoaderConfig.of(loader)
+    def __init__(self, loader: "DataLoader[Any]", runtime: Runtime, keeps_workers: bool) -> None:
+        self._loader, self._keeps_workers = weakref.ref(loader), keeps_workers
+        self._runtime, self._state = runtime, runtime.state
+        self._config = self._executor_config = LoaderConfig.of(loader)
         self._pid = os.getpid()
         self._executor: Executor | None = None
-        self._executor_config = self._config
         self._lasting_seed: int | None = None  # of persistent workers, drawn once
+        self._out_of_sync: set[int] = set()  # workers whose jobs are void until they have the dataset as it is
         self._plan: EpochPlan | None = None
-        self._ahead: EpochPlan | None = None
+        self._ahead: EpochPlan | None = None  # the pass after it, which `steps()` prefetches
         self._may_look_ahead: bool | None = None
         self._opened_at: float | None = None
-        self._looked = False  # for the pass in `_plan`
-        self._finished = False
+        self._scanned: set[int] = set()  # the caches that are up to date for the pass
+        self._loop_has_ended = False
         self._interrupted = False
-        self._out_of_sync: set[int] = set()  # workers whose jobs are void until they have caught up
-        state.iterators.add(self)
+        runtime.iterators.add(self)
 
-    def serves(self, loader: Any) -> bool:
+    def serves(self, loader: object) -> bool:
         """A copy of a loader, or a forked one, may have been handed this object."""
         return self._loader() is loader and self._pid == os.getpid()
 
@@ -61,57 +80,56 @@ class LoaderIterator(BaseIterator):
     def measuring(self) -> Iterator[None]:
         """Around `len(sampler)`: a sampler that remembers its length has not been edited."""
         plan = self._plan
-        due = plan is not None and not plan.active and not plan.chain.built_in and plan.sampler_unchanged()
+        at_rest = plan is not None and plan.phase is Phase.PLANNED and plan.sampler_is_at_rest()
         yield
-        if due and plan is not None:
+        if at_rest and plan is not None:
             plan.accept_sampler()
 
     def __next__(self) -> Any:
         return self.advance(False)
 
     def begin(self) -> None:
-        """Open a pass for a `for` loop, and start prefetching."""
+        """Plan a pass for a `for` loop."""
         self.drop()
-        self._finished = False
+        self._loop_has_ended = False
         self._guarded(self._begin)
 
     def advance(self, endless: bool) -> Any:
         """The next batch. An interruption at any point loses nothing: the cursor moves in the last lines,
         which hold no call at which Python could run a signal handler."""
-        state = self._state
         delivery = self._guarded(self._next, endless)
-        if delivery is _DONE:
+        if delivery is None:
             raise StopIteration
         dispatcher, cursor, job = delivery
-        batch, error = job.batch, job.error
+        batch, error, state = job.batch, job.error, self._state
         job.batch, job.error, job.pinned, job.delivered = None, None, None, True
-        dispatcher.cursor = state.cursor = cursor
+        dispatcher.cursor = state.position.cursor = cursor
         if error is not None:
             try:
                 raise error
             finally:
                 del error  # no cycle through the traceback, which would keep the workers alive
-        state.step += 1
-        state.batches += 1
+        state.position.step += 1
+        state.statistics.batches += 1
         return batch
 
     def sync(self) -> None:
         plan = self._plan
-        if plan is not None and plan.active and self._pid == os.getpid():
-            self._guarded(self._settle)
+        if plan is not None and plan.phase is not Phase.PLANNED and self._pid == os.getpid():
+            self._guarded(self._sync_in_mid_pass, plan)
 
     def drop(self) -> None:
         """Abandon the pass. The workers stay."""
         self._drop_ahead()
         plan, self._plan = self._plan, None
-        if plan is not None and not plan.committed:
-            self._state.ahead, self._state.rng_before_open = None, {}
+        if plan is not None and plan.phase is not Phase.DELIVERING:
+            self._state.position.expect(None)
         if plan is not None and self._executor is not None and self._pid == os.getpid() and not self._interrupted:
             self._executor.cancel(plan.dispatcher.jobs)
 
     def close(self) -> None:
         """End the workers. If another batch is asked for, new ones carry on with the pass."""
-        if isinstance(self._executor, InlineExecutor) and self._plan is not None:
+        if self._executor is not None and self._executor.is_inline and self._plan is not None:
             return  # there are none, and its stream could not simply be opened again
         self._drop_ahead()
         executor, self._executor = self._executor, None
@@ -120,63 +138,57 @@ class LoaderIterator(BaseIterator):
             if self._pid == os.getpid():
                 executor.close()
 
-    def _guarded(self, action: Any, *arguments: Any) -> Any:
-        state, started = self._state, time.perf_counter()
-        state.first_asked = state.first_asked or started
+    def _guarded(self, action: Callable[..., _T], *arguments: Any) -> _T:
+        """Every way in: times the call, and repairs what an earlier one left when it was interrupted."""
         if self._pid != os.getpid():
             raise RuntimeError(
                 "A DataLoader's iterator cannot be used across a fork. Call iter(loader) in this process."
             )
+        state, scope = self._state, tracker.current
+        started, outer = state.statistics.start_waiting(), scope.scanned
         try:
+            scope.scanned = self._scanned
             if self._plan is not None:
                 self._plan.dispatcher.drop_delivered()
             if self._interrupted:
                 self._recover()
             self._interrupted = True
-            if state.resumed_rng:
-                state.settle_continuation()
-                with state.continued():
+            if state.resume.rng:
+                with state.resume.saved_generators():
                     result = action(*arguments)
             else:
                 result = action(*arguments)
+            state.statistics.stop_waiting(started)
             self._interrupted = False
         except BaseException as error:
             leave_if_exiting()
             self._interrupted = is_interruption(error) or isinstance(error, OSError | MemoryError)
-            if (
-                self._plan is not None
-                and isinstance(self._plan.dispatcher, MapDispatcher)
-                and not is_interruption(error)
-            ):
-                self._plan.dispatcher.drawing = False  # the sampler raised it, and would again
+            if self._plan is not None:
+                self._plan.after_error(is_interruption(error))
             if self._executor is not None:
                 self._out_of_sync |= self._executor.missing()
+            state.statistics.stop_waiting(started)
             raise
         finally:
-            state.last_delivered = time.perf_counter()
-            state.waited += state.last_delivered - started
+            scope.scanned = outer
         return result
 
     def _recover(self) -> None:
-        executor, plan = self._executor, self._plan
-        if executor is not None and executor.recover():
-            self._out_of_sync = set(range(executor.size))
+        if self._executor is not None and self._executor.recover():
+            self._out_of_sync = set(range(self._executor.size))
             self._drop_ahead()
-        if plan is not None and isinstance(plan.dispatcher, MapDispatcher) and plan.dispatcher.drawing:
-            plan.redraw()
+        if self._plan is not None:
+            self._plan.recover()
+
+    # PLANNED
 
     def _begin(self) -> None:
+        """The workers wait for the first batch to be asked for, so that one scan sees all edits made until then."""
         plan = self._open(endless=False)
-        executor = self._executor
-        assert executor is not None
-        if isinstance(plan.dispatcher, MapDispatcher):
-            plan.dispatcher.draw(executor.prefetch_per_worker * executor.size)
-        if not executor.prefetch_per_worker:
+        executor = self._ensure_executor(plan)
+        plan.draw_first(executor.prefetch_per_worker * executor.size)
+        if executor.is_inline:
             plan.dispatcher.fill(executor, 0)  # opens a stream, as torch does here
-        # If looks are costly, the one that the first batch needs anyway must do.
-        elif not (self._state.looks.costly and plan.chain.built_in):
-            self._sync_workers(plan)
-            plan.dispatcher.fill(executor, executor.prefetch_per_worker)
         plan.remember_sampler()
         plan.record_for_checkpoint()
 
@@ -186,30 +198,30 @@ class LoaderIterator(BaseIterator):
         self._end_of_pass()
         if self._executor is not None and not config.same_workers(self._executor_config):
             self.close()
-        updates.before_drawing(config)
-        plan = self._plan = self._new_plan(endless)
-        self._looked, self._may_look_ahead, self._opened_at = False, None, time.perf_counter()
+        self._scanned.clear()
+        plan = self._take_up(self._new_plan(endless))
         if plan.saved is None:
-            self._state.abandon_pass()
+            self._state.position.finish()
         self._ensure_executor(plan)
         return plan
 
+    def _take_up(self, plan: EpochPlan) -> EpochPlan:
+        self._plan, self._may_look_ahead, self._opened_at = plan, None, time.perf_counter()
+        return plan
+
     def _new_plan(self, endless: bool) -> EpochPlan:
-        config, state = self._config, self._state
-        persistent, _ = state.draws_as(config)
-        if self._lasting_seed is None and state.resumed_persistent and state.cursor is not None:
-            self._lasting_seed = derive_seed(state.cursor.opening.base_seed, state.step, config.rank)
-        plan = EpochPlan(config, state, endless, self._lasting_seed if persistent else None)
+        config, position, resume = self._config, self._state.position, self._state.resume
+        persistent, _ = resume.draws_as(config)
+        if self._lasting_seed is None and resume.saved_with and persistent and position.cursor is not None:
+            self._lasting_seed = derive_seed(position.cursor.opening.base_seed, position.step, config.rank)
+        plan = open_pass(config, self._state, endless, self._lasting_seed if persistent else None)
         self._lasting_seed = plan.dispatcher.cursor.opening.base_seed
         return plan
 
     def _ensure_executor(self, plan: EpochPlan) -> Executor:
         if self._executor is None:
-            config = self._executor_config = plan.config
-            seed = plan.worker_seed()
-            self._executor = (
-                ProcessExecutor(config, seed, self._state) if config.workers else InlineExecutor(config, seed)
-            )
+            self._executor_config = plan.config
+            self._executor = new_executor(plan.config, plan.worker_seed())
         return self._executor
 
     def _read_config(self) -> LoaderConfig:
@@ -217,37 +229,17 @@ class LoaderIterator(BaseIterator):
             self._config = LoaderConfig.of(loader)
         return self._config
 
-    def _sync_workers(self, plan: EpochPlan) -> bool:
-        executor = self._ensure_executor(plan)
-        everyone = set(range(executor.size))
-        known = (self._out_of_sync | executor.missing()) & everyone
-        self._out_of_sync = everyone  # if this fails, no job can be trusted
-        keep_seed = plan.config.seed is not None or plan.dispatcher.replays
-        edited = executor.sync_workers(self._read_config(), not self._looked, keep_seed)
-        self._looked = True
-        if void := everyone if edited else known:
-            self._drop_ahead()
-            plan.dispatcher.redo(executor, void)
-        self._out_of_sync = set()
-        return edited
+    # PLANNED to STARTED
 
-    def _settle(self) -> None:
-        plan = self._plan
-        assert plan is not None
-        if not plan.fully_delivered:
-            plan.check_length()
-            self._sync_workers(plan)
-            assert self._executor is not None
-            plan.dispatcher.fill(self._executor, self._executor.prefetch_per_worker)
-
-    def _activate(self, endless: bool) -> EpochPlan:
+    def _start(self, endless: bool) -> EpochPlan:
         """The pass that the next batch belongs to, made from things as they are now."""
         plan = self._plan
         if plan is None and self._ahead is not None and self._read_config().same_workers(self._executor_config):
             self._end_of_pass()
-            plan, self._ahead = self._ahead, None
-            self._plan, self._looked, self._may_look_ahead, self._opened_at = plan, False, None, time.perf_counter()
-        if plan is not None and not plan.is_still_valid(self._sync_workers(plan)):
+            plan, self._ahead = self._take_up(self._ahead), None
+        if plan is not None and (
+            not plan.is_still_valid() or (self._sync_workers(plan) and plan.order_depends_on_edits())
+        ):
             plan.rewind()
             self.drop()
             plan = None
@@ -255,25 +247,47 @@ class LoaderIterator(BaseIterator):
             self._drop_ahead()
             plan = self._open(endless)
             self._sync_workers(plan)
-        assert self._executor is not None
-        plan.dispatcher.cursor.opening.worker_seed = self._executor.seed
-        plan.count_batches()
-        plan.active = True
+        plan.start(self._ensure_executor(plan).seed)
         return plan
 
-    def _next(self, endless: bool) -> Any:
+    def _sync_workers(self, plan: EpochPlan) -> bool:
+        """Scan, and redo the jobs of the workers that were not up to date. True if there was an edit."""
+        executor = self._ensure_executor(plan)
+        everyone = set(range(executor.size))
+        known = (self._out_of_sync | executor.missing()) & everyone
+        self._out_of_sync = everyone  # if this fails, no job can be trusted
+        self._scanned.clear()
+        keep_seed = plan.config.seed is not None or plan.dispatcher.replays
+        changes = self._runtime.edits.sync(executor, self._read_config(), plan.phase is Phase.PLANNED, keep_seed)
+        self._state.statistics.count(updates=bool(changes.paths()))
+        if void := everyone if changes else known:
+            self._drop_ahead()
+            plan.dispatcher.redo(executor, void)
+        self._out_of_sync = set()
+        return bool(changes)
+
+    def _sync_in_mid_pass(self, plan: EpochPlan) -> None:
+        if not plan.fully_delivered:
+            plan.check_length()
+            self._sync_workers(plan)
+            executor = self._ensure_executor(plan)
+            plan.dispatcher.fill(executor, executor.prefetch_per_worker)
+
+    # STARTED and DELIVERING
+
+    def _next(self, endless: bool) -> _Delivery | None:
         if endless and self._plan is not None and not self._plan.endless:
             self.drop()
-        elif self._finished and not endless:
-            return _DONE
+        elif self._loop_has_ended and not endless:
+            return None
         while True:
             plan = self._plan
-            if plan is None or not plan.active:
-                plan = self._activate(endless)
+            if plan is None or plan.phase is Phase.PLANNED:
+                plan = self._start(endless)
             job = self._await_job(plan)
             if job is None:
                 if self._finish(plan, endless):
-                    return _DONE
+                    return None
             elif job.ended:
                 plan.dispatcher.cursor, job.delivered = plan.dispatcher.after(job), True
                 plan.dispatcher.drop_delivered()
@@ -282,11 +296,10 @@ class LoaderIterator(BaseIterator):
 
     def _await_job(self, plan: EpochPlan) -> Job | None:
         """None if the pass is over."""
-        timeout = plan.config.timeout
+        timeout, executor = plan.config.timeout, self._executor
         deadline = time.monotonic() + timeout if timeout else None
-        eager = isinstance(self._executor, ProcessExecutor) and (
-            self._executor.pins or (plan.endless and plan.config.stream)
-        )
+        # Results that are pinned, or that tell of a stream's end, are worth taking in before their turn.
+        eager = executor and not executor.is_inline and (executor.pins or (plan.endless and plan.config.stream))
         while True:
             if self._out_of_sync and not plan.dispatcher.over:
                 plan.check_length()
@@ -300,10 +313,9 @@ class LoaderIterator(BaseIterator):
             dispatcher.fill(executor, executor.prefetch_per_worker or 1)
             if dispatcher.over:
                 return None
-            if not plan.committed:
+            if plan.phase is Phase.STARTED:
                 plan.record_for_checkpoint()
             self._look_ahead(plan, executor)
-            # Results that are pinned, or that tell of a stream's end, are worth taking in before their turn.
             wait = 0.0 if dispatcher.ready() is not None else None if deadline is None else deadline - time.monotonic()
             exits, eager = executor.poll(wait), False
             if exits:
@@ -311,22 +323,23 @@ class LoaderIterator(BaseIterator):
             if exits is not None and timeout:
                 deadline = time.monotonic() + timeout
             elif exits is None and dispatcher.ready() is None:
-                assert isinstance(executor, ProcessExecutor)
                 stuck = [job.worker for job in dispatcher.jobs if not job.done]
                 raise RuntimeError(f"DataLoader timed out after {timeout} seconds. {executor.stacks(stuck)}")
 
-    def _prepare(self, plan: EpochPlan, job: Job) -> tuple[Any, ...]:
+    def _prepare(self, plan: EpochPlan, job: Job) -> _Delivery:
         executor, dispatcher = self._executor, plan.dispatcher
         assert executor is not None
-        if isinstance(executor, ProcessExecutor):
-            executor.give_warnings()
+        for message in executor.take_warnings():  # here, where one that is raised as an error breaks nothing
+            if message not in self._runtime.warned:
+                self._runtime.warned.add(message)
+                warn(message)
         if job.pinned is not None:
             job.error = job.pinned.exception()
             job.batch = None if job.error else job.pinned.result()
         reported = plan.config.reported_length
         if reported is not None and dispatcher.cursor.position >= reported:
             warnings.warn(diagnostics.longer_than_reported(plan.config, dispatcher.cursor.position + 1), stacklevel=5)
-        if not plan.committed:
+        if plan.phase is Phase.STARTED:
             plan.commit()
         if executor.prefetch_per_worker:
             dispatcher.fill(executor, executor.prefetch_per_worker, leaving=job)
@@ -334,19 +347,18 @@ class LoaderIterator(BaseIterator):
         return dispatcher, dispatcher.after(job), job
 
     def _look_ahead(self, plan: EpochPlan, executor: Executor, leaving: int = 0) -> None:
-        if not (plan.endless and executor.prefetch_per_worker and plan.committed and plan.dispatcher.all_handed_out):
+        prefetch = executor.prefetch_per_worker
+        if not (plan.endless and prefetch and plan.phase is Phase.DELIVERING and plan.dispatcher.all_handed_out):
             return
+        under_way = len(plan.dispatcher.jobs) - leaving
         if self._ahead is None:
             if self._may_look_ahead is None:
                 self._may_look_ahead = plan.may_look_ahead()
-            if (
-                not self._may_look_ahead
-                or len(plan.dispatcher.jobs) - leaving >= executor.prefetch_per_worker * executor.size
-            ):
+            if not self._may_look_ahead or under_way >= prefetch * executor.size:
                 return
         try:
             ahead = self._ahead = self._ahead or self._new_plan(endless=True)
-            ahead.dispatcher.fill(executor, executor.prefetch_per_worker, elsewhere=len(plan.dispatcher.jobs) - leaving)
+            ahead.dispatcher.fill(executor, prefetch, elsewhere=under_way)
             ahead.remember_sampler()
             ahead.record_for_checkpoint()
         except BaseException as error:
@@ -358,41 +370,43 @@ class LoaderIterator(BaseIterator):
     def _drop_ahead(self) -> None:
         ahead, self._ahead = self._ahead, None
         if ahead is not None:
-            self._state.ahead = None
+            self._state.position.expect(None)
             ahead.rewind()
             if self._executor is not None and self._pid == os.getpid():
                 self._executor.cancel(ahead.dispatcher.jobs)
 
     def _replace(self, plan: EpochPlan, exits: list[WorkerExit]) -> None:
-        self._out_of_sync |= {exit_.worker for exit_ in exits}
-        deaths = [exit_ for exit_ in exits if exit_.cause is not None]
+        self._out_of_sync |= {gone.worker for gone in exits}
+        deaths = [gone for gone in exits if gone.cause is not None]
         plan.restarts += len(deaths)
         if deaths and plan.restarts > plan.config.max_restarts:
             self.close()
             raise RuntimeError(diagnostics.too_many_deaths(deaths[-1], plan.config))
-        self._state.restarts += len(deaths)
-        for exit_ in deaths:
-            warn(diagnostics.replaced(exit_, plan.restarts, plan.config))
+        self._state.statistics.count(restarts=len(deaths))
+        for death in deaths:
+            warn(diagnostics.replaced(death, plan.restarts, plan.config))
+
+    # The end of a pass
 
     def _finish(self, plan: EpochPlan, endless: bool) -> bool:
         """True if the iteration ends with this pass."""
-        state, empty = self._state, not plan.committed
+        position, empty = self._state.position, plan.phase is Phase.STARTED
         if empty and plan.saved is not None:
             plan.commit()
-        elif empty:
-            state.ahead, state.rng_before_open = None, {}
-        if plan.committed and state.cursor is not None and state.cursor.opening is plan.dispatcher.cursor.opening:
-            state.cursor = plan.dispatcher.cursor._replace(finished=True)
+        if plan.phase is Phase.DELIVERING:
+            position.finish(plan.dispatcher.cursor)
+        else:
+            position.expect(None)
         self._plan = None
         if empty and plan.saved is not None and (endless or not plan.explicitly_resumed):
             if not (endless or self._keeps_workers):
                 self.close()
             return False
         if endless and empty:
-            raise ValueError(diagnostics.empty_pass(plan.config, state.cursor is not None))
+            raise ValueError(diagnostics.empty_pass(plan.config, position.cursor is not None))
         if endless:
             return False
-        self._finished = True
+        self._loop_has_ended = True
         if not self._keeps_workers:
             self.close()
         self._end_of_pass()
@@ -401,4 +415,4 @@ class LoaderIterator(BaseIterator):
     def _end_of_pass(self) -> None:
         opened, self._opened_at = self._opened_at, None
         if opened is not None:
-            self._state.looks.end_pass(time.perf_counter() - opened)
+            self._runtime.edits.end_pass(time.perf_counter() - opened)

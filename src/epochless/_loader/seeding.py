@@ -9,11 +9,13 @@ import xxhash
 
 from epochless import _rng as rng
 from epochless._watch import kinds
-from epochless._watch.inventory import Bindings, Inventory
+from epochless._watch.bindings import Bindings
 from epochless._watch.kinds import Kind
-from epochless._watch.walk import Path, Roots
+from epochless._watch.paths import AttributeFilter, Path, Roots
+from epochless._watch.walk import Graph
 
 _SEEDING_METHODS = "set_random_seed", "set_random_state"  # Albumentations, MONAI
+_HOLD_NOTHING = Kind.ATOM, Kind.ARRAY
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -34,46 +36,54 @@ def seed_worker(base_seed: int, worker_id: int) -> None:
 
 
 class Seeder:
-    """Seeds the global generators, and the generators and seedable transforms that a dataset holds."""
+    """Seeds the global generators, and the generators and seedable transforms that a dataset holds or reads."""
 
     def __init__(self, roots: Roots) -> None:
         self._roots = roots
-        self._bindings: Bindings
         self._search()
 
-    @property
     def held(self) -> list[Any]:
-        if not self._bindings.unchanged():
-            rebound = [kinds.attributes(node.value).get(name) for node, name, _ in self._bindings.rebound()]
-            if all(kinds.kind_of(type(value)) is Kind.ATOM for value in rebound):
-                self._bindings = Bindings(self._watched)
-            else:
-                self._search()
-        return [generator for _, generator in self._generators]
+        """The dataset's own generators."""
+        self._follow_rebinding()
+        return list(self._generators.values())
 
     def seed(self, seed: int, held: bool) -> None:
+        self._follow_rebinding()
         for number, generator in enumerate(rng.GLOBAL):
             rng.seed(generator, derive_seed(seed, number))
-        for name, generator in self._generators if self.held and held else ():
+        for name, generator in self._generators.items() if held else ():
             rng.seed(generator, derive_seed(seed, name))
         for name, method in self._transforms:
             method(derive_seed(seed, name) & 0x7FFFFFFF)
 
+    def _follow_rebinding(self) -> None:
+        bindings = self._bindings
+        if not bindings.unchanged():
+            rebound = [kinds.attributes(node.value).get(name) for node, name, _ in bindings.rebound_attributes()]
+            rebound += [variable.current() for variable in bindings.rebound_variables()]
+            if bindings.closures_unchanged() and all(kinds.kind_of(type(value)) in _HOLD_NOTHING for value in rebound):
+                bindings.accept()
+            else:
+                self._search()
+
     def _search(self) -> None:
-        inventory = Inventory(self._roots, _without_transforms_generators)
-        nodes = [(node, _seeding_method(node.value)) for node in inventory.nodes.values()]
+        graph = Graph(self._roots, _WithoutTransformsGenerators())
+        nodes = [(node, _seeding_method(type(node.value))) for node in graph.objects]
         self._transforms = [(str(node.path), getattr(node.value, method)) for node, method in nodes if method]
-        self._generators = [(str(path), generator) for path, generator in inventory.generators.values()]
-        self._watched = [node for node, method in nodes if not method]  # a transform rebinds with every call
-        self._bindings = Bindings(self._watched)
+        self._generators = graph.generators()
+        # A transform rebinds its attributes with every call.
+        self._bindings = Bindings(graph, [node for node, method in nodes if not method])
 
 
-def _seeding_method(value: Any) -> str | None:
-    return next((name for name in _SEEDING_METHODS if callable(getattr(type(value), name, None))), None)
+@kinds.per_class
+def _seeding_method(cls: type) -> str | None:
+    return next((name for name in _SEEDING_METHODS if callable(getattr(cls, name, None))), None)
 
 
-def _without_transforms_generators(value: Any, path: Path) -> dict[str, Any]:
-    found = kinds.attributes(value)
-    if _seeding_method(value):
-        return {name: item for name, item in found.items() if kinds.kind_of(type(item)) is not Kind.GENERATOR}
-    return found
+class _WithoutTransformsGenerators(AttributeFilter):
+    """A transform with a seeding method seeds those itself."""
+
+    def attributes(self, owner: Any, path: Path, found: dict[str, Any]) -> dict[str, Any]:
+        if _seeding_method(type(owner)):
+            return {name: item for name, item in found.items() if kinds.kind_of(type(item)) is not Kind.GENERATOR}
+        return found

@@ -1,13 +1,25 @@
 """What `loader.steps()` returns."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
+
+
+class _Advances(Protocol):
+    """What delivers the batches."""
+
+    def advance(self, endless: bool) -> Any: ...
+
+
+class Stepping(Protocol):
+    """A loader that can run by steps."""
+
+    def _persistent_iterator(self) -> _Advances: ...
 
 
 class Steps(Iterator[Any]):
     """Batches without end. The position is the loader's, so this object holds no batch and no worker."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Stepping) -> None:
         self._loader = loader
 
     def __next__(self) -> Any:
@@ -15,9 +27,9 @@ class Steps(Iterator[Any]):
 
 
 class CountedSteps(Steps):
-    """Its length is the number of batches still to come."""
+    """A number of batches. Its length is the number of batches still to come."""
 
-    def __init__(self, loader: Any, count: int) -> None:
+    def __init__(self, loader: Stepping, count: int) -> None:
         super().__init__(loader)
         self._left = count
 
@@ -33,9 +45,9 @@ class CountedSteps(Steps):
 
 
 class StepsUntil(Steps):
-    """Its length is the number of batches still to come."""
+    """The batches up to a step. Its length is the number of batches still to come."""
 
-    def __init__(self, loader: Any, step: int, current: Callable[[], int]) -> None:
+    def __init__(self, loader: Stepping, step: int, current: Callable[[], int]) -> None:
         super().__init__(loader)
         self._step, self._current = step, current
 

@@ -9,6 +9,7 @@ import sys
 import types
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.reduction import ForkingPickler
+from multiprocessing.sharedctypes import SynchronizedBase
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,10 @@ import numpy as np
 import torch
 
 from epochless._codec import arrays, classes, pickled
+from epochless._signals import pass_on_interruption
+from epochless._torch_compat import BaseIterator
+
+Pickled = tuple[bytes, list[memoryview]]  # a pickle and its large buffers
 
 
 class Unsendable(TypeError):
@@ -32,7 +37,7 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._process_reducers = dict(ForkingPickler(io.BytesIO()).dispatch_table)
         self._by_value: list[tuple[int, str, type]] = []
 
-    def ship(self, value: Any) -> tuple[bytes, list[memoryview]]:
+    def ship(self, value: Any) -> Pickled:
         self.dump([value, self._by_value])  # the list fills while `value` is pickled
         return self._file.getvalue(), self._bulk.buffers
 
@@ -48,6 +53,8 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
             if isinstance(value, type) and reduced is not NotImplemented and value.__module__ != "builtins":
                 self._by_value.append((classes.token_of(value), value.__qualname__, value))
             return reduced
+        if issubclass(type(value), BaseIterator):  # the object that owns `collate_fn` may keep the loader's iterator
+            return type(None), ()
         if isinstance(value, torch.Tensor | torch.UntypedStorage | torch.TypedStorage):
             if not is_shared(value):
                 return self._bulk.reduce(value)
@@ -65,6 +72,16 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self._bulk.reduce(value)
 
 
+def can_ship(value: Any, at_start: bool = False) -> bool:
+    """With `at_start`, also what can be pickled only while a process starts, such as shared memory."""
+    try:
+        WorkerPickler().ship(value)
+    except Exception as error:
+        pass_on_interruption(error)
+        return at_start and (isinstance(error, Unsendable) or "through inheritance" in str(error))
+    return True
+
+
 def has_name(definition: Any) -> bool:
     return classes.by_name(definition.__module__, definition.__qualname__) is definition
 
@@ -73,6 +90,15 @@ def is_shared(tensor: Any) -> bool:
     if isinstance(tensor, torch.Tensor) and (tensor.layout is not torch.strided or tensor.is_nested):
         return False
     return bool(getattr(tensor, "_untyped_storage", tensor).is_shared())  # asking a TypedStorage prints a warning
+
+
+def travels_by_handle(array: Any) -> bool:
+    """Whether a worker that is not forked gets the same memory as we have, and not a copy."""
+    if isinstance(array, torch.Tensor):
+        return is_shared(array)
+    if isinstance(array, np.ndarray):
+        return _reduce_memmap(array) is not None
+    return isinstance(array, SynchronizedBase) or hasattr(array, "_wrapper")  # as multiprocessing's RawArray has
 
 
 def reaches_workers_by_name(definition: Any) -> bool:

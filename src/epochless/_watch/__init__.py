@@ -1,13 +1,11 @@
-"""Walking an object: what changed, applying that elsewhere, and a digest that is equal across processes.
+"""Change detection: what a dataset holds and reads, whether that has changed, and carrying changes to workers.
 
-An object can say how it is to be treated, through methods of its class:
+    tracker.py    a scan: walks the roots once, lets each cache advance, and gives a snapshot
+      walk.py       the graph of objects, with the variables that `loading_code.py` finds the code to read
+      readings.py   hashes of arrays and bulk data, each taken once in a scan
+    compare.py    two snapshots: by identity for workers, by value for caches; same, changed or unknown
+    patch.py      the changes as a message, which a worker applies once `baseline.py` has undone its own writes
+    digest.py     an identity that is equal in every process and run
 
-    _epochless_handle_(self) -> str
-        It counts by this name, not by its contents.
-    _epochless_contents_(self) -> Hashable
-        With the above: a cheap value that changes whenever the contents do.
-    _epochless_digest_(self) -> bytes | None
-        With the above: what stands for it in a portable digest, if anything can.
-    _epochless_parts_(self) -> Iterable[str]
-        Only these attributes count.
+Our own objects are never entered. They say how they are to be treated through the protocols in `hooks.py`.
 """

@@ -8,7 +8,7 @@ import os
 import threading
 from dataclasses import dataclass
 from multiprocessing.sharedctypes import SynchronizedBase
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -22,7 +22,12 @@ _BLOCK = 2**24  # bytes; the unit of hashing in threads, and of copying a stride
 _MOST_THREADS = 8  # more do not help: memory bandwidth is the limit
 
 
+Array: TypeAlias = "torch.Tensor | np.ndarray[Any, Any]"
+
+
 class Place(enum.Enum):
+    """Where an array's bytes are."""
+
     PRIVATE = enum.auto()
     SHARED = enum.auto()  # other processes see writes to it
     FILE = enum.auto()  # a mapped file, which is never read to look for edits
@@ -31,16 +36,19 @@ class Place(enum.Enum):
 
 @dataclass(frozen=True)
 class Location:
+    """A place and, for a mapped file, where in which file."""
+
     place: Place
     path: str = ""
     offset: int = 0
     copy_on_write: bool = False
+    writable: bool = False  # and writes go to the file
 
 
 _PRIVATE, _SHARED = Location(Place.PRIVATE), Location(Place.SHARED)
 
 
-def as_array(value: Any) -> "torch.Tensor | np.ndarray[Any, Any]":
+def as_array(value: Any) -> Array:
     """Any value of the kind ARRAY, as a plain tensor or NumPy array on the same memory."""
     if isinstance(value, torch.Tensor):
         return value if type(value) is torch.Tensor else torch.Tensor.as_subclass(value, torch.Tensor)
@@ -53,20 +61,25 @@ def as_array(value: Any) -> "torch.Tensor | np.ndarray[Any, Any]":
     return np.asarray(memoryview(value))
 
 
-def describe(array: "torch.Tensor | np.ndarray[Any, Any]") -> tuple[Any, ...]:
+def describe(array: Array) -> tuple[Any, ...]:
     if isinstance(array, torch.Tensor):
         return array.dtype, () if array.is_nested else tuple(array.shape), array.requires_grad
     return str(array.dtype) if array.dtype.names else array.dtype.str, array.shape
 
 
-def strides(array: "torch.Tensor | np.ndarray[Any, Any]") -> tuple[int, ...]:
+def size_of(array: Array) -> int:
+    """In bytes, for any layout."""
+    return array.nbytes if isinstance(array, np.ndarray) else array.numel() * array.itemsize
+
+
+def strides(array: Array) -> tuple[int, ...]:
     return array.stride() if isinstance(array, torch.Tensor) else array.strides
 
 
 class Locator:
     """Reads the process's memory map at most once, so use one per walk."""
 
-    def locate(self, array: "torch.Tensor | np.ndarray[Any, Any]") -> Location:
+    def locate(self, array: Array) -> Location:
         if isinstance(array, torch.Tensor):
             if not array.is_cpu:
                 return Location(Place.DEVICE)
@@ -80,7 +93,9 @@ class Locator:
                 return _PRIVATE
             if (whole := memmap_behind(array)) is not None and whole.filename:
                 offset = whole.offset + arrays.address_of(array) - arrays.address_of(whole)
-                return Location(Place.FILE, os.fspath(whole.filename), offset, whole.mode == "c")
+                return Location(
+                    Place.FILE, os.fspath(whole.filename), offset, whole.mode == "c", whole.mode in ("r+", "w+")
+                )
         address = arrays.address_of(array)
         starts, regions = self._mapped_files
         index = bisect.bisect_right(starts, address) - 1
@@ -89,7 +104,8 @@ class Locator:
         _, offset, permissions, path = regions[index]
         if _place_of(permissions, path) is Place.SHARED:
             return _SHARED
-        return Location(Place.FILE, path, offset + address - starts[index], permissions[1::2] == "wp")
+        mode = permissions[1::2]
+        return Location(Place.FILE, path, offset + address - starts[index], mode == "wp", mode == "ws")
 
     def places(self, addresses: list[int]) -> set[Place] | None:
         """Those of the addresses that lie in mapped files. None where the memory map cannot be read."""
@@ -123,12 +139,12 @@ def _place_of(permissions: str, path: str) -> Place:
     return Place.SHARED if shared else Place.FILE
 
 
-def file_print(array: "torch.Tensor | np.ndarray[Any, Any]", location: Location) -> tuple[Any, ...]:
+def file_print(array: Array, location: Location) -> tuple[Any, ...]:
     """What stands for a mapped array: its place in its file, and whatever this process has written over it."""
     return location.path, location.offset, strides(array), _written_pages(array) if location.copy_on_write else b""
 
 
-def _written_pages(array: "torch.Tensor | np.ndarray[Any, Any]") -> bytes:
+def _written_pages(array: Array) -> bytes:
     """The page table tells which pages no longer belong to the file, so the file itself is never read."""
     unit = array.itemsize if isinstance(array, torch.Tensor) else 1
     reaches = [(size - 1) * step * unit for size, step in zip(array.shape, strides(array), strict=True)]
@@ -148,9 +164,12 @@ def _written_pages(array: "torch.Tensor | np.ndarray[Any, Any]") -> bytes:
     return state.digest()
 
 
-def content_hash(array: "torch.Tensor | np.ndarray[Any, Any]") -> bytes:
+def content_hash(array: Array) -> bytes:
     """Of the values in C order. Not for arrays of objects."""
     if isinstance(array, torch.Tensor):
+        if not array.is_cpu and array.layout is torch.strided and not (array.is_nested or array.is_quantized):
+            flat = array.detach().reshape(-1)  # copied a block at a time, for the same hash as on the CPU
+            return b"".join(content_hash(block.cpu()) for block in flat.split(_BLOCK // array.itemsize))
         if not arrays.is_dense(array):
             return b"".join(map(content_hash, _dense_parts(array.detach())))
         array = array.detach().resolve_conj().resolve_neg() if array.is_conj() or array.is_neg() else array
@@ -166,8 +185,6 @@ def content_hash(array: "torch.Tensor | np.ndarray[Any, Any]") -> bytes:
 
 
 def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    if tensor.is_meta:
-        return []
     if tensor.is_nested:
         return [part for row in tensor.unbind() for part in (torch.tensor(row.shape), row.cpu())]
     if tensor.is_quantized:
@@ -178,13 +195,13 @@ def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     return [tensor.cpu()]
 
 
-def _hash(packed: "torch.Tensor | np.ndarray[Any, Any]") -> bytes:
+def _hash(packed: Array) -> bytes:
     if packed.nbytes <= _BLOCK:
         return xxhash.xxh3_128_digest(arrays.borrow(arrays.address_of(packed), packed.nbytes))
     return b"".join(hash_all(blocks(packed)))
 
 
-def blocks(packed: "torch.Tensor | np.ndarray[Any, Any]") -> list[memoryview]:
+def blocks(packed: Array) -> list[memoryview]:
     data = arrays.bytes_of(packed)
     return [data[start : start + _BLOCK] for start in range(0, len(data), _BLOCK)]
 

@@ -13,25 +13,33 @@ from epochless._watch.buffers import Locator, Place
 
 
 class Hashed(NamedTuple):
+    """One digest of many arrays."""
+
     digest: bytes
-    size: int
+    size: int  # in bytes
+    shared: bool  # some are in shared memory
 
 
-def hash_plain(found: list[Any], locator: Locator, allowed: set[Place]) -> Hashed | None:
-    """Of plain tensors and NumPy arrays. None unless each is one block of numbers, in an allowed place."""
+def hash_plain(found: list[Any], locator: Locator, shared_too: bool) -> Hashed | None:
+    """Of plain tensors and NumPy arrays. None unless each is one block of numbers in memory."""
     tensors = [array for array in found if type(array) is torch.Tensor]
     others = [array for array in found if type(array) is not torch.Tensor]
-    if not (_plain_tensors(tensors) and _plain_arrays(others, locator, allowed)):
+    if not (_plain_tensors(tensors) and _plain_arrays(others)):
         return None
     addresses, sizes = list(map(torch.Tensor.data_ptr, tensors)), list(map(attrgetter("nbytes"), tensors))
     places = locator.places(addresses) if tensors else set()
-    if places is None or not places <= allowed:
+    if places is None:
+        return None
+    places |= {
+        locator.locate(array).place for array in {id(array.base): array for array in others if array.size}.values()
+    }
+    if places - {Place.PRIVATE, Place.SHARED if shared_too else Place.PRIVATE}:
         return None
     forms = map(attrgetter("dtype", "shape"), found)
     state = xxhash.xxh3_128(repr([(form, len(list(run))) for form, run in itertools.groupby(forms)]).encode())
     blocks = itertools.chain(map(arrays.borrow, addresses, sizes), others)
     state.update(b"".join(map(xxhash.xxh3_128_digest, blocks)))
-    return Hashed(state.digest(), sum(sizes) + sum(map(attrgetter("nbytes"), others)))
+    return Hashed(state.digest(), sum(sizes) + sum(map(attrgetter("nbytes"), others)), Place.SHARED in places)
 
 
 def _plain_tensors(tensors: list[torch.Tensor]) -> bool:
@@ -44,10 +52,7 @@ def _plain_tensors(tensors: list[torch.Tensor]) -> bool:
     )
 
 
-def _plain_arrays(found: "list[np.ndarray[Any, Any]]", locator: Locator, allowed: set[Place]) -> bool:
-    one_for_each_base = {id(array.base): array for array in found if array.size}
-    return (
-        set(map(attrgetter("dtype.kind"), found)) <= set("biufc")
-        and all(map(attrgetter("flags.c_contiguous"), found))
-        and all(locator.locate(array).place in allowed for array in one_for_each_base.values())
+def _plain_arrays(found: "list[np.ndarray[Any, Any]]") -> bool:
+    return set(map(attrgetter("dtype.kind"), found)) <= set("biufc") and all(
+        map(attrgetter("flags.c_contiguous"), found)
     )

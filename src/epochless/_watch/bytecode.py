@@ -1,89 +1,253 @@
-"""Which attributes a dataset's loading code assigns, and which it writes into, read from its bytecode.
+"""What one function reads and writes, told from its bytecode, which unlike its source is always there.
 
-This is evidence, not proof. It is used together with a change that was really seen, to tell who made it.
+A *chain* is a name and the steps that follow it, such as `CFG.size` or `self.options["size"]`. Where a chain is
+cut short, more is watched than need be. Where a write is missed, it is taken for an edit. Both are safe.
 """
 
+import collections
 import dis
+import enum
 import functools
+import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from epochless._watch import code
+KEY = "["  # starts a step that is a dict's key, not an attribute
 
-_ENTRIES = frozenset({"__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "__enter__", "__exit__"})
-_LOADS = frozenset({"LOAD_ATTR", "LOAD_METHOD"})
+_ATTRIBUTE = frozenset({"LOAD_ATTR", "LOAD_METHOD"})
+_CALLS = frozenset({"PRECALL", "CALL", "CALL_METHOD", "CALL_FUNCTION"})
+_SKIPPED = frozenset({"EXTENDED_ARG", "NOP", "NOT_TAKEN", "CACHE"})
 _MUTATORS = frozenset(
-    {"add", "append", "clear", "extend", "fill", "insert", "pop", "popitem", "remove", "setdefault", "sort", "update"}
+    "add append appendleft clear discard extend fill insert move_to_end pop popitem popleft put remove setdefault "  # noqa: SIM905
+    "update".split()
 )
-_OPERANDS = {"STORE_ATTR": 1, "STORE_SUBSCR": 2, "DELETE_SUBSCR": 2, "STORE_SLICE": 3}  # that name the target
+_REFLECTION = frozenset({"vars", "__dict__", "asdict", "attrgetter", "methodcaller", "dir", "eval", "exec"})
+_LOOK_BACK = 12  # instructions in which `x = x + 1` reads x
+
+
+class Scope(enum.Enum):
+    """Where a chain's first name is looked up."""
+
+    GLOBAL = enum.auto()
+    LOCAL = enum.auto()  # an argument, or a variable of an enclosing function
+    IMPORT = enum.auto()  # a module that the function imports itself
+
+
+class Write(enum.Enum):
+    """What code does to the end of a chain."""
+
+    ASSIGNS = enum.auto()  # x = ...
+    COUNTS = enum.auto()  # x += 1
+    FILLS = enum.auto()  # x[key] = ...
+    CALLS = enum.auto()  # x.append(...), where the method is the chain's last step
+    TALLIES = enum.auto()  # x[key] += 1
+
+
+class Chain(NamedTuple):
+    """A name, and the attributes and constant keys that follow it."""
+
+    scope: Scope
+    name: str
+    steps: tuple[str, ...] = ()
+    write: Write | None = None
 
 
 @dataclass(frozen=True)
-class Writes:
-    rebinds: frozenset[str]
-    mutates: frozenset[str]
+class Accesses:
+    """Of a function and the functions inside it."""
+
+    chains: tuple[Chain, ...]
+    names: frozenset[str]  # every attribute that is read, and text that could name one
+    stored: frozenset[str]  # every attribute that is assigned, on whatever object
+    reflects: bool  # it reads attributes whose names it computes
+    sets_any: bool  # it assigns such attributes
+    uses_super: bool
 
 
-@functools.lru_cache(64)
-def loading_writes(classes: frozenset[type], also: types.CodeType | None = None) -> Writes:
-    """Of the methods of these classes that loading reaches, by name, and of the code `also`."""
-    methods = [method for cls in classes for method in code.methods(cls)]
-    reached: set[types.CodeType] = set()
-    names = set(_ENTRIES)
-    new = {also} if also else set()
-    while new := new | {method.__code__ for method in methods if method.__name__ in names} - reached:
-        reached |= new
-        names.update(name for found in new for part in code.codes_within(found) for name in part.co_names)
-        new = set()
-    lines = [line for found in reached for part in code.codes_within(found) for line in _lines(part)]
-    lazy = {name for cls in classes for base in cls.__mro__ for name, member in vars(base).items() if _is_lazy(member)}
-    stored = {step.argval for line in lines for step in line if step.opname in ("STORE_ATTR", "DELETE_ATTR")}
-    return Writes(frozenset(stored | lazy), frozenset(name for line in lines for name in _mutated(line)))
+class _Op(NamedTuple):
+    """An instruction, spelled alike for all versions of Python."""
+
+    name: str
+    argument: Any = None
+    effect: int = 0  # on the depth of the stack
+    is_target: bool = False  # of a jump
 
 
-def _is_lazy(member: object) -> bool:
-    return isinstance(member, functools.cached_property)
+_END = _Op("END")
 
 
-def _lines(part: types.CodeType) -> Iterator[list[dis.Instruction]]:
-    """Roughly the statements: one ends where a store or a discard is followed by a new line."""
-    starts = {offset for offset, _ in dis.findlinestarts(part)}
-    line: list[dis.Instruction] = []
-    for step in dis.get_instructions(part):
-        if step.offset in starts and line and line[-1].opname.startswith(("STORE_", "POP_", "DELETE_", "RETURN_")):
-            yield line
-            line = []
-        line.append(step)
-    yield line
-
-
-def _mutated(line: list[dis.Instruction]) -> Iterator[str]:
-    augmented = any(
-        step.opname.startswith("INPLACE_") or (step.opname == "BINARY_OP" and step.argrepr.endswith("="))
-        for step in line
+@functools.lru_cache(4096)
+def accesses_of(code: types.CodeType) -> Accesses:
+    ops = [op for part in codes_within(code) for op in (*_ops(part), *[_END] * 4)]
+    assignments = collections.Counter(op.argument for op in ops if op.name == "STORE_LOCAL")
+    arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    aliases: dict[str, Chain] = {}
+    chains: dict[Chain, None] = {}
+    reflects = False
+    for at, op in enumerate(ops):
+        start = aliases.get(op.argument) if op.name == "LOAD_LOCAL" else None
+        if (start := start or _start(ops, at)) is None:
+            continue
+        chain, end = _extend(start, ops, at)
+        target = ops[end].argument if ops[end].name == "STORE_LOCAL" and not ops[end].is_target else None
+        if target is not None and assignments[target] == 1 and target not in (*arguments, *code.co_cellvars):
+            aliases[target] = chain
+            if any(earlier.name == "LOAD_LOCAL" and earlier.argument == target for earlier in ops[:at]):
+                chains[chain] = None  # a loop comes back to a use that we have passed
+        else:
+            chains[chain] = None
+        reflects |= start[:2] == (Scope.GLOBAL, "getattr") and not _names_its_attribute(ops, at)
+    read = {op.argument for op in ops if op.name in _ATTRIBUTE or op.name in ("LOAD_SUPER_ATTR", "IMPORT_FROM")}
+    texts = {
+        op.argument for op in ops if op.name == "CONST" and type(op.argument) is str and op.argument.isidentifier()
+    }
+    used = read | {op.argument for op in ops if op.name == "LOAD_GLOBAL"}
+    return Accesses(
+        tuple(chains),
+        frozenset(read | texts),
+        frozenset(op.argument for op in ops if op.name in ("STORE_ATTR", "DELETE_ATTR")),
+        reflects or bool(used & _REFLECTION),
+        bool(used & {"setattr", "__setattr__", "__dict__", "vars"}),
+        "super" in used,
     )
-    for at, step in enumerate(line):
-        if step.opname in _OPERANDS:
-            yield from _attributes(line[:at] if augmented else _operands(line[:at], _OPERANDS[step.opname]))
-        elif step.opname in _LOADS and (step.argval in _MUTATORS or _is_in_place(step.argval)):
-            yield from _attributes(_operands(line[:at], 1))
-        elif step.argval == "shuffle":
-            yield from _attributes(line[at + 1 :])
+
+
+def codes_within(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from codes_within(constant)
+
+
+def only_forwards(wrapper: types.CodeType) -> bool:
+    """Whether a function of `*args, **kwargs` does nothing with them but pass them on as they are."""
+    names = wrapper.co_varnames[:2]
+    ops = [op for part in codes_within(wrapper) for op in _ops(part) if op.name not in ("BUILD_MAP", "DICT_MERGE")]
+    uses = [at for at, op in enumerate(ops) if op.name in ("LOAD_LOCAL", "STORE_LOCAL") and op.argument in names]
+    calls = [[(op.name, op.argument) for op in ops[at : at + 2]] + [ops[at + 2].name] for at in uses[::2]]
+    return bool(uses) and all(call == [*(("LOAD_LOCAL", name) for name in names), "CALL_FUNCTION_EX"] for call in calls)
+
+
+def _ops(code: types.CodeType) -> Iterator[_Op]:
+    cells = {*code.co_cellvars, *code.co_freevars}
+    is_target = False
+    for step in dis.get_instructions(code):
+        name, value, is_target = step.opname, step.argval, is_target or step.is_jump_target
+        if name in _SKIPPED:
+            continue
+        effect = dis.stack_effect(step.opcode, step.arg, jump=False)
+        if "_FAST" in name and name.startswith(("LOAD", "STORE")):  # from 3.13 on, two may be joined in one
+            verbs = [word for word in name.split("_") if word in ("LOAD", "STORE")]
+            for verb, local in zip(verbs, value if isinstance(value, tuple) else (value,), strict=True):
+                of_cell = local in cells or name == "LOAD_FAST_AND_CLEAR"  # not of the value
+                yield _Op("OTHER" if of_cell else f"{verb}_LOCAL", local, 1 if verb == "LOAD" else -1, is_target)
+        else:
+            yield _Op(_common_name(name, step), value, effect, is_target)
+        is_target = False
+
+
+def _common_name(name: str, step: dis.Instruction) -> str:
+    if name == "BINARY_OP":
+        return "SUBSCRIPT" if step.argrepr == "[]" else "ADD" if step.argrepr in ("+", "+=", "-", "-=") else name
+    if name == "LOAD_ATTR" and sys.version_info >= (3, 12) and (step.arg or 0) & 1:
+        return "LOAD_METHOD"
+    if name == "COPY":
+        return {1: "DUP_TOP", 2: "DUP_TOP_TWO"}.get(step.argval, name)
+    return {
+        **dict.fromkeys(("LOAD_DEREF", "LOAD_CLASSDEREF"), "LOAD_LOCAL"),
+        **dict.fromkeys(("BINARY_ADD", "INPLACE_ADD", "BINARY_SUBTRACT", "INPLACE_SUBTRACT"), "ADD"),
+        **dict.fromkeys(("LOAD_CONST", "LOAD_SMALL_INT"), "CONST"),
+        "BINARY_SUBSCR": "SUBSCRIPT",
+        "LOAD_NAME": "LOAD_GLOBAL",
+    }.get(name, name)
+
+
+def _start(ops: list[_Op], at: int) -> Chain | None:
+    op = ops[at]
+    if op.name == "LOAD_GLOBAL":
+        return None if _follows(ops, at, "super") else Chain(Scope.GLOBAL, op.argument)
+    if op.name == "LOAD_LOCAL":
+        return Chain(Scope.LOCAL, op.argument)
+    if op.name in ("STORE_GLOBAL", "STORE_DEREF"):
+        scope = Scope.GLOBAL if op.name == "STORE_GLOBAL" else Scope.LOCAL
+        return Chain(scope, op.argument, (), Write.COUNTS if _adds_to_itself(ops, at) else Write.ASSIGNS)
+    if op.name == "IMPORT_NAME" and ops[at + 1].name != "IMPORT_FROM":
+        return Chain(Scope.IMPORT, op.argument.partition(".")[0])
+    if op.name == "IMPORT_FROM":
+        module = next(earlier for earlier in reversed(ops[:at]) if earlier.name == "IMPORT_NAME")
+        return Chain(Scope.IMPORT, module.argument, (op.argument,))
+    return None
+
+
+def _extend(chain: Chain, ops: list[_Op], start: int) -> tuple[Chain, int]:
+    """The chain with all its steps, and the place of the instruction after it."""
+    steps, at = chain.steps, start + 1
+    while chain.write is None and not ops[at].is_target:
+        op, following = ops[at], ops[at + 1]
+        key = KEY + op.argument if op.name == "CONST" and type(op.argument) is str else None
+        if op.name == "LOAD_METHOD" and op.argument == "get" and _is_whole_argument(ops, at + 1):
+            return chain._replace(steps=(*steps, KEY + following.argument)), at
+        if op.name == "LOAD_METHOD" and (op.argument in _MUTATORS or _is_in_place(op.argument)):
+            return chain._replace(steps=(*steps, op.argument), write=Write.CALLS), at
+        if at == start + 1 and op.name in _CALLS and _follows(ops, start, "type"):
+            steps, at = (*steps, "__class__"), at + 1 + (op.name == "PRECALL")
+        elif op.name in _ATTRIBUTE:
+            steps, at = (*steps, op.argument), at + 1
+        elif key and following.name == "SUBSCRIPT" and not following.is_target:
+            steps, at = (*steps, key), at + 2
+        elif op.name in ("STORE_ATTR", "DELETE_ATTR") or (key and following.name == "STORE_SUBSCR"):
+            write = Write.COUNTS if _adds_to_itself(ops, start) else Write.ASSIGNS
+            return chain._replace(steps=(*steps, key or op.argument), write=write), at
+        elif (op.name == "DUP_TOP" and following.name == "LOAD_ATTR") or (key and following.name == "DUP_TOP_TWO"):
+            return chain._replace(steps=(*steps, key or following.argument), write=Write.COUNTS), at
+        elif (_follows(ops, start, "getattr") or _follows(ops, start, "hasattr")) and _is_whole_argument(ops, at):
+            return chain._replace(steps=(*steps, op.argument)), at
+        else:
+            return chain._replace(steps=steps, write=_writes_an_item(ops, start, at)), at
+    return chain._replace(steps=steps), at
+
+
+def _writes_an_item(ops: list[_Op], start: int, at: int) -> Write | None:
+    """Whether a key is put on the stack above the chain's value, and then assigned to."""
+    depth = 0
+    for op in ops[at:]:
+        if depth == 1 and op.name == "DUP_TOP_TWO":
+            return Write.TALLIES
+        if (depth, op.name) in ((1, "STORE_SUBSCR"), (1, "DELETE_SUBSCR"), (2, "STORE_SLICE")):
+            return Write.TALLIES if _adds_to_itself(ops, start) else Write.FILLS
+        depth += op.effect
+        if depth <= 0 or op is _END or op.name.startswith(("STORE_", "RETURN_")):
+            break
+    return None
+
+
+def _adds_to_itself(ops: list[_Op], at: int) -> bool:
+    earlier = ops[max(0, at - _LOOK_BACK) : at]
+    reads = any(op.name in ("LOAD_GLOBAL", "LOAD_LOCAL") and op.argument == ops[at].argument for op in earlier)
+    return reads and ops[at - 1].name == "ADD"
+
+
+def _follows(ops: list[_Op], at: int, function: str) -> bool:
+    """Whether this is the first argument of that built-in function."""
+    before = ops[at - 2] if ops[at - 1].name == "PUSH_NULL" else ops[at - 1]
+    return before.name == "LOAD_GLOBAL" and before.argument == function
+
+
+def _is_whole_argument(ops: list[_Op], at: int) -> bool:
+    """Whether this is constant text, with at most one simple argument between it and the call."""
+    simple = ops[at + 1].name in ("CONST", "LOAD_LOCAL", "LOAD_GLOBAL")
+    call = ops[at + 1 + simple]
+    return ops[at].name == "CONST" and type(ops[at].argument) is str and call.name in _CALLS and not call.is_target
+
+
+def _names_its_attribute(ops: list[_Op], getattr_at: int) -> bool:
+    at = getattr_at + 2 + (ops[getattr_at + 1].name == "PUSH_NULL")
+    while ops[at].name in _ATTRIBUTE:
+        at += 1
+    return _is_whole_argument(ops, at)
 
 
 def _is_in_place(name: str) -> bool:
     return name.endswith("_") and not name.startswith("_")
-
-
-def _operands(before: list[dis.Instruction], count: int) -> list[dis.Instruction]:
-    """The instructions that put the top `count` values on the stack."""
-    for start in reversed(range(len(before))):
-        count -= dis.stack_effect(before[start].opcode, before[start].arg, jump=False)
-        if count <= 0:
-            return before[start:]
-    return before
-
-
-def _attributes(steps: Iterable[dis.Instruction]) -> Iterator[str]:
-    return (step.argval for step in steps if step.opname in _LOADS)

@@ -9,6 +9,7 @@ from typing import Any
 import xxhash
 
 from epochless._codec.classes import MAIN
+from epochless._watch.bytecode import codes_within
 from epochless._watch.kinds import package_of
 
 PACKAGES_TAKEN_AS_FIXED = frozenset({"torch", "numpy", "epochless", *sys.stdlib_module_names}) - {"__main__", "test"}
@@ -21,6 +22,8 @@ _TAGS = {
     "Memoized": "epochless.cache.memoize.Memoized",
     "SharedList": "epochless.cache.containers.SharedList",
     "DataLoader": "epochless.loader.loader.DataLoader",
+    "RandomSampler": "epochless.loader.samplers.RandomSampler",
+    "SequentialSampler": "epochless.loader.samplers.SequentialSampler",
 }
 
 
@@ -45,7 +48,7 @@ def functions_of(definition: type | types.FunctionType) -> list[types.FunctionTy
     seen = set(found)
     for function in found:
         for name in _read(function.__code__)[1]:
-            for helper in _functions_in(function.__globals__.get(name)):
+            for helper in functions_in(function.__globals__.get(name)):
                 if helper.__globals__ is function.__globals__ and helper not in seen:
                     seen.add(helper)
                     found.append(helper)
@@ -57,31 +60,37 @@ def methods(cls: type) -> Iterator[types.FunctionType]:
         if package_of(base) not in PACKAGES_TAKEN_AS_FIXED:
             for name, member in sorted(vars(base).items()):
                 if not name.startswith("__annotate"):
-                    yield from _functions_in(member)
+                    yield from functions_in(member)
 
 
-def _functions_in(member: Any) -> Iterator[types.FunctionType]:
-    """Through properties and decorators."""
+def functions_in(member: Any) -> Iterator[types.FunctionType]:
+    """Through properties and decorators, outermost first."""
     for _ in range(20):  # a chain of wrappers may be a loop
+        member = without_descriptor(member)
+        if isinstance(member, type) or not callable(member):
+            return
+        if isinstance(member, types.FunctionType):
+            yield member
+        member = getattr(member, "__dict__", {}).get("__wrapped__")
+
+
+def without_descriptor(member: Any) -> Any:
+    while isinstance(member, property | functools.cached_property | staticmethod | classmethod):
         if isinstance(member, property):
             member = member.fget
-        elif isinstance(member, functools.cached_property):
-            member = member.func
-        elif isinstance(member, staticmethod | classmethod):
-            member = member.__func__
-        elif isinstance(member, type) or not callable(member):
-            return
         else:
-            if isinstance(member, types.FunctionType):
-                yield member
-            member = getattr(member, "__dict__", {}).get("__wrapped__")
+            member = member.func if isinstance(member, functools.cached_property) else member.__func__
+    return member
 
 
-def codes_within(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from codes_within(constant)
+def names_in(function: types.FunctionType) -> tuple[str, ...]:
+    """The globals and attributes that its code mentions."""
+    return _read(function.__code__)[1]
+
+
+def own_digest(function: types.FunctionType) -> bytes:
+    """Of its name and its own code, without the functions that it calls."""
+    return full_name(function).encode() + _read(function.__code__)[0]
 
 
 @functools.lru_cache(4096)

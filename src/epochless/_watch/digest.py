@@ -1,13 +1,11 @@
 """A digest of a value that is equal in every process and run, whatever the hash seed."""
 
 import enum
-import io
 import logging
 import pathlib
-import pickle
 import re
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,33 +14,59 @@ import xxhash
 
 from epochless._signals import pass_on_interruption
 from epochless._transfer.pickler import has_name
-from epochless._watch import buffers, code, kinds
+from epochless._watch import buffers, code, kinds, libraries
 from epochless._watch.buffers import Place
 from epochless._watch.kinds import Kind
-from epochless._watch.walk import ROOT, Path, View, everything
+from epochless._watch.paths import ROOT, Path
+from epochless._watch.readings import Scan, pickled_without_memo
 
 _CHUNK = 4096
 _FEW = 16
 _PICKLED_ALIKE = kinds.BASIC | {tuple, list, dict}
 
 
+View = Callable[[Any, Path], dict[str, Any]]  # the attributes of an object that count
+
+
 class NotPortable(TypeError):
-    def __init__(self, value: Any, path: Path) -> None:
-        super().__init__(f"a value of type {type(value).__name__} has no portable digest")
-        self.type_name = type(value).__name__
-        self.path = path
+    """A value means nothing to another process, or is nested too deeply to tell."""
+
+    def __init__(self, value: Any, path: Path, too_deep: bool = False) -> None:
+        self.what = "a structure that is nested too deeply" if too_deep else f"a {type(value).__name__}"
+        super().__init__(f"{self.what} has no portable digest")
+        self.path, self.too_deep = path, too_deep
+
+
+def all_attributes(value: Any, path: Path) -> dict[str, Any]:
+    return kinds.attributes(value)
 
 
 class Digester:
-    """If `lenient`, a value without a portable digest counts as its type, and `exact` turns false."""
+    """Digests values, each shared part once. With no options it gives the digests of format 1.
 
-    def __init__(self, view: View = everything, *, lenient: bool = False) -> None:
+    Args:
+        lenient: a value without a portable digest counts as its type, and `exact` turns false.
+        settled: libraries' objects count without their inner state, and shared memory by its contents.
+        devices: a tensor that is not on the CPU counts with its device.
+    """
+
+    def __init__(
+        self,
+        view: View = all_attributes,
+        scan: Scan | None = None,
+        *,
+        lenient: bool = False,
+        settled: bool = False,
+        devices: bool = False,
+    ) -> None:
         self.exact = True
         self.met_generator = False  # they count only as their type
-        self._view, self._lenient = view, lenient
+        self.functions: set[types.FunctionType] = set()  # whose code has gone into a digest
+        self._view, self._scan = view, scan
+        self._lenient, self._settled, self._devices = lenient, settled, devices
+        self._reads_shared = settled or not lenient
         self._done: dict[int, tuple[Any, bytes]] = {}
         self._inside: dict[int, int] = {}
-        self._locator = buffers.Locator()
 
     def digest(self, value: Any, path: Path = ROOT) -> bytes:
         cls = type(value)
@@ -57,7 +81,11 @@ class Digester:
         try:
             parts = [code.full_name(cls).encode(), *self._parts(kinds.kind_of(cls), value, path)]
         except RecursionError:
-            raise NotPortable(value, path) from None
+            if not self._lenient:
+                raise NotPortable(value, path, too_deep=True) from None
+            if len(self._inside) > 1:  # where the stack runs out depends on the caller
+                raise
+            parts = self._refuse(value, path)
         finally:
             del self._inside[id(value)]
         result = xxhash.xxh3_128_digest(b"".join(parts))
@@ -67,6 +95,8 @@ class Digester:
     def _parts(self, kind: Kind, value: Any, path: Path) -> list[bytes]:
         if kind is Kind.COMPOSITE:
             return self._composite(value, path)
+        if self._settled and (described := self._described(kind, value, path)) is not None:
+            return described
         if kind is Kind.OBJECT:
             found = sorted(self._view(value, path).items())
             return [self.digest(type(value))] + [
@@ -78,6 +108,8 @@ class Digester:
             self.met_generator = True
             return []
         if kind is Kind.HANDLE:
+            for function in value._epochless_functions_() if hasattr(value, "_epochless_functions_") else ():
+                self.functions.update(code.functions_of(function) if isinstance(function, types.FunctionType) else ())
             portable = value._epochless_digest_() if hasattr(value, "_epochless_digest_") else None
             return self._refuse(value, path) if portable is None else [portable]
         if isinstance(value, type):
@@ -94,6 +126,14 @@ class Digester:
             return self._refuse(value, path)
         return self._reduced(value, path)
 
+    def _described(self, kind: Kind, value: Any, path: Path) -> list[bytes] | None:
+        traits = libraries.traits_of(type(value))
+        if isinstance(value, libraries.StandIn):
+            return [self.digest(value.describe(value.value), path)]
+        if traits.describe is not None and kind is Kind.OPAQUE:
+            return [self.digest(traits.describe(value, True), path)]
+        return self._refuse(value, path) if traits.is_client and self._lenient else None
+
     def _composite(self, value: Any, path: Path) -> list[bytes]:
         if isinstance(value, types.FunctionType):
             held = () if has_name(value) else kinds.captured(value)
@@ -108,7 +148,7 @@ class Digester:
             chunk = list(items[start : start + _CHUNK])
             found, complete = kinds.survey(chunk)
             parts += (
-                [_pickled_without_memo(chunk)]
+                [xxhash.xxh3_128_digest(pickled_without_memo(chunk, 4))]
                 if complete and found <= _PICKLED_ALIKE
                 else self._each(chunk, path, start)
             )
@@ -120,13 +160,14 @@ class Digester:
         held = []
         for function in code.functions_of(definition):
             *cells, defaults, keyword_defaults = kinds.captured(function)
+            self.functions.add(function)
             decorated = hasattr(function, "__wrapped__")
             held += [item for item in cells if not decorated or _is_setting(item)]
             held += [item for item in (defaults, keyword_defaults) if item]
         if not held:
             return []
-        inner = Digester(self._view, lenient=True)
-        inner._inside = self._inside
+        inner = Digester(self._view, self._scan, lenient=True, settled=self._settled, devices=self._devices)
+        inner._inside, inner.functions, inner._reads_shared = self._inside, self.functions, False
         return inner._each(held, path)
 
     def _each(self, items: Sequence[Any], path: Path, start: int = 0) -> list[bytes]:
@@ -134,17 +175,23 @@ class Digester:
 
     def _array(self, value: Any, path: Path) -> list[bytes]:
         array = buffers.as_array(value)
-        location = self._locator.locate(array)
+        scan = self._scan = self._scan or Scan()
+        location = scan.locator.locate(array)
         parts = [self.digest(str(buffers.describe(array)))]
+        if location.place is Place.DEVICE and self._devices:
+            parts.append(self.digest(str(value.device)))
         if isinstance(value, torch.Tensor | np.ndarray) and not isinstance(value, np.memmap):
             parts.append(self.digest(getattr(value, "__dict__", {}), path))
         if location.place is Place.FILE:
             return [*parts, self.digest(buffers.file_print(array, location))]
-        if location.place is Place.SHARED and self._lenient:
+        if location.place is Place.SHARED and not self._reads_shared:
             return self._refuse(value, path)
         if isinstance(array, np.ndarray) and array.dtype.hasobject:
             return [*parts, self.digest(array.ravel().tolist(), path)]
-        return [*parts, buffers.content_hash(array)]
+        if isinstance(array, torch.Tensor) and array.is_meta:  # its description is all that there is to it
+            return parts
+        content = scan.content(array)
+        return self._refuse(value, path) if content is None else [*parts, content]
 
     def _reduced(self, value: Any, path: Path) -> list[bytes]:
         if isinstance(value, np.ufunc):
@@ -170,9 +217,9 @@ class Digester:
         return []
 
 
-def digest(value: Any, view: View = everything) -> bytes:
+def digest(value: Any) -> bytes:
     """16 bytes. Raises NotPortable."""
-    return Digester(view).digest(value)
+    return Digester().digest(value)
 
 
 def _is_setting(value: Any) -> bool:
@@ -183,12 +230,3 @@ def _is_setting(value: Any) -> bool:
 
 def _spell(value: Any) -> str:
     return hex(value) if type(value) is int else repr(value)
-
-
-def _pickled_without_memo(items: list[Any]) -> bytes:
-    """The memo would make the bytes depend on which equal strings are the same object."""
-    file = io.BytesIO()
-    pickler = pickle.Pickler(file, 4)
-    pickler.fast = True
-    pickler.dump(items)
-    return xxhash.xxh3_128_digest(file.getbuffer())

@@ -2,12 +2,14 @@
 
 import collections
 import ctypes
+import dataclasses
 import datetime
 import decimal
 import enum
 import fractions
 import functools
 import itertools
+import operator
 import pathlib
 import pickle
 import random
@@ -21,10 +23,14 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from epochless._transfer.pickler import has_name
+from epochless._codec import arrays
+from epochless._torch_compat import BaseIterator
+from epochless._watch import libraries
 
 
 class Kind(enum.Enum):
+    """How a scan treats the values of a class."""
+
     ATOM = "atom"  # cannot change
     CODE = "code"  # a class, a module or a built-in function
     GENERATOR = "generator"  # of random numbers
@@ -33,14 +39,14 @@ class Kind(enum.Enum):
     RESOURCE = "resource"  # counts by identity: a lock, a file, a proxy
     COMPOSITE = "composite"  # has children by position, and is replaced whole: a container, a closure
     OBJECT = "object"  # has attributes by name, and can be edited in place
-    FOREIGN = "foreign"  # keeps state where only its own pickling reaches
+    OPAQUE = "opaque"  # keeps state where only its own pickling reaches
 
 
 BASIC = frozenset({str, int, float, bool, bytes, type(None)})
 CONTAINERS = list, tuple, dict, set, frozenset, collections.deque
 GENERATORS = random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, torch.Generator
 
-_ATOMS = (
+ATOMS = (
     *(complex, range, type(...), enum.Enum, pathlib.PurePath, re.Pattern, uuid.UUID, decimal.Decimal),
     *(fractions.Fraction, datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo),
     *(np.number, np.bool_, np.character, np.datetime64, np.dtype, torch.dtype, torch.device),
@@ -62,6 +68,10 @@ _RESOURCE_PACKAGES = frozenset(
         "tqdm",
     }
 )
+_HANDLE_PACKAGES = frozenset({"h5py", "netCDF4", "tables", "lmdb", "osgeo", "decord", "av", "ctypes", "_cffi_backend"})
+_MUTABLE = collections.OrderedDict, list, dict, set, collections.deque
+MUTABLE = (*_MUTABLE, collections.defaultdict, collections.Counter)
+_LONG = 256  # items
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # of a class's __flags__
 _T = TypeVar("_T")
 _EMPTY_CELL = "<empty cell>"
@@ -74,7 +84,7 @@ def per_class(function: Callable[[type], _T]) -> Callable[[type], _T]:
 
 @per_class
 def kind_of(cls: type) -> Kind:
-    if cls in BASIC or issubclass(cls, _ATOMS):
+    if cls in BASIC or issubclass(cls, ATOMS):
         return Kind.ATOM
     if hasattr(cls, "_epochless_handle_"):
         return Kind.HANDLE
@@ -86,18 +96,76 @@ def kind_of(cls: type) -> Kind:
         return Kind.CODE
     if issubclass(cls, (*CONTAINERS, *_CALLABLES, types.MappingProxyType)):
         return Kind.COMPOSITE
+    if hasattr(cls, "_epochless_parts_"):
+        return Kind.OBJECT
+    if cls is libraries.StandIn:
+        return Kind.OPAQUE
+    if issubclass(cls, BaseIterator) or (package_of(cls) == "epochless" and not _is_plain_data(cls)):
+        return Kind.RESOURCE
     packages = {package_of(base) for base in cls.__mro__}
     # Arrow's data cannot change, and is often a mapped file that must not be read.
     if packages & {"pyarrow", "_weakrefset"} or (packages & _RESOURCE_PACKAGES and not _is_dataset(cls)):
         return Kind.RESOURCE
     # pandas fills caches among its attributes as it is read.
-    if "pandas" in packages or any(map(_keeps_state_in_c, cls.__mro__)) or cls is object:
-        return Kind.FOREIGN
+    if packages & {"pandas", "h5py"} or any(map(_keeps_state_in_c, cls.__mro__)) or cls is object:
+        return Kind.OPAQUE
     return Kind.OBJECT
 
 
 def package_of(cls: type) -> str:
     return str(getattr(cls, "__module__", "")).partition(".")[0]
+
+
+def _is_plain_data(cls: type) -> bool:
+    return dataclasses.is_dataclass(cls) or issubclass(cls, torch.utils.data.Sampler)
+
+
+def is_handle(value: Any) -> bool:
+    """Whether a value is a way to something outside it, such as a file, a connection or a running iterator."""
+    cls = type(value)
+    kind = kind_of(cls)
+    if kind is Kind.RESOURCE:
+        return package_of(cls) != "pyarrow"
+    closes = any(hasattr(cls, name) for name in ("close", "release", "__exit__", "__next__"))
+    if kind is Kind.OBJECT:
+        return closes and package_of(cls) not in ("PIL", "xarray") and not libraries.is_users(cls)
+    return kind is Kind.OPAQUE and (closes or package_of(cls) in _HANDLE_PACKAGES)
+
+
+def is_placeholder(value: Any) -> bool:
+    """Whether it is what an attribute holds before data is loaded into it, or a handle that loading has opened."""
+    return value is None or value is MISSING or is_handle(value)
+
+
+def same_atom(this: Any, that: Any) -> bool:
+    """Unlike ==, this tells 1 from 1.0 and True, and 0.0 from -0.0, and takes nan for nan."""
+    cls = type(this)
+    if this is that or cls is not type(that) or kind_of(cls) is not Kind.ATOM:
+        return this is that
+    if isinstance(this, np.generic):
+        return bool(this.dtype == that.dtype) and this.tobytes() == that.tobytes()
+    if cls is float or cls is complex or package_of(cls) in ("decimal", "datetime"):
+        return repr(this) == repr(that)
+    return bool(this == that)
+
+
+def same_objects(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    if len(these) != len(those):
+        return False
+    if len(these) < _LONG or type(these) not in (list, tuple) or type(those) not in (list, tuple):
+        return all(map(operator.is_, these, those))
+    these, those = tuple(these), tuple(those)  # another thread could move a list's items from under us
+    return len(these) == len(those) and _addresses(these) == _addresses(those)
+
+
+def _addresses(items: tuple[Any, ...]) -> bytes:
+    """A tuple holds its items' addresses right after its head. Comparing those is several times faster."""
+    return arrays.borrow(id(items) + tuple.__basicsize__, len(items) * tuple.__itemsize__).tobytes()
+
+
+def differing(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """The names that are bound to another object."""
+    return [name for name in {**before, **now} if before.get(name, MISSING) is not now.get(name, MISSING)]
 
 
 def _is_dataset(cls: type) -> bool:
@@ -132,7 +200,7 @@ def attributes(value: Any) -> dict[str, Any]:
         except AttributeError:
             continue
     if hasattr(cls, "_epochless_parts_"):
-        return {name: found[name] for name in value._epochless_parts_()}
+        return {name: found[name] for name in value._epochless_parts_() if name in found}
     return found
 
 
@@ -168,7 +236,7 @@ def children(value: Any) -> Sequence[Any]:
     if cls is list or cls is tuple:
         return value  # type: ignore[no-any-return]
     if isinstance(value, types.FunctionType):
-        return () if has_name(value) else captured(value)
+        return captured(value)
     if isinstance(value, types.MethodType):
         return value.__self__, value.__func__
     if isinstance(value, functools.partial):
@@ -188,13 +256,51 @@ def children(value: Any) -> Sequence[Any]:
 
 def captured(function: types.FunctionType) -> list[Any]:
     """A function's closure values and defaults."""
-    values = []
-    for cell in function.__closure__ or ():
-        try:
-            values.append(cell.cell_contents)
-        except ValueError:
-            values.append(_EMPTY_CELL)
-    return [*values, function.__defaults__, function.__kwdefaults__]
+    return [*map(cell_value, function.__closure__ or ()), function.__defaults__, function.__kwdefaults__]
+
+
+def cell_value(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _EMPTY_CELL
+
+
+def defaults(function: types.FunctionType) -> dict[str, Any]:
+    names = function.__code__.co_varnames[: function.__code__.co_argcount]
+    return dict(zip(names[::-1], (function.__defaults__ or ())[::-1], strict=False)) | (function.__kwdefaults__ or {})
+
+
+def mutable_base(value: Any) -> Any:
+    """The built-in class through which a container is read and written without running a subclass's code."""
+    return next((base for base in _MUTABLE if issubclass(type(value), base)), None)
+
+
+def contents(container: Any) -> list[Any]:
+    """A mutable container's items, or its keys and values in turn."""
+    base = mutable_base(container)
+    return list(
+        itertools.chain.from_iterable(base.items(container)) if issubclass(base, dict) else base.__iter__(container)
+    )
+
+
+def contents_from_children(container: Any, items: Sequence[Any]) -> list[Any]:
+    """The `contents` that a container of a class in MUTABLE had when these were its `children`."""
+    if not isinstance(container, dict):
+        return list(items)
+    count = len(items) // 2
+    return list(itertools.chain.from_iterable(zip(items[count : 2 * count], items[:count], strict=True)))
+
+
+def refill(container: Any, items: list[Any]) -> None:
+    """Give a container the `contents` that it had."""
+    base = mutable_base(container)
+    base.clear(container)
+    if issubclass(base, dict):
+        for key, item in zip(items[::2], items[1::2], strict=True):
+            base.__setitem__(container, key, item)
+    else:
+        (base.update if base is set else base.extend)(container, items)
 
 
 _WIDEST_LEVEL = 2**22  # items; a survey gives up beyond this rather than build huge lists

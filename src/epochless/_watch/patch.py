@@ -1,12 +1,14 @@
 """Carrying the changes between two snapshots to another process's copy of the graph.
 
-A patch is a list of (object, attribute, new value). Whatever the copy already has, the objects to edit
-included, is named by its path in the earlier snapshot. So it is not sent again, it keeps what the worker
-has put on it, and two references to one object stay two references to one object.
+A patch is a list of (object, attribute, new value), and one of assignments to variables. Whatever the copy
+already has, the objects to edit included, is named by its path in the earlier snapshot. So it is not sent again,
+it keeps what the worker has put on it, and two references to one object stay two references to one object.
 """
 
+import contextvars
 import sys
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,23 +16,27 @@ import torch
 from epochless._codec import classes
 from epochless._transfer import payload, pickler
 from epochless._transfer.payload import PayloadSpans
-from epochless._transfer.pickler import Unsendable, WorkerPickler
+from epochless._transfer.pickler import Pickled, Unsendable, WorkerPickler
 from epochless._watch import buffers, code, kinds
+from epochless._watch.assignments import Assignment
 from epochless._watch.buffers import Place
+from epochless._watch.compare import Changes
 from epochless._watch.kinds import MISSING, Kind
-from epochless._watch.snapshot import Change, Snapshot
-from epochless._watch.walk import Node, Path, Roots, Step, follow
+from epochless._watch.paths import Path, Roots, Step
+from epochless._watch.variables import Anchor
+from epochless._watch.walk import Graph, Node, follow
 
 _PICKLING_HOOKS = "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"
-_root: Roots | None = None  # of the copy that a patch is being loaded for
+_target: contextvars.ContextVar[Roots] = contextvars.ContextVar("target")  # pickle passes no argument to `_existing`
 
 
 class PatchPickler(WorkerPickler):
     """Pickles for a worker that is already running, whose code may be older than ours."""
 
-    def __init__(self, forked: bool, known: dict[int, Path] | None = None) -> None:
+    def __init__(self, forked: bool, known: dict[int, Path] | None = None, classes: Iterable[type] = ()) -> None:
+        """The worker has the values at the paths in `known`, and these classes."""
         super().__init__()
-        self._forked, self._known = forked, known or {}
+        self._forked, self._known, self._classes = forked, known or {}, set(map(id, classes))
         self._locator = buffers.Locator()
 
     def by_name(self, definition: Any) -> bool:
@@ -41,11 +47,11 @@ class PatchPickler(WorkerPickler):
             return _existing, (self._known[id(value)].steps(), type(value).__qualname__)
         if isinstance(value, type | types.FunctionType) and self._may_differ(value):
             return _same_code, (value.__module__, value.__qualname__, code.code_digest(value))
+        if id(value) in self._classes and "<locals>" in value.__qualname__:
+            return classes.reduce(value)
         if self._forked and kinds.kind_of(type(value)) is Kind.ARRAY:
-            array = buffers.as_array(value)
-            place = self._locator.locate(array).place
-            by_path = not isinstance(array, torch.Tensor) and pickler.memmap_behind(array) is not None
-            if place is Place.SHARED or (place is Place.FILE and not by_path):
+            place = self._locator.locate(buffers.as_array(value)).place
+            if place is Place.SHARED or (place is Place.FILE and not pickler.travels_by_handle(value)):
                 raise Unsendable("an array in shared or mapped memory")
         return super().reducer_override(value)
 
@@ -55,42 +61,56 @@ class PatchPickler(WorkerPickler):
         return definition.__module__ not in classes.MAIN or self.by_name(definition)
 
 
-def make(
-    changes: list[Change], earlier: Snapshot, now: Snapshot, forked: bool
-) -> tuple[bytes, list[memoryview]] | None:
-    """None if the changes cannot be expressed as a patch. Raises if a value cannot be pickled."""
-    if any(change.name == "__class__" for change in changes):
-        return None
-    if not forked and any(_rebuilt_by_pickle(change.node, now) for change in changes):
-        return None
-    known = {key: node.path for key, node in earlier.nodes.items() if key in now.nodes}
-    for key, (value, path, printed) in earlier.leaves.items():
-        if key in now.leaves and now.leaves[key][2] == printed and kinds.kind_of(type(value)) is not Kind.CODE:
-            known[key] = path
-    edits = [(change.node.value, change.name, change.node.attributes.get(change.name, MISSING)) for change in changes]
-    return PatchPickler(forked, known).ship(edits)
+def make(changes: Changes, earlier: Graph, now: Graph, forked: bool) -> Pickled:
+    """A patch, with the roots whole where attributes cannot simply be assigned. Raises if neither can be made."""
+    anchors = [now.anchors[id(each.anchor)] for each in changes.variables if each.kind is Anchor.OBJECT]
+    if not all(node.addressable and earlier.anchors[id(node.value)].addressable for node in anchors):
+        raise Unsendable("an attribute of an object that a worker cannot find by its path")
+    owners = [change.node for change in changes.attributes] + anchors
+    if any(change.name == "__class__" for change in changes.attributes) or (
+        not forked and _rebuilt_by_pickle([node.path for node in owners], now)
+    ):
+        assignments = [Assignment.of(each) for each in changes.variables if each.kind is not Anchor.OBJECT]
+        return PatchPickler(forked, {}, earlier.code.classes).ship((now.roots, [], assignments))
+    known = {key: old.path for key, old in earlier.nodes.items() if _is_kept(old, now.nodes.get(key))}
+    edits = [
+        (change.node.value, change.name, change.node.held.get(change.name, MISSING)) for change in changes.attributes
+    ]
+    assignments = list(map(Assignment.of, changes.variables))
+    return PatchPickler(forked, known, earlier.code.classes).ship((None, edits, assignments))
 
 
-def apply(root: Roots, fd: int, label: PayloadSpans) -> None:
-    """Everything is looked up before anything is set, since the paths describe the graph as it was."""
-    global _root
-    _root = root
+def apply(graph: Graph, fd: int, spans: PayloadSpans) -> Roots:
+    """Returns the roots. All is looked up before anything is set, since the paths describe the graph as it was."""
+    token = _target.set(graph.roots)
     try:
-        edits = payload.unpack(fd, label)
+        roots, edits, assignments = payload.unpack(fd, spans)
     finally:
-        _root = None
+        _target.reset(token)
     for target, name, value in edits:
         kinds.put_attribute(target, name, value)
+    for assignment in assignments:
+        assignment.apply(graph.code.functions)
+    return graph.roots if roots is None else roots
 
 
-def _rebuilt_by_pickle(node: Node, snapshot: Snapshot) -> bool:
-    """Whether the object, or one around it, reached the worker through pickling code of its own, which may
-    have dropped attributes or derived others from them."""
-    paths, path = set(), node.path
-    while path.parent is not None:
-        paths.add(id(path))
-        path = path.parent
-    return any(id(other.path) in paths and _pickles_itself(type(other.value)) for other in snapshot.nodes.values())
+def _is_kept(old: Node, new: Node | None) -> bool:
+    """Whether the worker's copy of a value will do, once the patch has been applied."""
+    if new is None or not (old.addressable and new.addressable) or old.kind in (Kind.COMPOSITE, Kind.CODE):
+        return False
+    return old.kind is new.kind and (old.kind is Kind.OBJECT or (not old.items and old.form == new.form))
+
+
+def _rebuilt_by_pickle(paths: list[Path], graph: Graph) -> bool:
+    """Whether an object at one of these paths, or one around it, reached the worker through pickling code of its
+    own, which may have dropped attributes or derived others from them."""
+    around: set[Path] = set()
+    for path in paths:
+        while path.parent is not None and path not in around:
+            around.add(path)
+            path = path.parent
+    nodes = (*graph.objects, *graph.anchors.values())
+    return any(node.path in around and _pickles_itself(type(node.value)) for node in nodes)
 
 
 def _pickles_itself(cls: type) -> bool:
@@ -99,8 +119,7 @@ def _pickles_itself(cls: type) -> bool:
 
 
 def _existing(steps: list[Step], type_name: str) -> Any:
-    assert _root is not None
-    value = follow(_root, steps)
+    value = follow(_target.get(), steps)
     if type(value).__qualname__ != type_name:
         raise LookupError(f"expected a {type_name} at {steps}, found a {type(value).__qualname__}")
     return value

@@ -1,5 +1,6 @@
-"""A job is one batch to be made, and a crew is whoever makes them: worker processes, or the trainer itself."""
+"""A job is one batch to be made, and an executor is whoever makes them: worker processes, or the trainer itself."""
 
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -7,12 +8,16 @@ from typing import Any, NamedTuple, Protocol
 from epochless._loader.config import LoaderConfig
 from epochless._loader.ipc.messages import BatchRequest, OpenStream
 from epochless._loader.schedule.cursor import ShardState
+from epochless._watch.compare import Changes
+from epochless._watch.snapshot import Snapshot
 
-DEEP = 8  # jobs for each worker while batches are effortless, so that it sleeps and wakes less often
+DEEP = 8  # jobs for each worker while batches are only copied from a cache, so that it sleeps and wakes less often
 
 
 @dataclass(slots=True, eq=False)
 class Job:
+    """One batch, from its dispatch to its delivery. The executor fills in the result."""
+
     worker: int
     load: BatchRequest
     position: int = 0
@@ -35,14 +40,24 @@ class WorkerExit(NamedTuple):
 
 
 class Executor(Protocol):
+    """Makes the batches of the jobs that it is given. It detects no edit: it is told of them."""
+
     size: int
     seed: int
-    prefetch_per_worker: int  # jobs to keep under way for each worker
+    prefetch_per_worker: int  # jobs to keep under way
     copy_only: bool  # the latest batch was small, and only copied from the cache
+    is_inline: bool  # it reads the user's own objects
+    pins: bool  # in a thread, so results are worth taking in before their turn
+    snapshot: Snapshot | None  # of what the workers have
 
-    def sync_workers(self, config: LoaderConfig, new_pass: bool, keep_seed: bool) -> bool:
-        """Bring every worker to the dataset as it is now, starting those that are missing.
-        True if there was an edit, in which case all jobs have been cancelled."""
+    def apply(self, config: LoaderConfig, now: Snapshot | None, changes: Changes, keep_seed: bool) -> None:
+        """Bring every worker to `now`, starting those that are missing. Any change cancels all jobs."""
+
+    def take_warnings(self) -> list[str]:
+        """What the workers have warned of."""
+
+    def stacks(self, worker_ids: Iterable[int]) -> str:
+        """Where these workers are."""
 
     def missing(self) -> set[int]:
         """The workers that are not running."""

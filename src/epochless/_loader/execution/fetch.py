@@ -11,6 +11,7 @@ from torch.utils.data import Subset, default_collate, get_worker_info
 
 from epochless import _codec as codec
 from epochless import _rng as rng
+from epochless._cache.dataset import CachedDataset
 from epochless._codec.batch.gather import Allocate
 from epochless._loader.ipc.messages import BatchRequest, OpenStream
 from epochless._loader.schedule.cursor import ShardState
@@ -19,8 +20,8 @@ from epochless._loader.seeding import Seeder, derive_seed
 from epochless._signals import ignoring_failure
 from epochless._torch_compat import default_collate_fn_map
 from epochless._warnings import warn
-from epochless._watch.inventory import Inventory
-from epochless._watch.walk import Roots
+from epochless._watch.paths import Roots
+from epochless._watch.walk import Graph
 
 END: Any = object()  # in place of a batch, when a stream has no more
 
@@ -28,7 +29,7 @@ _GATHERED_TYPES = torch.Tensor, np.ndarray, np.float32, np.int64, int, float, bo
 
 
 class Fetcher:
-    """`roots` holds the dataset and the collate function. `lane` tells where a stream stands."""
+    """Makes batches. `roots` holds the dataset and the collate function. `shard` tells where a stream stands."""
 
     shard: ShardState | None = None
     copy_only = False  # the last batch was only copied from memory
@@ -54,6 +55,8 @@ class Fetcher:
 
 
 class MapFetcher(Fetcher):
+    """For a map-style dataset."""
+
     def __init__(self, roots: Roots, batched: bool, allocate: Allocate) -> None:
         super().__init__(roots)
         self._batched, self._allocate = batched, allocate
@@ -79,8 +82,8 @@ class MapFetcher(Fetcher):
             inner = dataset
             while type(inner) is Subset:
                 inner = inner.dataset
-            # Looked up on the class: a user's wrapper that forwards attributes must not be bypassed.
-            if hasattr(type(inner), "_epochless_batch_") and self._gathers():
+            # By its real class: a user's wrapper that forwards attributes must not be bypassed.
+            if issubclass(type(inner), CachedDataset) and self._gathers():
                 while dataset is not inner:
                     dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
                 batch, self.copy_only = inner._epochless_batch_(indices, collate, self._allocate)
@@ -102,6 +105,8 @@ class MapFetcher(Fetcher):
 
 
 class StreamFetcher(Fetcher):
+    """For an IterableDataset."""
+
     def __init__(self, roots: Roots, batch_size: int | None, drop_last: bool) -> None:
         super().__init__(roots)
         self._batch_size, self._drop_last = batch_size, drop_last
@@ -123,9 +128,9 @@ class StreamFetcher(Fetcher):
         state = None if shard.state is None else codec.decode(shard.state)
         if state is None:
             self._return_to_start(message.serial)
-            in_use = [*rng.GLOBAL, *(value for _, value in Inventory(self._roots).generators.values())]
-            if shard.random is not None and len(shard.random) == len(in_use):
-                rng.restore(in_use, shard.random)
+            in_use = [*rng.GLOBAL, *Graph(self._roots).generators().values()]
+            if shard.random is not None and len(shard.random) <= len(in_use):
+                rng.restore(in_use[: len(shard.random)], shard.random)  # an older state lacks those in globals
             self._random = rng.states(in_use)
         elif state["dataset"] is not None:
             dataset.load_state_dict(state["dataset"])

@@ -1,23 +1,29 @@
-"""The crew of `num_workers=0`: the trainer makes each batch when it asks for it."""
+"""The executor of `num_workers=0`."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from epochless import _rng as rng
 from epochless._loader.config import LoaderConfig
-from epochless._loader.execution import pinning, updates
+from epochless._loader.execution import pinning
 from epochless._loader.execution.executor import Job, WorkerExit
 from epochless._loader.execution.fetch import END, Fetcher, MapFetcher, StreamFetcher
 from epochless._loader.ipc.messages import OpenStream
 from epochless._signals import is_interruption
-from epochless._watch.walk import Roots
+from epochless._watch.compare import Changes
+from epochless._watch.paths import Roots
+from epochless._watch.snapshot import Snapshot
 
 
 class InlineExecutor:
+    """Makes each batch in the trainer's process, when it is asked for."""
+
     size = 1
     prefetch_per_worker = 0
-    copy_only = False
+    copy_only = pins = False
+    is_inline = True
+    snapshot: Snapshot | None = None
 
     def __init__(self, config: LoaderConfig, seed: int) -> None:
         self.seed = seed
@@ -32,11 +38,15 @@ class InlineExecutor:
             else MapFetcher(self._roots, config.batched, lambda size: None)
         )
 
-    def sync_workers(self, config: LoaderConfig, new_pass: bool, keep_seed: bool) -> bool:
+    def apply(self, config: LoaderConfig, now: Snapshot | None, changes: Changes, keep_seed: bool) -> None:
         vars(self._roots)["collate_fn"] = config.collate_fn
         self._fetcher.notice_edits()
-        updates.refresh_caches(self._roots, config.unwatched, new_pass)
-        return False
+
+    def take_warnings(self) -> list[str]:
+        return []
+
+    def stacks(self, worker_ids: Iterable[int]) -> str:
+        return ""
 
     def missing(self) -> set[int]:
         return set()
@@ -85,7 +95,7 @@ class InlineExecutor:
         if self._stream and self._private is None:
             yield
             return
-        with rng.preserved([*rng.GLOBAL, *([] if self._stream else self._fetcher.seeder.held)]):
+        with rng.preserved([*rng.GLOBAL, *([] if self._stream else self._fetcher.seeder.held())]):
             if self._private:
                 rng.restore(rng.GLOBAL, self._private)
             try:

@@ -1,10 +1,11 @@
-"""The crew of worker processes: hands out jobs, takes in their results, and keeps the workers up to date."""
+"""The executor of `num_workers` above 0."""
 
 import signal
 from collections.abc import Iterable
 from typing import Any
 
 from epochless import _codec as codec
+from epochless._loader import diagnostics
 from epochless._loader.config import LoaderConfig
 from epochless._loader.execution import pinning, updates
 from epochless._loader.execution.executor import Job, WorkerExit
@@ -22,65 +23,64 @@ from epochless._loader.ipc.messages import (
     Update,
     UpdateRejected,
 )
-from epochless._loader.schedule.state import LoaderState
 from epochless._loader.seeding import derive_seed
 from epochless._signals import is_interruption
-from epochless._warnings import warn
+from epochless._watch.compare import Changes
 from epochless._watch.kinds import BASIC
 from epochless._watch.snapshot import Snapshot
-from epochless._watch.walk import Roots
 
 
 class ProcessExecutor:
-    def __init__(self, config: LoaderConfig, seed: int, state: LoaderState) -> None:
+    """Hands jobs to worker processes, takes in their results, and passes edits on to them."""
+
+    is_inline = False
+
+    def __init__(self, config: LoaderConfig, seed: int) -> None:
         self.size, self.prefetch_per_worker, self.seed = config.workers, config.prefetch, seed
-        self._config, self._state = config, state
+        self.snapshot: Snapshot | None = None
+        self.copy_only = False
+        self._config = config
         self._pool = Pool(config.context, config.prefetch)
         self._pinner = pinning.Pinner() if config.pin_memory and pinning.can_pin() else None
-        self._roots = Roots()
-        self._snapshot: Snapshot | None = None  # of what the workers have
+        self.pins = self._pinner is not None
         self._jobs: dict[int, Job] = {}
         self._submitted = 0
-        self.copy_only = False
         self._warnings: list[str] = []
 
     def missing(self) -> set[int]:
         return set(range(self.size)) - self._pool.workers.keys()
 
-    @property
-    def pins(self) -> bool:
-        return self._pinner is not None
-
-    def sync_workers(self, config: LoaderConfig, new_pass: bool, keep_seed: bool) -> bool:
-        self._config = config
-        vars(self._roots).update(dataset=config.dataset, collate_fn=config.collate_fn)
-        earlier, now = self._snapshot, self._state.looks.take(self._roots, config.unwatched, new_pass)
-        changes = [] if earlier is None else now.changes(earlier)
+    def apply(self, config: LoaderConfig, now: Snapshot | None, changes: Changes, keep_seed: bool) -> None:
+        assert now is not None
+        self._config, earlier = config, self.snapshot
         if earlier is not None and (changes or self.missing()) and not keep_seed:
             self.seed = derive_seed(self.seed, "again")
         if earlier is not None and changes:
-            self._state.updates += 1
             self.copy_only = False
             self.cancel(list(self._jobs.values()))
-            if packed := updates.pack(changes, earlier, now, self._roots, config):
-                payload, label, whole = packed
-                for handle in self._pool.workers.values():
-                    handle.channel.post(Update(label, whole, self.seed), payload.fd, payload)
-                    handle.channel.flush(block=False)
-            else:
-                self._replace_pool(kill=False)
-        self._snapshot = now
+            self._update(changes, earlier, now)
+        self.snapshot = now
         if self.missing():
-            now.loading_writes(config.worker_init_fn)  # read once here, not in each forked worker
-            self._launch()
-        return bool(changes)
+            self._launch(now)
 
-    def _launch(self) -> None:
+    def _update(self, changes: Changes, earlier: Snapshot, now: Snapshot) -> None:
+        forks = self._config.forks
+        if (packed := updates.pack(changes, earlier, now, forks)) is None:
+            self._replace_pool(kill=False)
+            if not forks and (stuck := updates.unsendable_variables(changes)):
+                self._warnings.append(diagnostics.unsendable(stuck))
+            return
+        payload, spans = packed
+        for handle in self._pool.workers.values():
+            handle.channel.post(Update(spans, updates.edited_names(changes), self.seed), payload.fd, payload)
+            handle.channel.flush(block=False)
+
+    def _launch(self, snapshot: Snapshot) -> None:
         config = self._config
         shape = config.stream, config.batched, config.batch_size, config.drop_last, config.unwatched
         missing = [WorkerConfig(worker_id, self.size, self.seed, *shape) for worker_id in sorted(self.missing())]
         try:
-            self._pool.launch(missing, StartupPayload(self._roots, config.worker_init_fn))
+            self._pool.launch(missing, StartupPayload(snapshot))
         except BaseException:
             self._replace_pool(kill=True)
             raise
@@ -132,13 +132,9 @@ class ProcessExecutor:
                 gone.add(worker_id)
         return [self._lose(worker_id) for worker_id in sorted(gone)] if events else None
 
-    def give_warnings(self) -> None:
-        """The workers', once each, at a moment when one that is raised as an error breaks nothing."""
-        while self._warnings:
-            message = self._warnings.pop(0)
-            if message not in self._state.warned:
-                self._state.warned.add(message)
-                warn(message)
+    def take_warnings(self) -> list[str]:
+        taken, self._warnings = self._warnings, []
+        return taken
 
     def _take(self, handle: WorkerHandle, message: Any, fd: int | None) -> None:
         if isinstance(message, Done):

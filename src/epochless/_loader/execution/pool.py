@@ -48,10 +48,10 @@ class WorkerHandle:
         self._pidfd: int | None = None
         _handles.add(self)
 
-    def start(self, context: Any, setup: WorkerConfig, payload: StartupPayload) -> None:
+    def start(self, context: Any, config: WorkerConfig, payload: StartupPayload) -> None:
         method = context.get_start_method()
-        name = f"epochless-worker-{setup.id}"
-        arguments = setup, payload, self._their_end, self._their_lifeline
+        name = f"epochless-worker-{config.id}"
+        arguments = config, payload, self._their_end, self._their_lifeline
         process = context.Process(target=worker.main, args=arguments, daemon=True, name=name)
         if method == "forkserver":
             process.name = _SignalIgnoringName(name)
@@ -128,6 +128,8 @@ class _SignalIgnoringName(str):
 
 
 class _Ignore:
+    """Ignores a signal when it is unpickled."""
+
     def __init__(self, number: int) -> None:
         self.number = number
 
@@ -151,6 +153,8 @@ def _group_signals_held(method: str) -> Iterator[None]:
 
 
 class Pool:
+    """Owns the worker processes of one executor."""
+
     def __init__(self, context: Any, prefetch: int) -> None:
         self.workers: dict[int, WorkerHandle] = {}
         self.waiting = False  # true only inside poll, where an interruption disturbs nothing
@@ -158,11 +162,11 @@ class Pool:
         # multiprocessing runs this before it terminates and joins daemonic children, which ours would not heed.
         self.close = util.Finalize(self, _end_all, (self.workers,), exitpriority=100)
 
-    def launch(self, setups: Iterable[WorkerConfig], payload: StartupPayload) -> None:
-        for setup in setups:
+    def launch(self, configs: Iterable[WorkerConfig], payload: StartupPayload) -> None:
+        for config in configs:
             leave_if_exiting()
-            handle = self.workers[setup.id] = WorkerHandle(self._prefetch)
-            handle.start(self._context, setup, payload)
+            handle = self.workers[config.id] = WorkerHandle(self._prefetch)
+            handle.start(self._context, config, payload)
 
     def closed(self) -> bool:
         """By a signal handler, another thread or the end of the program, while this thread was waiting."""
@@ -228,10 +232,7 @@ def _readable(fd: int, timeout: float) -> bool:
     return bool(poll.poll(max(0, timeout) * 1000))
 
 
-def _after_fork() -> None:
+def after_fork() -> None:
     """A copy of a lifeline in another process would keep its worker alive after the trainer's death."""
     for handle in list(_handles):
         handle.release()
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -1,76 +1,82 @@
 """How the dataset reaches a new worker: inherited through a fork, or pickled while the process starts."""
 
+import functools
 import os
 from dataclasses import dataclass
 from multiprocessing import reduction
-from typing import Any
+from typing import Any, Protocol
 
 from epochless._signals import pass_on_interruption
 from epochless._transfer import payload
 from epochless._transfer.payload import PayloadSpans, SharedPayload
-from epochless._transfer.pickler import WorkerPickler
-from epochless._watch import kinds
-from epochless._watch.inventory import Inventory
-from epochless._watch.walk import Path, Roots
+from epochless._transfer.pickler import WorkerPickler, can_ship
+from epochless._watch import assignments, kinds
+from epochless._watch.baseline import WorkerBaseline
+from epochless._watch.paths import AttributeFilter, Path, Roots
+from epochless._watch.snapshot import Snapshot
+from epochless._watch.walk import Graph
+
+_DEEPEST_CULPRIT = 16  # steps
+
+
+class Arrival(Protocol):
+    """A `StartupPayload` as a worker receives it."""
+
+    def load(self, keep: AttributeFilter) -> WorkerBaseline: ...
 
 
 class StartupPayload:
     """One for all the workers that start together, so that they share one copy of its large buffers."""
 
-    def __init__(self, roots: Roots, init_fn: Any) -> None:
-        self._contents = roots, init_fn
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
         self._payload: SharedPayload | None = None
 
-    def load(self) -> tuple[Roots, Any]:
-        return self._contents
+    def load(self, keep: AttributeFilter) -> WorkerBaseline:
+        return WorkerBaseline(self._snapshot, keep)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Called by multiprocessing at the one moment when its locks and shared values can be pickled."""
+        graph = self._snapshot.graph
         try:
-            shipped = WorkerPickler().ship(self._contents)
+            roots = WorkerPickler().ship(graph.roots)
         except Exception as error:
             pass_on_interruption(error)
             raise TypeError(
-                f"{self._culprit()} cannot be pickled, so it cannot reach a worker that is not forked: {error}. "
+                f"{_culprit(graph.roots)} cannot be pickled, so it cannot reach a worker that is not forked: {error}. "
                 'Create it in the worker (lazily, or in worker_init_fn), or pass multiprocessing_context="fork".'
             ) from error
-        self._payload = self._payload or SharedPayload()
-        return _Shipped, (reduction.DupFd(self._payload.fd), self._payload.add(*shipped))
-
-    def _culprit(self) -> str:
-        roots, init_fn = self._contents
-        inventory = Inventory(Roots(**vars(roots), worker_init_fn=init_fn))
-        culprit = "The dataset"
-        for node in inventory.nodes.values():  # outermost first
-            for name, value in node.attributes.items():
-                path = Path(node.path, name)
-                inside = (
-                    culprit == "The dataset"
-                    or str(path).startswith(culprit + ".")
-                    or str(path).startswith(culprit + "[")
-                )
-                if inside and kinds.kind_of(type(value)) is not kinds.Kind.ATOM and not _ships(value):
-                    culprit = str(path)
-        return culprit
+        shared = self._payload = self._payload or SharedPayload()
+        variables = [shared.add(*shipped) for shipped in assignments.for_new_process(graph)]
+        return _Shipped, (reduction.DupFd(shared.fd), shared.add(*roots), variables)
 
 
-def _ships(value: Any) -> bool:
-    try:
-        WorkerPickler().ship(value)
-    except Exception as error:
-        pass_on_interruption(error)
-        return False
-    return True
+def _culprit(roots: Roots) -> str:
+    culprit = ""
+    for node in Graph(roots, follows_code=False).objects:  # outermost first
+        if len(node.path.names(_DEEPEST_CULPRIT)) == _DEEPEST_CULPRIT:
+            break
+        for name, value in node.held.items():
+            path = str(Path(node.path, name))
+            inside = not culprit or path.startswith((culprit + ".", culprit + "["))
+            if inside and kinds.kind_of(type(value)) is not kinds.Kind.ATOM and not can_ship(value):
+                culprit = path
+    return culprit or "The dataset"
 
 
 @dataclass
 class _Shipped:
-    descriptor: Any
-    label: PayloadSpans
+    """What is left of a `StartupPayload` after pickling."""
 
-    def load(self) -> tuple[Roots, Any]:
+    descriptor: Any
+    roots: PayloadSpans
+    variables: list[PayloadSpans]
+
+    def load(self, keep: AttributeFilter) -> WorkerBaseline:
         fd = self.descriptor.detach()
         try:
-            return payload.unpack(fd, self.label)  # type: ignore[no-any-return]
+            for spans in self.variables:  # first, since unpickling may read them too
+                assignments.take_on_start(functools.partial(payload.unpack, fd, spans))
+            return WorkerBaseline.take(payload.unpack(fd, self.roots), keep)
         finally:
             os.close(fd)

@@ -17,8 +17,9 @@ import torch
 from epochless import _codec as codec
 from epochless._codec import arrays
 from epochless._codec.batch import gather
-from epochless._loader import seeding
+from epochless._loader import diagnostics, seeding
 from epochless._loader.execution.fetch import END, Fetcher, MapFetcher, StreamFetcher
+from epochless._loader.execution.startup import Arrival
 from epochless._loader.ipc.channel import Channel
 from epochless._loader.ipc.messages import (
     BatchRequest,
@@ -35,11 +36,10 @@ from epochless._loader.ipc.messages import (
 from epochless._loader.ipc.slots import WorkerSlots
 from epochless._os import keep_freed_memory
 from epochless._torch_compat import collate_tensor_fn, default_collate_fn_map, set_worker_info
-from epochless._transfer import payload
-from epochless._warnings import forward_warnings
+from epochless._warnings import forward_warnings, warn
 from epochless._watch import patch
-from epochless._watch.baseline import Baseline
-from epochless._watch.walk import Excluded, Roots
+from epochless._watch.baseline import WorkerBaseline
+from epochless._watch.paths import Excluded, Roots
 
 # Terminals and schedulers send these to the whole process group. What happens then is the trainer's decision.
 GROUP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
@@ -49,6 +49,8 @@ _SMALL_BATCH = 2**21  # bytes up to which waking a process costs about as much a
 
 @dataclass(frozen=True)
 class WorkerConfig:
+    """What a worker is told at its start, beside the dataset."""
+
     id: int
     count: int
     base_seed: int
@@ -59,15 +61,14 @@ class WorkerConfig:
     unwatched: Excluded
 
 
-def main(setup: WorkerConfig, payload: Any, end: socket.socket, lifeline: socket.socket) -> None:
-    """`cargo.unload()` gives the roots and `worker_init_fn`."""
+def main(config: WorkerConfig, payload: Arrival, end: socket.socket, lifeline: socket.socket) -> None:
     _leave_signals_to_the_trainer()
     _die_with_the_trainer(lifeline)
     faulthandler.register(SHOW_STACK, lifeline.fileno(), all_threads=True)
     torch.set_num_threads(1)
     keep_freed_memory()
     gc.freeze()  # a collection would write to every object that a fork has shared, and so copy them all
-    _Worker(setup, payload, Channel(end)).run()
+    _Worker(config, payload, Channel(end)).run()
     faulthandler.unregister(SHOW_STACK)
 
 
@@ -95,8 +96,10 @@ def _die_with_the_trainer(lifeline: socket.socket) -> None:
 
 
 class _Worker:
-    def __init__(self, setup: WorkerConfig, payload: Any, channel: Channel) -> None:
-        self._setup, self._channel = setup, channel
+    """The loop of one worker process."""
+
+    def __init__(self, config: WorkerConfig, payload: Arrival, channel: Channel) -> None:
+        self._config, self._channel = config, channel
         self._pid = os.getpid()
         self._sending = threading.RLock()
         self._queue: collections.deque[tuple[Any, int | None]] = collections.deque()
@@ -106,15 +109,15 @@ class _Worker:
         forward_warnings(lambda message: self._send(Warned(message)))
         if default_collate_fn_map.get(torch.Tensor) is collate_tensor_fn:
             default_collate_fn_map[torch.Tensor] = self._stack
-        self._identify(setup.base_seed, None)
+        self._identify(config.base_seed, None)
         self._send(Ready())
         try:
-            self._adopt(*payload.load())
+            self._adopt(payload.load(config.unwatched))
         except Exception as error:
-            self._adopt(Roots(dataset=None, collate_fn=None), None)
+            self._adopt(WorkerBaseline.take(Roots(dataset=None, collate_fn=None), config.unwatched))
             self._broken = error
         else:
-            self._start(setup.base_seed)
+            self._start(config.base_seed)
 
     def run(self) -> None:
         while self._listen():
@@ -159,7 +162,7 @@ class _Worker:
             shard = self._fetcher.shard
             if shard is not None and self._broken is not None:
                 shard = shard._replace(ended=True)
-            return Done(task.id, None, Failure.of(error, self._setup.id), shard)
+            return Done(task.id, None, Failure.of(error, self._config.id), shard)
 
     def _open(self, message: OpenStream) -> None:
         self._identify(message.base_seed, self._roots.dataset)
@@ -171,14 +174,15 @@ class _Worker:
             self._unopened = error
 
     def _update(self, message: Update, fd: int) -> bool:
+        baseline = self._baseline
         try:
-            if message.whole:
-                self._adopt(*payload.unpack(fd, message.label))
-            elif self._as_received.restore():
-                patch.apply(self._roots, fd, message.label)
-                self._adopt(self._roots, self._init_fn)
-            else:
+            restored, lost = baseline.restore()
+            if lost and message.edited:
+                warn(diagnostics.wiped(message.edited, lost))
+            if not restored or self._roots.dataset is None:
                 return False
+            roots = patch.apply(baseline.graph, fd, message.spans)
+            self._adopt(WorkerBaseline.take(roots, self._config.unwatched, baseline))
         except Exception:  # a new worker gets the dataset in a way that works, or reports why not
             return False
         finally:
@@ -186,28 +190,28 @@ class _Worker:
         self._start(message.base_seed)
         return True
 
-    def _adopt(self, roots: Roots, init_fn: Any) -> None:
-        setup = self._setup
-        self._roots, self._init_fn = roots, init_fn
-        self._as_received = Baseline(roots, setup.unwatched, init_fn)
+    def _adopt(self, baseline: WorkerBaseline) -> None:
+        config, roots = self._config, baseline.graph.roots
+        self._baseline, self._roots = baseline, Roots(dataset=roots.dataset, collate_fn=roots.collate_fn)
         self._fetcher: Fetcher = (
-            StreamFetcher(roots, setup.batch_size, setup.drop_last)
-            if setup.stream
-            else MapFetcher(roots, setup.batched, self._slots.allocate)
+            StreamFetcher(self._roots, config.batch_size, config.drop_last)
+            if config.stream
+            else MapFetcher(self._roots, config.batched, self._slots.allocate)
         )
 
     def _start(self, base_seed: int) -> None:
-        seeding.seed_worker(base_seed, self._setup.id)
+        seeding.seed_worker(base_seed, self._config.id)
         self._identify(base_seed, self._roots.dataset)
         self._broken = None
         try:
-            if self._init_fn is not None:
-                self._init_fn(self._setup.id)
+            if (init_fn := self._baseline.graph.roots.worker_init_fn) is not None:
+                init_fn(self._config.id)
+                self._baseline.started()
         except Exception as error:
             self._broken = error
 
     def _identify(self, base_seed: int, dataset: Any) -> None:
-        set_worker_info(self._setup.id, self._setup.count, base_seed + self._setup.id, dataset)
+        set_worker_info(self._config.id, self._config.count, base_seed + self._config.id, dataset)
 
     def _stack(self, batch: Any, *, collate_fn_map: Any = None) -> torch.Tensor:
         """Stands in for torch's collate function for tensors, which makes a new shared segment each time."""

@@ -17,6 +17,8 @@ class BatchRequest(NamedTuple):
 
 
 class OpenStream(NamedTuple):
+    """Start a pass over a stream, from where its shard stands."""
+
     base_seed: int
     seed: int | None
     shard: ShardState
@@ -24,6 +26,8 @@ class OpenStream(NamedTuple):
 
 
 class Task(NamedTuple):
+    """A job, as it is sent to a worker."""
+
     id: int
     indices: Any
     seed: int | None
@@ -32,14 +36,16 @@ class Task(NamedTuple):
 
 
 class Cancel(NamedTuple):
+    """Skip these tasks, unless they have been started."""
+
     ids: list[int]
 
 
 class Update(NamedTuple):
-    """Comes with the descriptor of a parcel."""
+    """An edit. It comes with the descriptor of the payload that holds the patch."""
 
-    label: PayloadSpans
-    whole: bool  # the dataset itself, not a patch
+    spans: PayloadSpans
+    edited: list[str]  # for a warning
     base_seed: int
 
 
@@ -51,6 +57,8 @@ class NewSlot(NamedTuple):
 
 
 class DropSlot(NamedTuple):
+    """The worker has no more use for a slot."""
+
     slot: int
 
 
@@ -60,6 +68,8 @@ Packed = tuple[bytes | int, list[tuple[int | None, int]]]
 
 
 class Failure(NamedTuple):
+    """An exception in a worker."""
+
     cls: bytes  # encoded, since it may be a local class
     text: str
 
@@ -91,6 +101,8 @@ class _Verbatim(str):
 
 
 class Done(NamedTuple):
+    """The answer to a task."""
+
     id: int
     packed: Packed | None
     failure: Failure | None
@@ -99,7 +111,7 @@ class Done(NamedTuple):
 
 
 class Ready(NamedTuple):
-    pass
+    """The worker has imported all that it needs."""
 
 
 class UpdateRejected(NamedTuple):
@@ -107,6 +119,8 @@ class UpdateRejected(NamedTuple):
 
 
 class Warned(NamedTuple):
+    """A warning, to be given in the trainer's process."""
+
     message: str
 
 

@@ -32,6 +32,8 @@ _forks = 0
 
 @dataclass
 class _Slot:
+    """A worker's record of one piece of shared memory."""
+
     number: int
     memory: Bytes
     lease: "weakref.ref[Bytes] | None" = None
@@ -40,6 +42,8 @@ class _Slot:
 
 
 class WorkerSlots:
+    """A worker's side of its slots: lends them to batches, and takes them back."""
+
     def __init__(self, send: Callable[[Any, int | None], None]) -> None:
         self._send = send
         self._slots: dict[int, _Slot] = {}
@@ -201,9 +205,6 @@ def _release(freed: collections.deque[int], slot: int, forks: int, _: object) ->
     freed.append(slot if forks == _forks else ~slot)
 
 
-def _count_fork() -> None:
+def count_fork() -> None:
     global _forks
     _forks += 1
-
-
-os.register_at_fork(before=_count_fork, after_in_parent=_count_fork)

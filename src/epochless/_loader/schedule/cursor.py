@@ -29,7 +29,10 @@ class ShardState(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """Immutable, so that a signal handler that saves it never sees half an update."""
+    """Where a pass stands. A delivery replaces it whole, so a signal handler never sees half an update.
+
+    Pickles of a loader hold the fields of these three classes by position, so add new ones at the end.
+    """
 
     epoch: int
     opening: EpochStart
@@ -37,5 +40,5 @@ class Cursor(NamedTuple):
     early: tuple[int, ...] = ()  # later ones that have been taken too, under in_order=False
     sampler_state: bytes | None = None  # a stateful sampler's, encoded, at `position`
     shards: tuple[ShardState, ...] = ()
-    turn: int = 0  # the lane that is next
+    turn: int = 0  # the shard that is next
     finished: bool = False

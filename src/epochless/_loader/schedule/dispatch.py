@@ -14,10 +14,12 @@ from epochless._loader.schedule.cursor import Cursor, ShardState
 from epochless._loader.schedule.index_stream import IndexBatch, IndexStream
 from epochless._loader.seeding import derive_seed
 
-_DEEPEST = 16  # effortless jobs in all: many workers keep up anyway, and each job holds a slot
+_DEEPEST = 16  # copy-only jobs in all: many workers keep up anyway, and each job holds a slot
 
 
 class Dispatcher:
+    """Hands one pass's jobs to an executor, and says which is next to be delivered."""
+
     def __init__(self, config: LoaderConfig, cursor: Cursor) -> None:
         self.config, self.cursor = config, cursor
 
@@ -42,7 +44,7 @@ class Dispatcher:
     def fill(
         self, executor: Executor, prefetch_per_worker: int, elsewhere: int = 0, leaving: Job | None = None
     ) -> None:
-        """Hand out jobs until each worker has `depth`, counting `elsewhere` that belong to another pass,
+        """Hand out jobs until each worker has `prefetch_per_worker`, counting `elsewhere` that belong to another pass,
         and not counting one that is about to be delivered."""
         raise NotImplementedError
 
@@ -66,6 +68,8 @@ class Dispatcher:
 
 
 class MapDispatcher(Dispatcher):
+    """One job for each batch of indices, to the workers in turn."""
+
     def __init__(self, config: LoaderConfig, cursor: Cursor, order: IndexStream) -> None:
         super().__init__(config, cursor)
         self.order = order
@@ -160,6 +164,8 @@ class MapDispatcher(Dispatcher):
 
 
 class StreamDispatcher(Dispatcher):
+    """A queue of jobs for each worker's shard of a stream, delivered in turn."""
+
     def __init__(self, config: LoaderConfig, cursor: Cursor, serial: int) -> None:
         self._serial = serial
         shards = cursor.shards or (ShardState(),) * max(1, config.workers)

@@ -24,6 +24,8 @@ _SHUFFLING = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 
 class IndexBatch(NamedTuple):
+    """What a sampler gave for one batch."""
+
     indices: Any
     state: bytes | None  # a stateful sampler's, once these indices are out
 
@@ -49,6 +51,8 @@ def write_states(named: dict[str, Any], states: States) -> None:
 
 
 class IndexStream:
+    """Draws from a sampler, and records what a resume needs to draw the same again."""
+
     def __init__(self, config: LoaderConfig, chain: SamplerChain, cursor: Cursor, resumed: bool) -> None:
         """Calls `iter` on the sampler. Nothing is drawn from it before the first `next`."""
         self._cursor, self._chain, self._resumed = cursor, chain, resumed

@@ -1,192 +1,286 @@
 """Opening a pass: its number, its seeds and its order, and whether that plan still holds at its first batch."""
 
 import dataclasses
+import enum
 
 from epochless import _rng as rng
 from epochless._loader.config import LoaderConfig
-from epochless._loader.schedule.cursor import Cursor, EpochStart
+from epochless._loader.schedule.cursor import Cursor, EpochStart, States
 from epochless._loader.schedule.dispatch import Dispatcher, MapDispatcher, StreamDispatcher
 from epochless._loader.schedule.index_stream import IndexStream, read_states, shuffling_generators
-from epochless._loader.schedule.sampler_chain import SamplerChain, holds_an_iterator
+from epochless._loader.schedule.sampler_chain import SamplerChain, can_draw_again
 from epochless._loader.schedule.state import LoaderState
 from epochless._loader.seeding import derive_seed, draw_base_seed
+from epochless._watch.bindings import NEAREST, Bindings
+from epochless._watch.compare import worker_changes
+from epochless._watch.paths import Roots
+from epochless._watch.snapshot import Snapshot
+from epochless._watch.walk import Graph
+
+
+class Phase(enum.Enum):
+    """The life of a pass, in order. It may be dropped in any phase. docs/architecture.md has the diagram."""
+
+    PLANNED = enum.auto()  # numbered and seeded; it is planned anew if the program changes what that relied on
+    STARTED = enum.auto()  # its first batch has been asked for, and the workers have the dataset as it was then
+    DELIVERING = enum.auto()  # it has delivered something, and is now the loader's position
+
+
+def open_pass(config: LoaderConfig, state: LoaderState, endless: bool, base_seed: int | None) -> "EpochPlan":
+    """`base_seed` is that of workers which persist, if there are any."""
+    return (StreamPlan if config.stream else MapPlan)(config, state, endless, base_seed)
 
 
 class EpochPlan:
-    """A pass, and what was assumed in opening it. Nothing in `progress` is spent before `commit`."""
+    """A pass, and what was assumed in opening it. Opening one tells the sampler and the dataset its number."""
 
-    def __init__(self, config: LoaderConfig, state: LoaderState, endless: bool, base_seed: int | None) -> None:
-        """`base_seed` is that of workers which persist, if there are any."""
+    dispatcher: Dispatcher
+
+    def __init__(self, config: LoaderConfig, state: LoaderState, endless: bool) -> None:
         self.config, self.endless, self._state = config, endless, state
         self.chain = SamplerChain(config.sampler, config.dataset)
-        self.active = False  # its first batch has been asked for
-        self.committed = False
+        self.phase = Phase.PLANNED
         self.restarts = 0
-        self._chosen = state.chosen_epoch
-        self.saved = self._saved_cursor()
-        epoch = self.saved.epoch if self.saved else state.next_epoch(self.chain)
-        announce = endless or self._chosen is not None or bool(self.saved and self.saved.opening.announced)
-        if announce:
-            if self.saved is None and self.chain.epoch_stamp() not in (None, state.sampler_stamp):
-                self._chosen = state.chosen_epoch = epoch  # the sampler was told it, and announcing hides that
-            self._announce(epoch)
-        self.batches: int | None = None
-        lazy = not (endless or config.workers or config.stream or self.saved) and config.seed is None
-        self._rng_before_open = read_states(shuffling_generators(config, self.chain)) if lazy else {}
-        self.length = None if config.stream else config.dataset_length()
-        self._sampler = None if config.stream or (self.chain.built_in and not endless) else self.chain.snapshot()
-        self._repeatable = self._sampler is None or not holds_an_iterator(self.chain, self._sampler)
-        self._generators: dict[str, object] | None = None
-        self.dispatcher = self._resume(self.saved) if self.saved else self._open(epoch, announce, base_seed)
+        position = state.position
+        self._chosen = position.chosen_epoch
+        self.saved = state.resume.next_cursor(self._chosen)
+        self._epoch = self.saved.epoch if self.saved else position.next_epoch(self.chain)
+        self._announced = endless or self._chosen is not None or bool(self.saved and self.saved.opening.announced)
+        if self._announced:
+            self._announce()
 
-    def _saved_cursor(self) -> Cursor | None:
-        state = self._state
-        if not state.resume_queue or self._chosen not in (None, state.resume_queue[0].epoch):
-            return None
-        return state.resume_queue[0]
-
-    def _announce(self, epoch: int) -> None:
-        self.chain.set_epoch(epoch)
-        self._state.sampler_stamp = self.chain.epoch_stamp()
-        if callable(getattr(self.config.dataset, "set_epoch", None)):
-            self.config.dataset.set_epoch(epoch)
-
-    def _open(self, epoch: int, announced: bool, base_seed: int | None) -> Dispatcher:
-        config, epoch_stamp = self.config, self.chain.epoch_stamp()
-        cursor = Cursor(epoch, EpochStart(0, announced=announced, sampler_epoch=epoch_stamp and epoch_stamp[0]))
-        order = None
-        if config.seed is not None:
-            base_seed = derive_seed(config.seed, config.rank, epoch)
-        elif base_seed is None:
-            # torch calls iter() on the sampler, draws the seed, and with workers calls iter() again.
-            if self._state.draws_as(config)[1]:
-                iter(config.sampler)
-            elif not config.stream:
-                order = IndexStream(config, self.chain, cursor, resumed=False)
-            base_seed = draw_base_seed(config.generator)
-        cursor.opening.base_seed = base_seed
-        if config.stream:
-            return StreamDispatcher(config, cursor, self._state.passes)
-        return MapDispatcher(config, cursor, order or IndexStream(config, self.chain, cursor, resumed=False))
-
-    def _resume(self, cursor: Cursor) -> Dispatcher:
-        cursor = cursor._replace(opening=dataclasses.replace(cursor.opening))
-        if self.config.stream:
-            return StreamDispatcher(self.config, cursor, self._state.passes)
-        return MapDispatcher(self.config, cursor, IndexStream(self.config, self.chain, cursor, resumed=True))
-
-    def redraw(self) -> None:
-        """Make the order again from the cursor, after a draw was interrupted."""
-        cursor = self.dispatcher.cursor
-        if cursor.position or cursor.early or self.saved:
-            self.dispatcher = self._resume(cursor)
-        else:
-            self.rewind()
-            self.dispatcher = self._open(cursor.epoch, cursor.opening.announced, cursor.opening.base_seed)
-
-    def worker_seed(self) -> int:
-        config, cursor = self.config, self.dispatcher.cursor
-        if config.seed is not None:
-            return derive_seed(config.seed, config.rank)
-        if self.saved is None and not self.committed:
-            return cursor.opening.base_seed
-        # New randomness, unless a stream must be read again just as it was.
-        return (
-            cursor.opening.worker_seed
-            if self.dispatcher.replays
-            else derive_seed(cursor.opening.base_seed, self._state.step, config.rank)
-        )
-
-    def remember_sampler(self) -> None:
-        """Once the first indices are drawn. A sampler may change itself in drawing them."""
-        if isinstance(self.dispatcher, MapDispatcher):
-            if self.endless:
-                self._generators = self.dispatcher.order.generator_states()
-            else:
-                self._repeatable &= self.dispatcher.order.stateful or self.sampler_unchanged()
-                self._sampler = self.chain.snapshot()
-
-    def accept_sampler(self) -> None:
-        if self._sampler is not None:
-            self._sampler = self.chain.snapshot(self._sampler)
-
-    def record_for_checkpoint(self) -> None:
-        """Let a checkpoint that is taken before the first batch come back to this very pass."""
-        drawn = not isinstance(self.dispatcher, MapDispatcher) or self.dispatcher.order.started
-        self._state.ahead, self._state.rng_before_open = (
-            (self.dispatcher.cursor, {}) if drawn else (None, self._rng_before_open)
-        )
-
-    def sampler_unchanged(self) -> bool:
-        return self._sampler is None or not self.chain.snapshot(self._sampler).changes(self._sampler)
-
-    def may_look_ahead(self) -> bool:
-        """Not if opening the next pass early could show, or could not be taken back."""
-        if hasattr(self.config.dataset, "set_epoch") or not self._repeatable:
-            return False
-        return (
-            not (isinstance(self.dispatcher, MapDispatcher) and self.dispatcher.order.stateful)
-            and self.sampler_unchanged()
-        )
-
-    def is_still_valid(self, edited: bool) -> bool:
-        """Whether the pass is still the one that would be opened now."""
-        state, config, dispatcher = self._state, self.config, self.dispatcher
-        if state.chosen_epoch != self._chosen or self._saved_cursor() is not self.saved:
-            return False
-        if self.saved is None and (epoch := state.next_epoch(self.chain)) != dispatcher.cursor.epoch:
-            if config.seed is not None or self.endless:
-                return False
-            dispatcher.cursor = dispatcher.cursor._replace(epoch=epoch)
-        if not isinstance(dispatcher, MapDispatcher):
-            return True
-        # A sampler of the user's may have read the dataset. One that uses up what it draws keeps its draws.
-        outdated = edited and not self.chain.built_in and self._repeatable
-        if outdated or self._reseeded() or config.dataset_length() != self.length:
-            return False
-        return self.sampler_unchanged()
-
-    def _reseeded(self) -> bool:
-        if self._generators is None or not isinstance(self.dispatcher, MapDispatcher):
-            return False
-        return not rng.same(self._generators, self.dispatcher.order.generator_states())
-
-    def rewind(self) -> None:
-        if isinstance(self.dispatcher, MapDispatcher) and not self.committed and not self._reseeded():
-            self.dispatcher.order.rewind()
+    def start(self, worker_seed: int) -> None:
+        self.dispatcher.cursor.opening.worker_seed = worker_seed
+        self.phase = Phase.STARTED
 
     def commit(self) -> None:
         """The pass has delivered something, or was resumed with nothing left."""
-        state, cursor = self._state, self.dispatcher.cursor
-        epoch_stamp = self.chain.epoch_stamp()
+        position, cursor, stamp = self._state.position, self.dispatcher.cursor, self.chain.epoch_stamp()
         # A resumed pass with nothing left must not use up the epoch that the program has set for the next one.
-        if not (self.dispatcher.over and epoch_stamp is not None and epoch_stamp[0] != cursor.opening.sampler_epoch):
-            state.sampler_stamp = epoch_stamp
-        state.resume_queue = state.resume_queue[1:] if self.saved else []
-        state.chosen_epoch, state.epoch_after_resume = state.epoch_after_resume if self.saved else None, None
-        state.ahead, state.rng_before_open, state.cursor = None, {}, cursor
-        state.passes += 1
-        self.committed = True
+        if not (self.dispatcher.over and stamp is not None and stamp[0] != cursor.opening.sampler_epoch):
+            position.note_sampler(self.chain)
+        position.enter(cursor, self._state.resume.advance(resumed=self.saved is not None))
+        self.phase = Phase.DELIVERING
 
     @property
     def explicitly_resumed(self) -> bool:
         return self.saved is not None and self._chosen is not None
 
-    def check_length(self) -> None:
-        length = None if self.config.stream else self.config.dataset_length()
-        if length != self.length and not self.fully_delivered:
-            raise RuntimeError(
-                f"The dataset's length changed from {self.length} to {length} in the middle of a pass, whose indices "
-                "are already drawn. Call loader.reset() to open a new pass."
-            )
-
     @property
     def fully_delivered(self) -> bool:
         """Whether every batch has been delivered, though the end may not have been asked for."""
-        dispatcher = self.dispatcher
-        return dispatcher.over or (
-            isinstance(dispatcher, MapDispatcher) and not dispatcher.jobs and dispatcher.cursor.position == self.batches
-        )
+        return self.dispatcher.over
 
-    def count_batches(self) -> None:
-        self.batches = None if self.config.stream else self.chain.length()
+    def worker_seed(self) -> int:
+        config, opening = self.config, self.dispatcher.cursor.opening
+        if config.seed is not None:
+            return derive_seed(config.seed, config.rank)
+        if self.saved is None and self.phase is not Phase.DELIVERING:
+            return opening.base_seed
+        if self.dispatcher.replays:  # a stream must be read again just as it was
+            return opening.worker_seed
+        return derive_seed(opening.base_seed, self._state.position.step, config.rank)
+
+    def is_still_valid(self) -> bool:
+        """Whether the pass is still the one that would be opened now."""
+        position, dispatcher = self._state.position, self.dispatcher
+        if position.chosen_epoch != self._chosen or self._state.resume.next_cursor(self._chosen) is not self.saved:
+            return False
+        if self.saved is None and (epoch := position.next_epoch(self.chain)) != dispatcher.cursor.epoch:
+            if self.config.seed is not None or self.endless:
+                return False
+            dispatcher.cursor = dispatcher.cursor._replace(epoch=epoch)
+        return True
+
+    def may_look_ahead(self) -> bool:
+        """Not if opening the next pass early could show, or could not be taken back."""
+        return not hasattr(self.config.dataset, "set_epoch")
+
+    def record_for_checkpoint(self) -> None:
+        """Let a checkpoint that is taken before the first batch come back to this very pass."""
+        self._state.position.expect(self.dispatcher.cursor)
+
+    # What follows concerns the order, which a stream does not have.
+
+    def draw_first(self, count: int) -> None:
+        """Draw the indices that torch draws in `iter(loader)`."""
+
+    def remember_sampler(self) -> None:
+        """Record the sampler as drawing the first indices has left it, to tell the program's edits from its own."""
+
+    def sampler_is_at_rest(self) -> bool:
+        """Whether the sampler is one of the user's, and as it was recorded."""
+        return False
+
+    def accept_sampler(self) -> None:
+        """Take the sampler as it is now for unedited."""
+
+    def order_depends_on_edits(self) -> bool:
+        """Whether an edit that the scan at the first batch finds may have come after the order was drawn."""
+        return False
+
+    def rewind(self) -> None:
+        """Undo the draws of a pass that has delivered nothing."""
+
+    def after_error(self, interrupted: bool) -> None:
+        """Note whether a draw that was cut short must be made again."""
+
+    def recover(self) -> None:
+        """Make it again."""
+
+    def check_length(self) -> None:
+        """Raise if the indices that are drawn no longer fit the dataset."""
+
+    def _announce(self) -> None:
+        position = self._state.position
+        if self.saved is None and self.chain.epoch_stamp() not in (None, position.sampler_stamp):
+            # The program chose the epoch through the sampler, which our own call of set_epoch is about to hide.
+            self._chosen = self._epoch
+            position.choose_epoch(self._epoch)
+        self.chain.set_epoch(self._epoch)
+        position.note_sampler(self.chain)
+        if callable(getattr(self.config.dataset, "set_epoch", None)):
+            self.config.dataset.set_epoch(self._epoch)
+
+    def _new_cursor(self, epoch: int) -> Cursor:
+        stamp = self.chain.epoch_stamp()
+        return Cursor(epoch, EpochStart(0, announced=self._announced, sampler_epoch=stamp and stamp[0]))
+
+    def _base_seed(self, epoch: int, lasting: int | None) -> int:
+        config = self.config
+        if config.seed is not None:
+            return derive_seed(config.seed, config.rank, epoch)
+        if lasting is not None:
+            return lasting
+        if self._state.resume.draws_as(config)[1]:  # with workers, torch calls iter() before this draw and after it
+            iter(config.sampler)
+        return draw_base_seed(config.generator)
+
+
+def _copy_of(cursor: Cursor) -> Cursor:
+    return cursor._replace(opening=dataclasses.replace(cursor.opening))
+
+
+class StreamPlan(EpochPlan):
+    """A pass over an IterableDataset."""
+
+    def __init__(self, config: LoaderConfig, state: LoaderState, endless: bool, base_seed: int | None) -> None:
+        super().__init__(config, state, endless)
+        cursor = _copy_of(self.saved) if self.saved else self._new_cursor(self._epoch)
+        if self.saved is None:
+            cursor.opening.base_seed = self._base_seed(self._epoch, base_seed)
+        self.dispatcher = StreamDispatcher(config, cursor, state.position.passes)
+
+
+class MapPlan(EpochPlan):
+    """A pass over a map-style dataset, in a sampler's order."""
+
+    dispatcher: MapDispatcher
+
+    def __init__(self, config: LoaderConfig, state: LoaderState, endless: bool, base_seed: int | None) -> None:
+        super().__init__(config, state, endless)
+        draws_later = not (endless or config.workers or self.saved) and config.seed is None
+        self._rng_before_open = read_states(shuffling_generators(config, self.chain)) if draws_later else {}
+        self._length = config.dataset_length()
+        self._batches: int | None = None
+        self._sampler: Snapshot | None = None if self.chain.built_in and not endless else self.chain.snapshot()
+        self._repeatable = self._sampler is None or can_draw_again(self._sampler)
+        self._generators: States | None = None  # the sampler's own, once a look-ahead has drawn from them
+        self._dataset: Bindings | None = None  # as a sampler of the user's may have read it in `iter(loader)`
+        self.dispatcher = self._resume(self.saved) if self.saved else self._open(self._epoch, base_seed)
+
+    def start(self, worker_seed: int) -> None:
+        self._batches = self.chain.length()
+        super().start(worker_seed)
+
+    @property
+    def fully_delivered(self) -> bool:
+        dispatcher = self.dispatcher
+        return dispatcher.over or (not dispatcher.jobs and dispatcher.cursor.position == self._batches)
+
+    def is_still_valid(self) -> bool:
+        if not super().is_still_valid() or self._reseeded() or self.config.dataset_length() != self._length:
+            return False
+        return (self._dataset is None or self._dataset.unchanged()) and self._sampler_unchanged()
+
+    def may_look_ahead(self) -> bool:
+        may_draw = super().may_look_ahead() and self._repeatable and not self.dispatcher.order.stateful
+        return may_draw and self._sampler_unchanged()
+
+    def record_for_checkpoint(self) -> None:
+        if self.dispatcher.order.started:
+            super().record_for_checkpoint()
+        else:
+            self._state.position.expect(None, self._rng_before_open)
+
+    def draw_first(self, count: int) -> None:
+        self.dispatcher.draw(count)
+
+    def remember_sampler(self) -> None:
+        order = self.dispatcher.order
+        if self.endless:
+            self._generators = order.generator_states()
+            return
+        self._repeatable &= order.stateful or self._sampler_unchanged()
+        self._sampler = self.chain.snapshot(self._sampler)
+        if self.config.workers and self._may_read_the_dataset():
+            roots = Roots(dataset=self.config.dataset)
+            self._dataset = Bindings(Graph(roots, self.config.unwatched, limit=NEAREST))
+
+    def sampler_is_at_rest(self) -> bool:
+        return not self.chain.built_in and self._sampler_unchanged()
+
+    def accept_sampler(self) -> None:
+        if self._sampler is not None:
+            self._sampler = self.chain.snapshot(self._sampler)
+
+    def order_depends_on_edits(self) -> bool:
+        return self._generators is not None and self._may_read_the_dataset()
+
+    def rewind(self) -> None:
+        if self.phase is not Phase.DELIVERING and not self._reseeded():
+            self.dispatcher.order.rewind()
+
+    def after_error(self, interrupted: bool) -> None:
+        self.dispatcher.drawing &= interrupted  # or the sampler raised it, and would again
+
+    def recover(self) -> None:
+        cursor = self.dispatcher.cursor
+        if not self.dispatcher.drawing:
+            return
+        if cursor.position or cursor.early or self.saved:
+            self.dispatcher = self._resume(cursor)
+        else:
+            self.rewind()
+            self.dispatcher = self._open(cursor.epoch, cursor.opening.base_seed)
+
+    def check_length(self) -> None:
+        length = self.config.dataset_length()
+        if length != self._length and not self.fully_delivered:
+            raise RuntimeError(
+                f"The dataset's length changed from {self._length} to {length} in the middle of a pass, whose indices "
+                "are already drawn. Call loader.reset() to open a new pass."
+            )
+
+    def _open(self, epoch: int, base_seed: int | None) -> MapDispatcher:
+        config, cursor, order = self.config, self._new_cursor(epoch), None
+        if config.seed is None and base_seed is None and not self._state.resume.draws_as(config)[1]:
+            order = IndexStream(
+                config, self.chain, cursor, resumed=False
+            )  # torch calls iter() before it draws the seed
+        cursor.opening.base_seed = self._base_seed(epoch, base_seed)
+        return MapDispatcher(config, cursor, order or IndexStream(config, self.chain, cursor, resumed=False))
+
+    def _resume(self, cursor: Cursor) -> MapDispatcher:
+        cursor = _copy_of(cursor)
+        return MapDispatcher(self.config, cursor, IndexStream(self.config, self.chain, cursor, resumed=True))
+
+    def _may_read_the_dataset(self) -> bool:
+        """A sampler of the user's, unless drawing uses it up: such a one keeps its draws."""
+        return not self.chain.built_in and self._repeatable
+
+    def _sampler_unchanged(self) -> bool:
+        return self._sampler is None or not worker_changes(self.chain.snapshot(self._sampler), self._sampler)
+
+    def _reseeded(self) -> bool:
+        return self._generators is not None and not rng.same(self._generators, self.dispatcher.order.generator_states())

@@ -5,10 +5,11 @@ from typing import Any
 from torch.utils import data
 
 from epochless._loader.config import length_of
-from epochless._watch import kinds
-from epochless._watch.inventory import Inventory
-from epochless._watch.snapshot import Snapshot
-from epochless._watch.walk import ROOT, Path, Roots
+from epochless._watch.paths import ROOT, AttributeFilter, Path, Roots
+from epochless._watch.readings import Scan
+from epochless._watch.snapshot import Snapshot, Viewer
+from epochless._watch.variables import Filled
+from epochless._watch.walk import Graph
 
 
 class _HearsEpochs:
@@ -23,11 +24,11 @@ class _HearsEpochs:
 
 
 class RandomSampler(_HearsEpochs, data.RandomSampler):
-    pass
+    """What `shuffle=True` becomes under `seed=`."""
 
 
 class SequentialSampler(_HearsEpochs, data.SequentialSampler):
-    pass
+    """What `shuffle=False` becomes under `seed=`."""
 
 
 # These draw from no global generator but torch's, and only up to their first index.
@@ -45,7 +46,7 @@ class SamplerChain:
     """A sampler and those inside it, outermost first."""
 
     def __init__(self, sampler: Any, dataset: Any) -> None:
-        self.members, self._dataset = [sampler], dataset
+        self.members, self._keep = [sampler], _WithoutDatasets(dataset)
         for member in self.members:
             for name in "batch_sampler", "sampler":
                 inner = getattr(member, name, None)
@@ -75,28 +76,33 @@ class SamplerChain:
         return length_of(self.members[0]) if self.built_in else None
 
     def generators(self) -> dict[str, Any]:
-        return {str(path): generator for path, generator in Inventory(self._roots, self._view).generators.values()}
+        return Graph(self._roots, self._keep, follows_code=False).generators()
 
     def snapshot(self, earlier: Snapshot | None = None) -> Snapshot:
-        return Snapshot(self._roots, self._view, earlier)
+        scan, before = Scan(), earlier.graph if earlier else None
+        return Snapshot(
+            Graph(self._roots, self._keep, scan, before, follows_code=not self.built_in), scan, Viewer.FORKED
+        )
 
-    def _view(self, value: Any, path: Path) -> dict[str, Any]:
-        """Without the dataset, whose edits are looked for anyway."""
-        found = kinds.attributes(value)
+
+class _WithoutDatasets(AttributeFilter):
+    """Their edits are looked for anyway."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def attributes(self, owner: Any, path: Path, found: dict[str, Any]) -> dict[str, Any]:
         if path is ROOT:
             return found
-        return {
-            name: item
-            for name, item in found.items()
-            if item is not self._dataset and not isinstance(item, data.Dataset) and name != "data_source"
-        }
+        return {name: item for name, item in found.items() if name != "data_source" and self.watches(path, item)}
+
+    def watches(self, path: Path, value: Any) -> bool:
+        return value is not self._dataset and not isinstance(value, data.Dataset)
 
 
-def holds_an_iterator(chain: SamplerChain, snapshot: Snapshot) -> bool:
-    """If so, what the sampler has drawn cannot be drawn again."""
+def can_draw_again(snapshot: Snapshot) -> bool:
+    """Not if the sampler holds an iterator, which drawing uses up, or anything that cannot be read."""
     held = (
-        *chain.members,
-        *(leaf[0] for leaf in snapshot.leaves.values()),
-        *(node.value for node in snapshot.nodes.values()),
+        node.value.value if isinstance(node.value, Filled) else node.value for node in snapshot.graph.nodes.values()
     )
-    return any(hasattr(type(value), "__next__") for value in held)
+    return not snapshot.unreadable and not any(hasattr(type(value), "__next__") for value in held)

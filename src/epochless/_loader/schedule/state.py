@@ -1,123 +1,117 @@
-"""What a loader remembers between passes. It outlives iterators and workers."""
+"""What a loader remembers between passes: its position, a resume that is under way, and its statistics."""
 
 import contextlib
-import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
 
 from epochless import _rng as rng
 from epochless._loader.config import LoaderConfig
-from epochless._loader.execution.updates import Looks
 from epochless._loader.schedule.cursor import Cursor, States
 from epochless._loader.schedule.index_stream import GLOBALS, read_states, write_states
 from epochless._loader.schedule.sampler_chain import SamplerChain
+from epochless._loader.stats import Statistics
 
 
-@dataclass(frozen=True)
-class LoaderStats:
-    """`seconds` runs from the first request for a batch to the latest delivery. `updates` counts edits that
-    were sent to workers, and `restarts` workers that died and were replaced."""
+@dataclass
+class Position:
+    """Where the loader stands. Only a delivery assigns `step` and `cursor` directly, as it may make no call."""
 
-    batches: int
-    wait_seconds: float
-    updates: int
-    restarts: int
-    seconds: float
+    step: int = 0
+    passes: int = 0  # that have delivered a batch in this process
+    cursor: Cursor | None = None  # of the latest pass that has delivered a batch
+    chosen_epoch: int | None = None  # by set_epoch, for the next pass
+    sampler_stamp: tuple[int, int] | None = (0, 0)  # the sampler's epoch as we left it
+    # A checkpoint that is taken before a pass's first batch comes back to that pass through one of these two.
+    ahead: Cursor | None = None  # if its order is drawn
+    rng_before_open: States = field(default_factory=dict)  # if not: the generators that will draw it
 
-    @property
-    def wait_share(self) -> float:
-        return min(1.0, self.wait_seconds / self.seconds) if self.seconds else 0.0
-
-    def __str__(self) -> str:
-        return (
-            f"{self.batches:,} batches in {self.seconds:.1f} s, {self.wait_share:.0%} of it spent waiting for data "
-            f"({self.wait_seconds:.1f} s); {self.updates:,} updates, {self.restarts:,} restarts"
-        )
-
-
-class LoaderState:
-    def __init__(self) -> None:
-        self.step = 0
-        self.passes = 0  # that have delivered a batch in this process
-        self.cursor: Cursor | None = None  # of the latest pass that has delivered a batch
-        self.ahead: Cursor | None = None  # of a pass whose order is drawn, and which has not delivered yet
-        self.rng_before_open: States = {}  # generators as they were before a pass opened whose order is not drawn yet
-        self.resume_queue: list[Cursor] = []  # from a checkpoint, to be taken up in turn
-        self.chosen_epoch: int | None = None  # by set_epoch
-        self.epoch_after_resume: int | None = None  # what the saved run had chosen to follow its pass
-        self.sampler_stamp: tuple[int, int] | None = (0, 0)  # the sampler's epoch as we left it
-        # How a pass draws its random numbers depends on these, so a resumed run goes by the saved run's.
-        self.resumed_persistent: bool | None = None
-        self.resumed_with_workers: bool | None = None
-        self.resumed_rng: States = {}  # of the saved run's global generators
-        self.seed_at_resume: int | None = None
-        self.batches = self.updates = self.restarts = 0
-        self.waited = self.first_asked = self.last_delivered = 0.0
-        self._forget_processes()
-
-    def _forget_processes(self) -> None:
-        self.looks = Looks()
-        self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.warned: set[str] = set()
-
-    def __getstate__(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name not in ("looks", "iterators", "warned")}
-        return state | {"resume_queue": list(self.resume_queue), "ahead": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        earlier = {
-            "unspent": "rng_before_open",
-            "pending": "resume_queue",
-            "sampler_mark": "sampler_stamp",
-            "continuation": "resumed_rng",
-        }
-        vars(self).update({earlier.get(name, name): value for name, value in state.items()})
-        self._forget_processes()
-
-    def stats(self) -> LoaderStats:
-        seconds = max(0.0, self.last_delivered - self.first_asked)
-        return LoaderStats(self.batches, self.waited, self.updates, self.restarts, seconds)
-
-    def draws_as(self, config: LoaderConfig) -> tuple[bool, bool]:
-        """Whether passes draw as torch's do with persistent workers, and with workers at all."""
-        if self.resumed_persistent is None:
-            return config.persistent, config.workers > 0
-        return self.resumed_persistent, bool(self.resumed_with_workers)
-
-    def abandon_pass(self) -> None:
-        if self.cursor is not None:
-            self.cursor = self.cursor._replace(finished=True)
+    def choose_epoch(self, epoch: int) -> None:
+        self.chosen_epoch = epoch
 
     def next_epoch(self, chain: SamplerChain) -> int:
         """`set_epoch` on the loader says it, or else on the sampler; otherwise passes count up."""
         if self.chosen_epoch is not None:
             return self.chosen_epoch
-        epoch_stamp = chain.epoch_stamp()
-        if epoch_stamp is not None and epoch_stamp != self.sampler_stamp:
-            return epoch_stamp[0]
+        stamp = chain.epoch_stamp()
+        if stamp is not None and stamp != self.sampler_stamp:
+            return stamp[0]
         return 0 if self.cursor is None else self.cursor.epoch + 1
 
-    def settle_continuation(self) -> None:
-        """Without `seed=`, later passes are shuffled by global generators. After a resume they go on from the
-        saved states in private, unless the program has restored those generators itself, or seeds them anew."""
-        if self.seed_at_resume is None:
-            self.seed_at_resume = torch.initial_seed()
-            now = read_states({name: GLOBALS[name] for name in self.resumed_rng})
-            self.resumed_rng = {
-                name: state for name, state in self.resumed_rng.items() if not rng.same(state, now[name])
-            }
-        elif self.seed_at_resume != torch.initial_seed():
-            self.resumed_rng = {}
+    def note_sampler(self, chain: SamplerChain) -> None:
+        """From now on, only a change of its epoch is the program's choice."""
+        self.sampler_stamp = chain.epoch_stamp()
+
+    def expect(self, cursor: Cursor | None, rng_before_open: States | None = None) -> None:
+        """Record the pass that is to come, or with None that there is none."""
+        self.ahead, self.rng_before_open = cursor, rng_before_open or {}
+
+    def enter(self, cursor: Cursor, chosen_next: int | None) -> None:
+        """A pass delivers its first batch."""
+        self.cursor, self.chosen_epoch, self.ahead, self.rng_before_open = cursor, chosen_next, None, {}
+        self.passes += 1
+
+    def finish(self, cursor: Cursor | None = None) -> None:
+        """The latest pass is over: at that cursor if it is the same pass, and by default where it stands."""
+        if self.cursor is not None and (cursor is None or cursor.opening is self.cursor.opening):
+            self.cursor = (cursor or self.cursor)._replace(finished=True)
+
+
+@dataclass
+class Resume:
+    """What is left to do of a loaded checkpoint, and how the saved run drew its random numbers."""
+
+    queue: list[Cursor] = field(default_factory=list)  # passes to take up in turn
+    next_epoch: int | None = None  # what the saved run had chosen to follow them
+    saved_with: tuple[bool, bool] | None = None  # persistent workers, and workers at all
+    rng: States = field(default_factory=dict)  # the saved run's global generators
+    initial_seed: int | None = None  # torch's, when the first batch after the resume was asked for
+
+    def next_cursor(self, chosen_epoch: int | None) -> Cursor | None:
+        """The pass to take up, unless the program has asked for another."""
+        return self.queue[0] if self.queue and chosen_epoch in (None, self.queue[0].epoch) else None
+
+    def advance(self, resumed: bool) -> int | None:
+        """A pass begins: the next in the queue, or else a new one. Returns the epoch chosen to follow it."""
+        chosen = self.next_epoch if resumed else None
+        self.queue, self.next_epoch = self.queue[1:] if resumed else [], None
+        return chosen
+
+    def give_up(self) -> None:
+        self.queue = []
+
+    def draws_as(self, config: LoaderConfig) -> tuple[bool, bool]:
+        """Whether passes draw as torch's do with persistent workers, and with workers at all."""
+        return self.saved_with or (config.persistent, config.workers > 0)
 
     @contextlib.contextmanager
-    def continued(self) -> Iterator[None]:
-        named = {name: GLOBALS[name] for name in self.resumed_rng}
+    def saved_generators(self) -> Iterator[None]:
+        """Without `seed=`, later passes are shuffled by global generators. After a resume they go on from the
+        saved states in private, unless the program has restored those generators itself, or seeds them anew."""
+        if self.initial_seed is None:
+            self.initial_seed = torch.initial_seed()
+            now = read_states({name: GLOBALS[name] for name in self.rng})
+            self.rng = {name: state for name, state in self.rng.items() if not rng.same(state, now[name])}
+        elif self.initial_seed != torch.initial_seed():
+            self.rng = {}
+        named = {name: GLOBALS[name] for name in self.rng}
         with rng.preserved(named.values()):
-            write_states(named, self.resumed_rng)
+            write_states(named, self.rng)
             try:
                 yield
             finally:
-                self.resumed_rng = read_states(named)
+                self.rng = read_states(named)
+
+
+@dataclass
+class LoaderState:
+    """The three together. It outlives iterators and workers, and is what a pickle of the loader keeps."""
+
+    position: Position = field(default_factory=Position)
+    resume: Resume = field(default_factory=Resume)
+    statistics: Statistics = field(default_factory=Statistics)
+
+    def restore(self, position: Position, resume: Resume) -> None:
+        position.passes = self.position.passes
+        self.position, self.resume = position, resume

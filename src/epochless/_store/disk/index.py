@@ -164,14 +164,15 @@ def _close_all() -> None:
             _close(path)
 
 
-def _before_fork() -> None:
+def before_fork() -> None:
     _mutex.acquire()
     _close_all()  # SQLite forbids carrying a connection across a fork.
 
 
-def _in_child() -> None:
+def after_fork_in_parent() -> None:
+    _mutex.release()
+
+
+def after_fork() -> None:
     global _mutex
     _mutex = threading.RLock()
-
-
-os.register_at_fork(before=_before_fork, after_in_parent=lambda: _mutex.release(), after_in_child=_in_child)

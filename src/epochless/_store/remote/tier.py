@@ -10,7 +10,6 @@ Leases only save work. Losing one means that a sample is loaded twice, never tha
 import contextlib
 import hashlib
 import hmac
-import os
 import secrets
 import threading
 import time
@@ -248,10 +247,9 @@ def _announced_bytes(states: Any) -> int:
     return sum(state for state in states if isinstance(state, int) and state > 0)
 
 
-def _in_child() -> None:
+def after_fork() -> None:
     for remote in _instances:
         remote._hold_nothing()
 
 
 _instances: "weakref.WeakSet[Remote]" = weakref.WeakSet()
-os.register_at_fork(after_in_child=_in_child)

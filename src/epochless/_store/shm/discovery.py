@@ -127,9 +127,6 @@ def _open_through_proc(pid: int, name: str) -> int | None:
         os.close(pinned)
 
 
-def _after_fork() -> None:
+def after_fork() -> None:
     global _mutex
     _mutex = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_after_fork)

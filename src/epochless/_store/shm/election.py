@@ -7,7 +7,6 @@ from ever seeing none. A look is not atomic, so only two clear ones in a row cou
 Bids are renewed under a new name. One that keeps its name belongs to a stopped process, and ceases to count.
 """
 
-import os
 import secrets
 import time
 from collections.abc import Callable
@@ -62,5 +61,6 @@ def join_or_create(prefix: str, join: Callable[[int, list[str]], _T | None], cre
         bid.take_down()
 
 
-# Another thread's bid would stand for as long as the child lives.
-os.register_at_fork(after_in_child=lambda: discovery.release_all(lambda name: name.endswith(".bid")))
+def after_fork() -> None:
+    """Another thread's bid would stand for as long as the child lives."""
+    discovery.release_all(lambda name: name.endswith(".bid"))

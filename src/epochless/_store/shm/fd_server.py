@@ -100,11 +100,8 @@ def _tidy() -> None:
             names(pid)
 
 
-def _after_fork() -> None:
+def after_fork() -> None:
     global _listener, _starting
     if _listener is not None:
         _listener.close()
     _listener, _starting = None, threading.Lock()
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -1,6 +1,6 @@
 """A segment: two nameless files that processes share, and the lock that orders their access.
 
-    index file   | header words | title | notes |  the store's own index ...
+    index file   | header words | title | flags |  the store's own index ...
                  0              256     512     4096
     data file    | values ...
 
@@ -134,7 +134,7 @@ class Segment:
         if (starting := get_spawning_popen()) is not None:  # the new process attaches after start() has returned
             vars(starting).setdefault("_epochless_segments", []).append(self)
         discovery.offer()
-        return Segment.attach, (self.name, os.getpid())
+        return attach_segment, (self.name, os.getpid())
 
     def with_lock(self, action: Callable[..., Any], *arguments: Any) -> Any:
         """Call `action` under the lock. A signal handler or a finalizer may re-enter, but only to read."""
@@ -200,7 +200,7 @@ class Segment:
         self._header[_TITLE] = np.frombuffer(text.encode(errors="replace")[:size].ljust(size, b"\0"), np.uint8)
 
     def set_flag(self, text: str) -> bool:
-        """Leave a note for all processes. True for the first to leave it."""
+        """Set a flag for all processes. True for the first to set it."""
         return bool(self.with_lock(self._flag, _flag_word(text), True))
 
     def has_flag(self, text: str) -> bool:
@@ -227,11 +227,18 @@ class Segment:
         self.joined = False
 
 
+def attach_segment(name: str, holder: int) -> Segment | None:
+    """What a pickle calls."""
+    return Segment.attach(name, holder)
+
+
 def _flag_word(text: str) -> int:
     return xxhash.xxh3_64_intdigest(text.encode(errors="replace")) >> 1 | 1
 
 
 class _OnSegment(Protocol):
+    """A store."""
+
     segment: Segment
 
 
@@ -250,11 +257,8 @@ def locked(method: Callable[Concatenate[_S, _P], _R]) -> Callable[Concatenate[_S
     return with_lock  # type: ignore[return-value]
 
 
-def _after_fork() -> None:
+def after_fork() -> None:
     global _opening
     _opening = threading.RLock()
     for segment in _open.values():
         segment._forget_locks()
-
-
-os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,51 @@
+"""The cache's longer messages."""
+
+from typing import Any
+
+from torch.utils.data import Subset
+
+from epochless._watch.paths import Path, name_to_exclude
+
+
+def emptied(label: str, edited: dict[str, Path]) -> str:
+    """`edited` has each path under its name in `ignore=`."""
+    names = ", ".join(_shown(label, path) for path in list(edited.values())[:5])
+    return (
+        f"{names} changed, so its cache starts again empty, and stops filling while that happens in every pass. To "
+        "keep the cache through such edits, apply them in after= (with_index=True gives it the index, to look labels "
+        f'up) and pass ignore=["{next(iter(edited))}"], or @memoize the costly part. ignore= alone is only for what '
+        "does not affect the cached sample."
+    )
+
+
+def unreadable(label: str, path: Path, value: Any) -> str:
+    return (
+        f"{_shown(label, path)} holds a {type(value).__name__} whose state cannot be read, so the cache cannot tell "
+        "if you change it. Call invalidate() when you do, or assign a new one. If you never do, pass "
+        f'ignore=["{name_to_exclude(path)}"] to cached().'
+    )
+
+
+def misses_the_dataset(source: Any, name: str) -> str | None:
+    """For an attribute that was assigned on a cached `Subset`, and that its dataset would have used."""
+    inner, depth = source, 1
+    while type(inner) is Subset:
+        inner, depth = inner.dataset, depth + 1
+    if inner is source or name in ("dataset", "indices") or not hasattr(inner, name):
+        return None
+    return (
+        f"{name} was assigned on a Subset, which does not use it: the .dataset of cached(subset) is the Subset itself. "
+        f"To reach the {type(inner).__name__} inside it, write\n\n    your_cache{'.dataset' * depth}.{name} = ..."
+    )
+
+
+def replaces_the_subset(inner: Any) -> str:
+    return (
+        f"A {type(inner).__name__} was assigned to the .dataset of cached(subset), which replaces the Subset itself "
+        "and so drops its indices. To replace the dataset inside it, write\n\n    your_cache.dataset.dataset = ..."
+    )
+
+
+def _shown(label: str, path: Path) -> str:
+    name = name_to_exclude(path)
+    return f"{label}.{name or 'dataset'}" if path.names()[:1] in (("dataset",), ()) else name

@@ -1,0 +1,93 @@
+"""A source's identity: the 16 bytes under which other processes and later runs find its samples.
+
+It digests the source's attributes and code, as in format 1, and then the variables and the further code that loading
+reads. For a source that reads none, and holds nothing whose inner state is left out, the two are the same.
+"""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from epochless._cache.inherited import EarlierEntries
+from epochless._cache.source_tracker import SourceTracker
+from epochless._codec.classes import MAIN
+from epochless._watch import code, kinds, libraries
+from epochless._watch.assignments import is_definition
+from epochless._watch.digest import Digester, NotPortable, digest
+from epochless._watch.paths import Path, name_to_exclude
+from epochless._watch.readings import Scan
+from epochless._watch.variables import Anchor, Filled
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Where a source's entries are stored, and where format 1 would have stored them if that is another place."""
+
+    digest: bytes
+    earlier: EarlierEntries | None
+    exact: bool  # nothing counts only by its type
+
+
+def identify(source: SourceTracker, settings: Any, scan: Scan) -> Identity:
+    digester = Digester(functools.partial(watched_attributes, source), scan, settled=True)
+    try:
+        base = digest(digester.digest(source.roots) + digest(settings))
+    except NotPortable as error:
+        raise _refusal(error, type(source.roots.dataset).__name__) from None
+    lenient = lenient_digester(source, scan)
+    read = sorted(variable_digests(source, lenient).items()) + code_digests(source, lenient, digester.functions)
+    identity = digest((base, read)) if read else base
+    before = _in_format_1(source, settings, scan) if source.snapshot.graph.adapted else base
+    earlier = None if before in (None, identity) else EarlierEntries.of(before or b"", read)
+    return Identity(identity, earlier, lenient.exact)
+
+
+def lenient_digester(source: SourceTracker, scan: Scan) -> Digester:
+    """A variable may hold a lock or a logger without keeping its source out of a folder."""
+    return Digester(functools.partial(watched_attributes, source), scan, lenient=True, settled=True)
+
+
+def variable_digests(source: SourceTracker, digester: Digester) -> dict[str, bytes]:
+    """Of the settings and data in globals and classes, by their names."""
+    found: dict[str, bytes] = {}
+    for variable in source.snapshot.graph.variables.values():
+        if variable.kind is not Anchor.OBJECT and not (is_definition(variable) or isinstance(variable.watched, Filled)):
+            module = variable.anchor.get("__name__") if variable.kind is Anchor.GLOBALS else variable.anchor.__module__
+            name = f"{variable.path} in {MAIN[0] if module in MAIN else module}"
+            found[name] = found.get(name, b"") + digester.digest(variable.watched, variable.path)
+    return found
+
+
+def code_digests(source: SourceTracker, digester: Digester, covered: Iterable[Any]) -> list[tuple[str, bytes]]:
+    """Of the user's functions that loading reaches beyond those `covered`, such as helpers in other modules."""
+    functions = source.snapshot.graph.code.functions.keys() - set(covered) - digester.functions
+    return sorted((code.full_name(function), digester.digest(function)) for function in functions)
+
+
+def watched_attributes(source: SourceTracker, value: Any, path: Path) -> dict[str, Any]:
+    graph = source.snapshot.graph
+    if id(value) in graph.anchors:
+        return {".".join(each.steps): each.watched for each in graph.variables.values() if each.anchor is value}
+    if (node := graph.nodes.get(id(value))) is not None and node.attributes is not None:
+        return node.attributes
+    return source.attributes(value, path, libraries.traits_of(type(value)).visible(kinds.attributes(value)))
+
+
+def _in_format_1(source: SourceTracker, settings: Any, scan: Scan) -> bytes | None:
+    try:
+        return digest(Digester(source.attributes_in_format_1, scan).digest(source.roots) + digest(settings))
+    except NotPortable:
+        return None
+
+
+def _refusal(error: NotPortable, label: str) -> TypeError:
+    name = name_to_exclude(error.path)
+    if not name:
+        return TypeError(f"version= must be a plain value, such as text or a number: {error}.")
+    name = name.partition(".")[0] if error.too_deep else name
+    return TypeError(
+        f"The attribute {name} of {label} holds {error.what}, which means nothing to another run, so name=, "
+        "directory= and remote= cannot tell whose samples they hold. If it does not affect the samples, pass "
+        f'ignore=["{name}"]. If it does, ignore it and describe it in version=.'
+    )

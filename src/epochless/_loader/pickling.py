@@ -1,0 +1,69 @@
+"""A loader's state in a pickle of the loader: plain data, under the keys that format 1 gave its attributes."""
+
+import dataclasses
+from typing import Any
+
+from epochless._loader.schedule.cursor import Cursor, EpochStart, ShardState
+from epochless._loader.schedule.state import LoaderState, Position, Resume
+from epochless._loader.stats import Statistics
+
+FORMAT = 2
+
+_STATISTICS = "batches", "updates", "restarts", "waited", "first_asked", "last_delivered"
+
+
+class StateOfFormat1:
+    """What a pickle of format 1 builds: an object with those attributes."""
+
+
+def to_data(state: LoaderState) -> dict[str, Any]:
+    position, resume = state.position, state.resume
+    persistent, with_workers = resume.saved_with or (None, None)
+    cursor = _flatten(position.cursor)
+    return {
+        "format": FORMAT,
+        "step": position.step,
+        "passes": position.passes,
+        "cursor": cursor,
+        "unspent": dict(position.rng_before_open),
+        "chosen_epoch": position.chosen_epoch,
+        "sampler_mark": position.sampler_stamp,
+        "pending": [cursor if saved is position.cursor else _flatten(saved) for saved in resume.queue],
+        "epoch_after_resume": resume.next_epoch,
+        "resumed_persistent": persistent,
+        "resumed_with_workers": with_workers,
+        "continuation": dict(resume.rng),
+        "seed_at_resume": resume.initial_seed,
+        **dict(zip(_STATISTICS, dataclasses.astuple(state.statistics), strict=True)),
+    }
+
+
+def from_data(saved: "dict[str, Any] | StateOfFormat1") -> LoaderState:
+    data = saved if isinstance(saved, dict) else vars(saved)
+    if data.get("format", 1) > FORMAT:
+        raise ValueError(f"This pickle of a DataLoader has format {data['format']}. Upgrade epochless to read it.")
+    cursor = _rebuild(data["cursor"])
+    queue = [cursor if each is data["cursor"] else _rebuild(each) for each in data["pending"]]
+    persistent = data["resumed_persistent"]
+    saved_with = None if persistent is None else (persistent, data["resumed_with_workers"])
+    return LoaderState(
+        Position(
+            data["step"], data["passes"], cursor, data["chosen_epoch"], data["sampler_mark"], None, data["unspent"]
+        ),
+        Resume(queue, data["epoch_after_resume"], saved_with, data["continuation"], data["seed_at_resume"]),
+        Statistics(*(data[key] for key in _STATISTICS)),
+    )
+
+
+def _flatten(cursor: Cursor | None) -> tuple[Any, ...] | None:
+    if cursor is None:
+        return None
+    opening = tuple(vars(cursor.opening).values())
+    return tuple(cursor._replace(opening=opening, shards=tuple(map(tuple, cursor.shards))))  # type: ignore[arg-type]
+
+
+def _rebuild(saved: Any) -> Any:
+    if saved is None or isinstance(saved, Cursor):
+        return saved
+    cursor: Any = Cursor(*saved)
+    return cursor._replace(opening=EpochStart(*cursor.opening), shards=tuple(map(ShardState._make, cursor.shards)))

@@ -1,0 +1,100 @@
+"""The cheap check between scans: whether an attribute or a variable has been bound to another object."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from epochless._watch import kinds
+from epochless._watch.kinds import MISSING
+from epochless._watch.paths import Path
+from epochless._watch.variables import Filled, Variable
+from epochless._watch.walk import Graph, Node
+
+NEAREST = 128  # objects that are checked, so that the check costs the same for any dataset
+_CROWD = 16  # position in a container from which an object gives way to others
+
+_CALL = operator.methodcaller("__call__")
+
+
+class Bindings:
+    """Covers a graph's variables, and the objects and closures nearest to its roots."""
+
+    def __init__(self, graph: Graph, nodes: list[Node] | None = None) -> None:
+        self.nodes = _nearest(graph.objects if nodes is None else nodes)
+        self._dicts = [kinds.instance_dict(node.value) for node in self.nodes]
+        self._slotted = [node.value for node in self.nodes if kinds.has_slots(node.value)]
+        self._variables = [variable for variable in graph.variables.values() if not _is_a_counter(variable)]
+        self._closures = [getter for node in graph.functions[:NEAREST] for getter in _closure_getters(node)]
+        self._getters = [getter for variable in self._variables for getter in variable.getters] + self._closures
+        self.accept()
+        # What another thread has rebound since the walk is no part of the graph.
+        self._attributes = [node.held or {} for node in self.nodes]
+        for variable, bound in zip(self._variables, self._bound, strict=True):
+            if bound and bound[-1] is not variable.value:
+                bound.clear()
+        if any(self.rebound_attributes()) or any(self.rebound_variables()):
+            self._values: list[Any] | None = None
+
+    def accept(self) -> None:
+        """Take things as they are now for unchanged."""
+        self._values = self._current()
+        self._attributes = [kinds.attributes(node.value) for node in self.nodes]
+        self._bound = [list(map(_CALL, variable.getters)) for variable in self._variables]
+        self._captured = list(map(_CALL, self._closures))
+
+    def closures_unchanged(self) -> bool:
+        return kinds.same_objects(self._captured, list(map(_CALL, self._closures)))
+
+    def unchanged(self) -> bool:
+        return self._values is not None and kinds.same_objects(self._values, self._current())
+
+    def rebound_attributes(self) -> Iterator[tuple[Node, str, Any]]:
+        """Each attribute that differs, with what it was."""
+        for node, before in zip(self.nodes, self._attributes, strict=True):
+            for name in kinds.differing(before, kinds.attributes(node.value)) if node.held is not None else ():
+                yield node, name, before.get(name, MISSING)
+
+    def rebound_variables(self) -> Iterator[Variable]:
+        for variable, before in zip(self._variables, self._bound, strict=True):
+            if not kinds.same_objects(before, list(map(_CALL, variable.getters))):
+                yield variable
+
+    def _current(self) -> list[Any]:
+        dicts = self._dicts + list(map(kinds.attributes, self._slotted)) if self._slotted else self._dicts
+        return [*itertools.chain.from_iterable(map(dict.values, dicts)), *map(_CALL, self._getters)]
+
+
+def _is_a_counter(variable: Variable) -> bool:
+    watched = variable.watched
+    return isinstance(watched, Filled) and watched.value is variable.value and isinstance(variable.value, int | float)
+
+
+def _closure_getters(node: Node) -> Iterator[Callable[[], Any]]:
+    function = node.value
+    for cell, watched in zip(function.__closure__ or (), node.items, strict=False):
+        if not isinstance(watched, Filled):
+            yield functools.partial(kinds.cell_value, cell)
+    for name in "__defaults__", "__kwdefaults__":
+        if getattr(function, name):
+            yield functools.partial(getattr, function, name)
+
+
+def _nearest(objects: list[Node]) -> list[Node]:
+    """They come breadth first. One long list of them must not push out a setting that lies deeper."""
+    if len(objects) <= NEAREST:
+        return objects
+    crowded: dict[Path, bool] = {}
+
+    def in_a_crowd(node: Node) -> bool:
+        path, found = node.path, False
+        while path.parent is not None and not found:
+            found, path = isinstance(path.step, int) and path.step >= _CROWD, path.parent
+            if path in crowded:
+                found = found or crowded[path]
+                break
+        crowded[node.path] = found
+        return found
+
+    return sorted(objects, key=in_a_crowd)[:NEAREST]
