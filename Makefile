@@ -26,6 +26,7 @@ stress: .venv/installed-core
 	$(BIN)/python scripts/stress_cache.py --kills 1000
 	$(BIN)/python scripts/stress_loader.py --kills 200
 	SCENARIOS=1000 $(BIN)/python -m pytest -n $(JOBS) tests/loader/test_parity.py -k same_batches
+	GRAPHS=100 $(BIN)/python -m pytest -n $(JOBS) tests/watch/test_graphs.py
 
 matrix:
 	scripts/matrix.sh $(ARGS)

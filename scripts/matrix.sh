@@ -26,7 +26,7 @@ run() {
 }
 
 core=(tests/cache/test_{values,identity,randomness,inputs,large_samples,memoize,containers}.py
-      tests/loader/test_{parity,batches,edits,seeds,steps}.py)
+      tests/loader/test_{parity,batches,edits,seeds,steps,schedule}.py tests/cache/test_wrapper.py tests/watch)
 arguments=("$@")
 run 3.10 "torch==2.6.*"
 run 3.14 torch

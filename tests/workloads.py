@@ -140,3 +140,77 @@ def shard(worker_id):
         info.dataset.items[:] = share
     else:
         info.dataset.items = share
+
+
+class Table(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.values = np.zeros(4, int)
+
+    def forward(self, index, value):
+        self.values[index] = self.values[index] or value
+        return self.values[index]
+
+
+def remember(table, index, value):
+    np.put(table, index, table[index] or value)
+    return table[index]
+
+
+class Memoizing:
+    """Keeps its samples in a private cache, which it fills in one of several ways."""
+
+    def __init__(self, way):
+        self.way, self.scale, self.cache = way, 1, {}
+        self.array, self.module, self.records = np.zeros(4, int), Table(), [{} for _ in range(5000)]
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        value, array = (index + 1) * self.scale, self.array
+        if self.way == "alias":
+            array[index] = array[index] or value
+            return int(array[index])
+        if self.way in ("helper", "module"):
+            return int(remember(self.array, index, value) if self.way == "helper" else self.module(index, value))
+        return (self.cache if self.way == "dict" else self.records[index]).setdefault(index, value)
+
+
+class Owner:
+    """Owns the transform and the collate function, and much that they do not read."""
+
+    def __init__(self):
+        self.scale, self.settings, self.model, self.batches = 1, Scale(0), torch.nn.Linear(2, 2), None
+
+    @property
+    def offset(self):
+        return self.settings.factor
+
+    def transform(self, value):
+        return value * self.scale + self.offset
+
+    def collate(self, samples):
+        return os.getpid(), samples
+
+
+class Transformed:
+    def __init__(self, transform, log):
+        self.transform, self.log = transform, log
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        self.log.add(index)
+        return self.transform(index)
+
+
+class Tidy:
+    """Notes when it is finalized."""
+
+    def __init__(self, log):
+        self.log = log
+
+    def __del__(self):
+        self.log.add("finalized")

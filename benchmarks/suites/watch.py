@@ -1,6 +1,9 @@
 """What looking for edits costs a pass, measured against the same loader that is told not to look."""
 
 import contextlib
+import functools
+import itertools
+import timeit
 
 import torch
 
@@ -29,6 +32,50 @@ class Listing(torch.utils.data.Dataset):
 def cases(scale):
     for workload in ("plain", "cached"):
         yield Case(looking, {"workload": workload, "workers": 2, "scale": scale})
+    for workload in ("hit", "seeded batch"):
+        yield Case(many_objects, {"workload": workload, "scale": scale})
+
+
+class Frame:
+    def __init__(self, label):
+        self.label = label
+
+
+class Videos:
+    """Many small objects, none of which a read of one sample should have to look at."""
+
+    def __init__(self, objects):
+        self.videos = [[Frame(label) for label in range(100)] for _ in range(max(1, objects // 100))]
+
+    def __len__(self):
+        return len(self.videos)
+
+    def __getitem__(self, index):
+        return self.videos[index][0].label
+
+
+class Zeros:
+    """One pass without end, so that no scan is timed."""
+
+    def __iter__(self):
+        return itertools.repeat(0)
+
+
+def many_objects(workload, scale):
+    """The same read of a dataset with 100,000 objects and of one with 100, in turns."""
+    from epochless import DataLoader, cached
+
+    def reader(objects):
+        if workload == "hit":
+            read = functools.partial(cached(Videos(objects)).__getitem__, 0)
+        else:
+            read = DataLoader(Videos(objects), sampler=Zeros(), seed=0).steps().__next__
+        read()
+        return lambda: timeit.timeit(read, number=100) / 100
+
+    count = workloads.scaled(100_000, scale)
+    many, few, ratio = interleave(reader(count), reader(100), effort(2, scale), 5)
+    return {"objects": count, "many": many, "few": few, "ratio": ratio}
 
 
 def looking(workload, workers, scale):
@@ -56,11 +103,19 @@ def looking(workload, workers, scale):
 
 
 def report(results):
-    out, runs = Report(), select(results)
+    out, runs = Report(), select(results, case="looking")
     out.say("Seconds for a pass of one batch over a list of (path, label) pairs, with persistent workers.")
     columns = ["workload", "pairs", "first", "watched", "unwatched", "edited"]
     header = ["dataset", "pairs", "first pass", "watched", "with `unwatched=`", "after one edit"]
     out.table(header, [[result[column] for column in columns] for result in runs])
     for r in runs:
         out.at_most(f"looking for edits, per pass, {r['workload']} dataset", r["watched"] - r["unwatched"], 0.25, " s")
+    runs = select(results, case="many_objects")
+    out.say("Microseconds for one read, by the number of objects that the dataset holds.")
+    out.table(
+        ["read", "objects", "with those", "with 100"],
+        [[r["workload"], r["objects"], r["many"] * 1e6, r["few"] * 1e6] for r in runs],
+    )
+    for r in runs:
+        out.at_most(f"a {r['workload']} with {r['objects']:,} objects against 100", r["ratio"], 2, "×")
     return out

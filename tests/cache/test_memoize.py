@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import column, run_python, with_workers, write_script
 
-from epochless import DataLoader, memoize
+from epochless import DataLoader, EpochlessWarning, memoize
 
 
 def test_one_call_however_it_is_spelled():
@@ -154,3 +154,76 @@ def test_a_function_of_the_main_script_is_shared_within_its_program_only(method,
     )
     expected = ["MainProcess-first"] * 2 + ["MainProcess-second"] * (method == "fork")
     assert run_python(script, method, "-first").stdout.split() == expected
+
+
+def with_session(function):
+    @functools.wraps(function)
+    def call(*args, **kwargs):
+        return function("session", *args, **kwargs)
+
+    return call
+
+
+def forwarding(function):
+    @functools.wraps(function)
+    def call(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return call
+
+
+def test_an_argument_that_a_decorator_injects_does_not_make_two_calls_one():
+    crop = memoize(with_session(lambda session, x=0, y=5: (x, y)))
+    assert [crop(3), crop(3, 0), crop(3, 0), crop()] == [(3, 5), (3, 0), (3, 0), (0, 5)]
+    plain = memoize(forwarding(lambda x=0, y=5: (x, y)))
+    assert (plain(3), plain(3, 5), plain(y=5, x=3), plain.cache_info().misses) == ((3, 5), (3, 5), (3, 5), 1)
+
+
+def test_an_edited_default_or_closure_is_another_call():
+    settings, offset = {"size": 1}, np.zeros(1, int)
+
+    @memoize
+    def scaled(x, settings=settings, factor=1):
+        return x * settings["size"] * factor + int(offset[0])
+
+    assert scaled(5) == scaled(5, settings) == 5
+    settings["size"] = 2
+    assert (scaled(5), scaled(5, settings), scaled(5, {"size": 2}), scaled(5, {"size": 1})) == (10, 10, 10, 5)
+    scaled.__wrapped__.__defaults__ = settings, 3
+    assert (scaled(5), scaled(5, factor=1)) == (30, 10)
+    offset[0] = 1
+    assert scaled(5) == 31
+    offset = np.zeros(1, int)
+    misses = scaled.cache_info().misses
+    assert (scaled(5), scaled.cache_info().misses) == (30, misses)
+
+
+@pytest.mark.parametrize("loader_class", [DataLoader, torch.utils.data.DataLoader])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_large_data_that_it_reads_is_scanned_for_each_pass(workers, loader_class):
+    labels = [0] * 100_000
+    label_of = memoize(lambda index: labels[index])
+
+    class Labelled:
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return (label_of(index),)
+
+    loader = loader_class(Labelled(), **with_workers(workers, persistent=loader_class is DataLoader))
+    for labels[1] in 0, 7, 0:
+        assert column(loader) == labels[:2]
+    assert label_of.cache_info().misses == 4
+
+
+def test_a_value_that_keeps_changing_is_named():
+    read = memoize(lambda: step)
+    with pytest.warns(EpochlessWarning, match="reads a closure value or default, which keeps changing"):
+        for step in range(10):
+            assert read() == step
+
+
+def test_a_tensors_device_is_part_of_the_call():
+    device_of = memoize(lambda tensor: str(tensor.device))
+    assert [device_of(torch.zeros(0, device=device)) for device in ("cpu", "meta", "cpu")] == ["cpu", "meta", "cpu"]

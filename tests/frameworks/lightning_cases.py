@@ -10,7 +10,7 @@ from ranks import everyones, same
 from torch.utils import data
 from toys import INDEX, LABEL, PROCESS, Rows, column, content
 
-from epochless import DataLoader
+from epochless import DataLoader, cached
 
 
 def world():
@@ -147,3 +147,44 @@ def fabric(folder, seed):
         for label, expected in enumerate(left, 2):
             loader.dataset.label = label
             same((name, content(loader, seed is not None)), (name, content(expected, seed is not None)))
+
+
+class Scaled(data.Dataset):
+    def __init__(self, transform):
+        self.transform = transform
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        with open("loads", "a") as file:
+            file.write("x")
+        return self.transform(torch.tensor([float(index)]))
+
+
+class OwnsItsFunctions(lightning.LightningDataModule):
+    """Through `trainer` it holds the model, the optimizer and the loader's iterator."""
+
+    def __init__(self, method):
+        super().__init__()
+        self.method, self.divisor = method, 8
+
+    def scale(self, value):
+        return value / self.divisor
+
+    def gather(self, rows):
+        return torch.tensor([[row, self.trainer.current_epoch, 0, os.getpid()] for row in rows], dtype=torch.float64)
+
+    def train_dataloader(self):
+        options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": self.method}
+        return DataLoader(cached(Scaled(self.scale)), 4, collate_fn=self.gather, **options)
+
+
+def methods_of_a_data_module(folder, method):
+    model = Model()
+    trainer(max_epochs=3).fit(model, datamodule=OwnsItsFunctions(method))
+    for epoch in range(3):
+        rows = [row for batch in model.seen[epoch] for row in batch]
+        same([row[:2] for row in rows], [[index / 8, epoch] for index in range(8)])
+    same(len({row[PROCESS] for batches in model.seen.values() for batch in batches for row in batch}), 1)
+    same(os.path.getsize("loads"), 8)

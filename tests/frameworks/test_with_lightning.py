@@ -3,11 +3,13 @@
 import pytest
 from ranks import needs, server_fixture
 
-pytestmark = [needs("lightning"), pytest.mark.parametrize("world", [1, 2])]
+pytestmark = needs("lightning")
+worlds = pytest.mark.parametrize("world", [1, 2])
 run = server_fixture("lightning_cases")
 
 
 @pytest.mark.parametrize("in_hook", [False, True])
+@worlds
 def test_options_survive_and_each_epoch_sees_its_edit(run, tmp_path, world, in_hook):
     run("edits_and_options", tmp_path, in_hook, world=world)
 
@@ -23,14 +25,22 @@ def test_options_survive_and_each_epoch_sees_its_edit(run, tmp_path, world, in_h
         ("epoch end", "max_epochs", 7, 1),
     ],
 )
+@worlds
 def test_a_checkpoint_resumes_with_the_batches_that_were_left(run, tmp_path, world, when, limit, seed, workers):
     run("resume", tmp_path, when, limit, seed, workers, world=world)
 
 
+@worlds
 def test_an_end_of_epoch_checkpoint_with_max_steps_opens_the_next_epochs_order(run, tmp_path, world):
     run("resume_at_epoch_end_by_steps", tmp_path, world=world)
 
 
 @pytest.mark.parametrize("seed", [7, None])
+@worlds
 def test_fabric_keeps_options_edits_and_resume(run, tmp_path, world, seed):
     run("fabric", tmp_path, seed, world=world)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_data_modules_methods_keep_the_workers_and_the_cache(run, tmp_path, method):
+    run("methods_of_a_data_module", tmp_path, method)

@@ -8,7 +8,14 @@ run = server_fixture("vision_cases")
 
 
 @pytest.mark.parametrize(
-    "case", ["timm_transform_is_lifted", "meta_tensors_keep_their_metadata", "seed_reaches_their_transforms"]
+    "case",
+    [
+        "timm_transform_is_lifted",
+        "meta_tensors_keep_their_metadata",
+        "seed_reaches_their_transforms",
+        "seed_reaches_a_script_level_pipeline",
+        "monais_loader_takes_a_cache",
+    ],
 )
 def test_case(run, tmp_path, case):
     run(case, tmp_path)

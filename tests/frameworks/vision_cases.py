@@ -115,3 +115,39 @@ def seed_reaches_their_transforms(folder):
     runs = [list(DataLoader(Augmented(), collate_fn=list, seed=1, num_workers=workers)) for workers in (0, 2)]
     same(runs[0], runs[1])
     same([len({batch[0][field] for batch in runs[0]}) for field in (0, 1)], [8, 8])
+
+
+PIPELINE = albumentations.Compose([albumentations.RandomCrop(1, 1)])
+
+
+def crop_with_the_scripts_pipeline(image):
+    return PIPELINE(image=image)["image"].item()
+
+
+def seed_reaches_a_script_level_pipeline(folder):
+    def run(**workers):
+        cache = cached(
+            [np.arange(10**6, dtype=np.float32).reshape(1000, 1000, 1)] * 4, after=crop_with_the_scripts_pipeline
+        )
+        with DataLoader(cache, None, seed=0, **workers) as loader:
+            return list(loader.steps(12))
+
+    expected = run()
+    same(len(set(expected)), 12)
+    same(run(num_workers=2, multiprocessing_context="fork"), expected)
+    same(run(num_workers=1, multiprocessing_context="spawn"), expected)
+
+
+def monais_loader_takes_a_cache(folder):
+    def run(dataset, workers):
+        torch.manual_seed(0)
+        loader = monai.data.DataLoader(dataset, batch_size=2, num_workers=workers)
+        return [batch.tolist() for _ in range(2) for batch in loader]
+
+    items, steps = [torch.arange(4.0).reshape(1, 2, 2) * n for n in range(1, 5)], monai.transforms
+    for workers in 0, 1:
+        fixed = monai.data.Dataset(items, steps.Compose([steps.ScaleIntensity()]))
+        cache = cached(fixed)
+        same((run(cache, workers), cache.stats().misses), (run(fixed, workers), 4))
+        noise = steps.Compose([steps.RandGaussianNoise(1.0)])
+        same(run(cached(items, after=noise), workers), run(monai.data.Dataset(items, noise), workers))

@@ -42,7 +42,7 @@ _decorations: collections.Counter[bytes] = collections.Counter()
 
 
 class Memoized(Generic[_P, _R]):
-    """What `memoize` returns."""
+    """What `memoize` returns: the function, with its results in a shared store."""
 
     __wrapped__: Callable[_P, _R]
     __qualname__: str

@@ -95,7 +95,7 @@ class TieredCache:
                 return self._in_chunks(keys, rows, fresh, generation, len(keys) - loaded, load)
             try:
                 result, failure = _build(rows, allocate), None
-            except Exception as error:  # zeros where an entry was, unless the generation stands
+            except Exception as error:  # an invalidation may have zeroed the entry, which `confirm` tells
                 pass_on_interruption(error)
                 result, failure = [], error
             if store.confirm(generation, 0 if failure else len(keys) - loaded):

@@ -36,10 +36,12 @@ _LAYOUTS = 2**14  # kept parsed; samples of many shapes have a layout each
 
 
 class _NotFlat(Exception):
-    pass
+    """The value must be pickled."""
 
 
 class _Writer:
+    """Collects one value's fields, and describes them."""
+
     __slots__ = ("fixed", "kept", "room", "strings", "strings_size")
 
     def __init__(self) -> None:
@@ -149,6 +151,8 @@ class Field:
 
 
 class Layout:
+    """A parsed head, which reads the values that have it."""
+
     __slots__ = ("end", "head", "read", "root", "skeleton")
 
     def __init__(self, head: bytes) -> None:

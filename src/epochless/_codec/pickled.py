@@ -84,6 +84,8 @@ def _differs(cls: type, base: type, names: Iterable[str]) -> bool:
 
 
 class _Pickler(pickle.Pickler):
+    """Takes tensors, arrays and images out of band."""
+
     bulk: Bulk
 
     def reducer_override(self, value: Any) -> Any:

@@ -20,14 +20,16 @@ _SHARED_FROM = 4096  # a smaller buffer is copied, so that keeping it does not k
 
 @dataclass(frozen=True)
 class PayloadSpans:
-    """Where one pickle and its buffers lie in a parcel, as (offset, size)."""
+    """Where one pickle and its buffers lie in a payload, as (offset, size)."""
 
     spans: list[tuple[int, int]]
 
 
 class SharedPayload:
+    """The writer's side of such a file."""
+
     def __init__(self) -> None:
-        self.fd = system.nameless_file("parcel")
+        self.fd = system.nameless_file("payload")
         weakref.finalize(self, os.close, self.fd).atexit = False
         self._end = 0
         self._written: dict[tuple[int, int], tuple[int, memoryview]] = {}

@@ -127,7 +127,7 @@ class Locator:
         for line in lines:
             span, permissions, offset, _, _, path = line.rstrip("\n").split(maxsplit=5)
             start, end = (int(part, 16) for part in span.split("-"))
-            # A batch or a parcel is its holder's own memory.
+            # A batch or a payload is its holder's own memory.
             if start not in system.mappings and not path.startswith("/memfd:" + system.PREFIX):
                 starts.append(start)
                 regions.append((end, int(offset, 16), permissions, path))

@@ -32,6 +32,8 @@ def collate_chunks(chunks: Iterator[list[Any]], count: int, collate: Callable[[A
 
 
 class _Stacks:
+    """The batch's large fields, filled as the samples come."""
+
     def __init__(self, first: Any, count: int, allocate: Allocate) -> None:
         self.rests: list[dict[Any, Any]] = []  # each sample's parts, with 0 in the place of those that are stacked
         self._kind = type(first)

@@ -36,6 +36,8 @@ class Rows(Protocol):
 
 
 class ScatteredRows:
+    """Rows that each lie in a buffer of their own."""
+
     def __init__(self, rows: Sequence[Buffer]) -> None:
         self._rows = [memoryview(row) for row in rows]
 

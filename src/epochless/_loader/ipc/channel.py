@@ -27,6 +27,8 @@ _CLOEXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 
 
 class Channel:
+    """One end of the socket between the trainer and a worker."""
+
     def __init__(self, end: socket.socket) -> None:
         end.setblocking(True)  # whatever default time-out the program has set
         self.socket = end

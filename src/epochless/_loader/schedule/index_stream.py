@@ -64,7 +64,7 @@ class IndexStream:
         self._ended = False
         self._iterator: Any = None
         self.stateful = any(map(is_stateful, chain.members))
-        self.unobservable = chain.built_in and not self._own  # when it is drawn from, after the first time
+        self.unobservable = chain.built_in and not self._own  # nothing can tell when later indices are drawn
         self.drawn = 0
         opening = cursor.opening
         if config.seed is not None:

@@ -36,7 +36,10 @@ Item = tuple[bytes, bytes]
 
 
 class Disk:
-    """Only `forget` raises for a fault of the folder. It holds no descriptor or lock between calls."""
+    """One source's entries in a folder.
+
+    Only `forget` raises for a fault of the folder. It holds no descriptor or lock between calls.
+    """
 
     def __init__(self, directory: str, budget: int | None, identity: bytes, label: str, warn_once: WarnOnce) -> None:
         self._directory = directory

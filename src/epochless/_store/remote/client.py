@@ -38,6 +38,8 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Address:
+    """A server's URL, and a form of it without the password."""
+
     shown: str
     url: str = field(repr=False)
 
@@ -95,6 +97,8 @@ def _library() -> Any:
 
 @dataclass
 class _Request:
+    """One round trip, as its caller and its thread share it."""
+
     deadline: float
     connection: Any = None
     replies: list[Any] | None = None
@@ -103,7 +107,10 @@ class _Request:
 
 
 class Client:
-    """Safe for threads and across forks: a connection serves one round trip at a time, in one process."""
+    """Sends commands to one server, with a deadline.
+
+    Safe for threads and across forks: a connection serves one round trip at a time, in one process.
+    """
 
     def __init__(self, address: Address) -> None:
         self._errors = _library().exceptions

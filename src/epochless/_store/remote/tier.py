@@ -56,7 +56,7 @@ end
 
 
 class Remote:
-    """Only `forget` raises for a fault of the server."""
+    """One source's entries on a server. Only `forget` raises for a fault of the server."""
 
     def __init__(self, address: Address, key: bytes | None, identity: bytes, warn_once: WarnOnce) -> None:
         self._shown = address.shown

@@ -20,6 +20,8 @@ _V2 = "memory.max", "memory.current", ("inactive_file", "active_file")
 
 @dataclass(frozen=True)
 class Memory:
+    """That of the machine or of one cgroup, in bytes."""
+
     total: int
     available: int
 
@@ -58,6 +60,8 @@ def _cgroups(root: Path) -> Iterator[tuple[Path, tuple[str, str, tuple[str, str]
 
 @dataclass(frozen=True)
 class Budget:
+    """What `memory=` allows. None means as much as leaves a reserve free."""
+
     limit: int | None
 
     @classmethod

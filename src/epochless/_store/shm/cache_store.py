@@ -69,6 +69,8 @@ class Claim:
 
 
 class MemoryStore:
+    """A cache's entries in shared memory: found, claimed, published and never overwritten."""
+
     def __init__(self, segment: Segment, dense: int, budget: Budget) -> None:
         self.segment, self.dense, self.budget = segment, dense, budget
         self._words = segment.words

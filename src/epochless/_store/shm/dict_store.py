@@ -31,6 +31,8 @@ class FullError(Exception):
 
 
 class MutableStore:
+    """A `SharedDict`'s entries, which are replaced and deleted."""
+
     def __init__(self, segment: Segment, budget: Budget) -> None:
         self.segment, self.budget = segment, budget
         self._words = segment.words

@@ -16,6 +16,8 @@ from epochless._store.shm import fd_server
 
 @dataclass
 class _Held:
+    """A file that this process holds, and how often."""
+
     fd: int
     count: int = 1
 
@@ -54,7 +56,7 @@ def release(name: str) -> None:
 
 
 def release_all(test: Callable[[str], bool]) -> None:
-    """For files that are held once."""
+    """Release each file whose name passes the test. It is for files that this process holds once."""
     with _mutex:
         for name in list(filter(test, list(_held))):
             release(name)

@@ -22,6 +22,8 @@ _RENEWALS = 5  # within that time
 
 
 class _Bid:
+    """This process's announcement that it means to create a segment."""
+
     def __init__(self, prefix: str) -> None:
         self.rank = prefix + secrets.token_hex(8)
         self._made: float | None = None

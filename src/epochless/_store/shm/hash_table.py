@@ -23,6 +23,8 @@ _halves = struct.Struct("<qq").unpack
 
 
 class Table:
+    """Maps 16-byte keys to cells, inside a segment's index file."""
+
     def __init__(self, segment: Segment, base: int, width: int) -> None:
         self._segment, self._base, self._width = segment, base, width
         self._start = 0

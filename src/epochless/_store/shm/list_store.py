@@ -20,6 +20,8 @@ _VALUES_PER_WRITE = 512
 
 
 class PackedStore:
+    """A `SharedList`'s items, written once."""
+
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
         self._length = 0

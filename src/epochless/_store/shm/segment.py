@@ -59,7 +59,10 @@ _opening = threading.RLock()
 
 
 class Segment:
-    """One object per segment and process. Its descriptors close when it is collected, never under a reader."""
+    """A process's handle on a segment.
+
+    There is one for each segment. Its descriptors close when it is collected, never under a reader.
+    """
 
     def __init__(self, name: str, index: int, data: int) -> None:
         self.name, self.index, self.data = name, index, data

@@ -1,0 +1,10 @@
+"""A second module of the user's, whose helper reads globals of its own."""
+
+import argparse
+
+OFFSET = 0
+options = argparse.Namespace(gain=0, learning_rate=0.1)
+
+
+def helper():
+    return OFFSET, options.gain
