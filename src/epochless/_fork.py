@@ -10,6 +10,7 @@ from epochless._store.disk import index
 from epochless._store.remote import tier as remote
 from epochless._store.shm import discovery, election, fd_server, segment
 from epochless._warnings import forward_warnings
+from epochless._watch import tracker
 
 Hook = Callable[[], object]
 
@@ -26,6 +27,7 @@ IN_CHILD: tuple[Hook, ...] = (
     segment.after_fork,
     index.after_fork,
     remote.after_fork,
+    tracker.after_fork,
     torch_hooks.after_fork,
     # and then what belongs to the parent alone is let go, which takes those locks.
     election.after_fork,

@@ -50,7 +50,7 @@ def check(folder, make, use, edit):
             if edit is not None and misses:
                 edit(source)
                 with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", ".*changed, so its cache")
+                    warnings.filterwarnings("ignore", ".*starts again empty")
                     edited = epoch(loader)
                 same(edited, epoch(DataLoader(source, 2, collate_fn=list)))
                 assert edited != expected
@@ -144,7 +144,7 @@ def xarray_that_loading_reads_whole(folder):
     same(cache.stats().misses, 4)
     cache.held.v.values[0, 1] = 50
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*changed, so its cache")
+        warnings.filterwarnings("ignore", ".*starts again empty")
         same(list(DataLoader(cache, None)), [50, 3, 5, 7])
 
 

@@ -153,7 +153,7 @@ def test_steps_looks_ahead_and_takes_that_back_if_it_must(change, executors):
     elif change == "set_epoch":
         loader.set_epoch(7)
     assert list(loader.steps(2)) == [(0, int(change == "edit")), (1, int(change == "edit"))]
-    assert (executors[0].cancelled, executors[0].syncs) == ([] if change == "nothing" else [0, 1, 2, 3], 2)
+    assert (executors[0].submitted.count((0, 0)), executors[0].syncs) == (2 if change == "nothing" else 3, 2)
     assert loader.epoch == (7 if change == "set_epoch" else 1)
 
 

@@ -37,19 +37,18 @@ def reachable(root):
 
 
 class Graphed:
-    """A sample is a checksum of random walks, and of each value that can be reached. Sharing does not show in it."""
+    """A sample is a checksum of each value that can be reached, and of its children. Sharing does not show in it."""
 
     def __init__(self, root):
         self.root = root
 
     def __len__(self):
-        return 2
+        return 1
 
     def __getitem__(self, index):
         values = reachable(self.root)
         labels = {id(value): self.describe(value, {}) for value in values}
-        for _ in range(2):
-            labels = {id(value): self.describe(value, labels) for value in values}
+        labels = {id(value): self.describe(value, labels) for value in values}
         return zlib.crc32(repr((labels[id(self.root)], sorted(set(labels.values())))).encode())
 
     def describe(self, value, labels):

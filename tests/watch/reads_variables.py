@@ -5,7 +5,7 @@ import threading
 
 import numpy as np
 import other_module
-from other_module import helper
+from other_module import helper, options
 
 
 class CFG:
@@ -61,6 +61,16 @@ class Configured(Base):
 
     def show(self):
         print(CFG.learning_rate, SETTINGS)
+
+
+class Sharded:
+    """Knows the other module's object under a name of its own too."""
+
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return [options.gain, other_module.options.gain, options.shard]
 
 
 def with_pid(samples):

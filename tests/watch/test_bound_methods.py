@@ -7,7 +7,7 @@ from workloads import Owner, Scale, Transformed
 from epochless import DataLoader, cached
 
 
-@pytest.mark.filterwarnings("ignore:.*changed, so its cache")
+@pytest.mark.filterwarnings("ignore:.*starts again empty")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 @pytest.mark.parametrize("by_closure", [False, True])
 def test_only_what_its_code_reads_counts(by_closure, method, log, tmp_path):

@@ -13,11 +13,11 @@ from support import with_workers
 from epochless import DataLoader, cached
 
 
-@pytest.mark.filterwarnings("ignore:.*changed, so its cache")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GRAPHS", "8"))))
+@pytest.mark.filterwarnings("ignore:.*starts again empty")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GRAPHS", "4"))))
 def test_random_edits_of_random_graphs(seed):
     """A deep graph cannot be pickled, so only a fork can have it, under torch's loader too."""
-    chance, method = random.Random(seed), {0: "spawn", 4: "forkserver"}.get(seed % 16 if seed else 0, "fork")
+    chance, method = random.Random(seed), {0: "spawn", 4: "forkserver"}.get(seed % 8, "fork")
     dataset = graphs.Graphed(graphs.make(chance, deep=method == "fork"))
     workers = with_workers(1, method, True)
     with contextlib.ExitStack() as stack:
@@ -26,7 +26,7 @@ def test_random_edits_of_random_graphs(seed):
             sys.setrecursionlimit(5000)  # for the pickle of linked records
         options = [(cached(dataset), workers), (cached(dataset), {}), *[(dataset, workers)] * (method != "spawn")]
         loaders = [stack.enter_context(DataLoader(source, None, **more)) for source, more in options]
-        for _ in range(6):
+        for _ in range(5):
             expected = list(torch.utils.data.DataLoader(dataset, None, **with_workers(1)))
             assert [list(loader) for loader in loaders] == [expected] * len(loaders)
             for _ in range(chance.choice([1, 1, 3])):

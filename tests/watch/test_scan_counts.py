@@ -105,7 +105,7 @@ def test_a_shared_list_is_walked_once():
         assert column(loader, 1) == column(loader, 1) == [0, 1]
 
 
-@pytest.mark.filterwarnings("ignore:.*changed, so its cache")
+@pytest.mark.filterwarnings("ignore:.*starts again empty")
 def test_an_unrelated_fork_scans_nothing_and_its_child_is_right_all_the_same(counts):
     cache, fork = cached(holder()), multiprocessing.get_context("fork")
     cache[0]

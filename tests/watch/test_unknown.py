@@ -15,7 +15,7 @@ from workloads import Memoizing
 
 from epochless import DataLoader, EpochlessWarning, cached
 
-edits_expected = pytest.mark.filterwarnings("ignore:.*changed, so its cache")
+edits_expected = pytest.mark.filterwarnings("ignore:.*starts again empty")
 
 
 class Salted:

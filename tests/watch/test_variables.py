@@ -2,9 +2,11 @@
 
 import argparse
 import collections
+import contextlib
 import copy
 import dataclasses
 import pickle
+import sqlite3
 import sys
 import threading
 import types
@@ -18,7 +20,7 @@ from support import as_list, count_ours, once_each, run_python, with_workers, wr
 
 from epochless import DataLoader, EpochlessWarning, cached, memoize
 
-edits_expected = pytest.mark.filterwarnings("ignore:.*changed, so its cache")
+edits_expected = pytest.mark.filterwarnings("ignore:.*starts again empty")
 
 EDITS = {
     "CFG.size": lambda n: setattr(CFG, "size", n),
@@ -32,7 +34,9 @@ EDITS = {
     "which function": lambda n: setattr(script, "READ", script.second if n else script.first),
     "another module's": lambda n: setattr(other_module, "OFFSET", n),
     "another module's object": lambda n: setattr(other_module.options, "gain", n),
-    "that object replaced": lambda n: setattr(other_module, "options", argparse.Namespace(gain=2 * n)),
+    "that object replaced": lambda n: setattr(
+        other_module, "options", argparse.Namespace(gain=2 * n, learning_rate=0, shard=0)
+    ),
 }
 
 
@@ -91,7 +95,7 @@ def test_rebinding_is_seen_at_the_next_read_with_a_remedy_that_works(name):
     cache = cached(Configured())
     before = cache[0]
     EDITS[name](5)
-    with pytest.warns(EpochlessWarning, match="changed, so its cache") as caught:
+    with pytest.warns(EpochlessWarning, match="starts again empty") as caught:
         assert cache[0] == Configured()[0] != before
     ignored = cached(Configured(), ignore=str(caught[0].message).partition('ignore=["')[2].partition('"')[0])
     before = ignored[0]
@@ -170,11 +174,31 @@ STYLES = {
     "a name that ends in _": ("class C:\n v_ = [1]", "C.v_[0]", "C.v_[0] = 2"),
     "a callable object": ("class C:\n v = 1\n def __call__(self): return self.v\nc = C()", "c()", "c.v = 2"),
     "a redefined helper": ("def f(): return 1", "f()", "def f(): return 2"),
+    "an EasyDict": ("class C(dict):\n def __init__(self): self.__dict__ = self\nc = C()\nc.v = 1", "c.v", "c.v = 2"),
+    "a format field": ("class C:\n v = 1", "int('{c.v}'.format(c=C))", "C.v = 2"),
+    "a function's attribute": ("def f(): pass\nf.v = 1", "f.v", "f.v = 2"),
+    "a new override": ("class A:\n def v(self): return 1\nclass B(A): pass", "B().v()", "B.v = lambda self: 2"),
+    "a lazy closure": (
+        "def make():\n v = None\n def f(new=None):\n  nonlocal v\n  v = v or 1\n  return v\n return f\nf = make()",
+        "f()",
+        "f.__closure__[0].cell_contents = 2",
+    ),
+    "a removed one": ("class A:\n v = 2\nclass B(A):\n v = 1", "B().v", "del B.v"),
+    "a tensor's add": ("import torch\nt = torch.ones(())", "int(t.add(0))", "t.fill_(2)"),
+    "a table with defaults": ("t = {}\ndef f():\n t.setdefault('x', 0)\n return t.get(0, 1)", "f()", "t[0] = 2"),
+    "one of its defaults": ("t = {}\ndef f():\n if 0 not in t: t[0] = 1\n return t[0]", "f()", "t[0] = 2"),
+    "a list that loading might shorten": ("t = [1]\ndef f(): return t[0] or t.pop()", "f()", "t = [2, 3]"),
+    "singledispatch": (
+        "import functools\nv = 1\n@functools.singledispatch\ndef f(x): pass\n@f.register\ndef _(x: int): return v",
+        "f(0)",
+        "v = 2",
+    ),
     "a lazy default": ("v = None\ndef f():\n global v\n v = v or 1\n return v", "f()", "v = 2"),
     "a lazy table": ("t = None\ndef f():\n global t\n t = t or [1]\n return t[0]", "f()", "t = [2]"),
     "a name that is new": ("def f():\n try: return v\n except NameError: return 1", "f()", "v = 2"),
     "a setter that loading never calls": ("v = 1\ndef grow():\n global v\n v += 1", "v", "grow()"),
 }
+WRITTEN_BY_THE_FIRST_CALL = "one of its defaults", "a lazy closure"  # which the other readers take for an edit
 DATASET = "\nclass D:\n def __len__(self): return 2\n def __getitem__(self, index): return {0}\ndef load(): return {0}"
 
 
@@ -196,7 +220,10 @@ def test_ways_to_write_a_setting(style, tmp_path, monkeypatch):
             assert ([list(reader) for reader in readers], function()) == ([[value] * 2] * 3, value)
             if readers[2].step == 4:
                 exec(edit, vars(module))
-    assert (readers[2].dataset.stats().misses, function.cache_info().misses) == (4, 2)
+    assert (readers[2].dataset.stats().misses, function.cache_info().misses) == (
+        4,
+        2,
+    ) or style in WRITTEN_BY_THE_FIRST_CALL
 
 
 WRITES = {
@@ -211,6 +238,10 @@ WRITES = {
     "a default": ("def keep(key, memo={}): memo[key] = key", "keep(index)"),
     "a handle": ("lock = None", "global lock; lock = lock or threading.Lock()"),
     "an object's method": ("class Log:\n n = 0\n def note(self): self.n += 1\nlog = Log()", "log.note()"),
+    "a nested counter": ("stats = {0: {'n': 0}, 1: {'n': 0}}", "stats[index % 2]['n'] += 1"),
+    "a set of what has failed": ("bad = {-1}", "index in bad or bad.add(index)"),
+    "a count that is read": ("n = 0", "global n; n += 1; assert n"),
+    "a helper's list": ("log = ['start']\ndef note(into): into.append(1)", "note(log)"),
     "an iterator": ("import itertools\nticket = itertools.count()", "next(ticket)"),
 }
 
@@ -223,6 +254,37 @@ def test_ways_in_which_loading_writes(style):
     for _ in range(3):
         assert torch.cat(list(DataLoader(cache, 2))).tolist() == list(range(6))
     assert cache.stats().misses == 6
+
+
+@pytest.mark.parametrize("method", ["fork", "forkserver"])
+def test_two_names_for_one_object_stay_so_in_a_worker_until_the_trainer_parts_them(method, monkeypatch):
+    monkeypatch.setattr(script, "options", other_module.options)
+    workers = with_workers(1, method, True)
+    with DataLoader(script.Sharded(), None, worker_init_fn=other_module.set_shard, **workers) as loader:
+        for other_module.options.gain in 1, 2:
+            assert list(loader) == [[other_module.options.gain] * 2 + [100]]
+        script.options = copy.copy(script.options)
+        list(loader)
+        script.options.gain = 3
+        assert list(loader) == [[3, 2, 0]]
+
+
+def test_a_connection_in_a_global_counts_by_its_file(tmp_path):
+    module = module_of(DATASET.format("db.execute('select v from t').fetchone()[0]"))
+    for value, hits in (1, 0), (2, 0), (1, 1):
+        with contextlib.closing(sqlite3.connect(tmp_path / f"{value}.db")) as module.db:
+            module.db.execute(f"create table if not exists t as select {value} as v")
+            cache = cached(module.D(), directory=tmp_path / "cache")
+            assert (cache[0], cache.stats().hits) == (value, hits)
+
+
+def test_globals_that_are_read_by_a_computed_name_are_unknown():
+    module = module_of("v = 1" + DATASET.format("globals()['v']"))
+    with DataLoader(module.D(), None, **with_workers(1, persistent=True)) as loader:
+        list(loader)
+        module.v = 2
+        with pytest.warns(EpochlessWarning, match=r'globals is called .*unwatched=\["globals"\]'):
+            assert list(loader) == [2, 2]
 
 
 def test_a_copy_that_is_loaded_where_a_global_differs_does_not_use_the_old_entries():

@@ -260,7 +260,7 @@ class CachedDataset(Dataset[Any]):
         handle = self._epochless_
         if (owner := handle.active_owner()) is None:
             return
-        with owner.source.mutex:
+        with tracker.lock:
             handle.tiered = None  # if the scan fails or is interrupted, nothing is served until one succeeds
             handle.splits = bool(transform_split.transform_attributes(self.dataset))
             handle.tiered, warnings = owner.advance(self.dataset, scan)
@@ -309,7 +309,7 @@ def _up_to_date(cache: CachedDataset, owner: CacheOwner) -> TieredCache | None:
     handle = cache._epochless_
     torch_hooks.before_reading(cache)
     while (tiered := handle.tiered) is None or tiered.store.retired or owner.source.rebound(cache.dataset):
-        with owner.source.mutex:
+        with tracker.lock:
             if handle.tiered is tiered:  # or another thread has just scanned
                 tracker.advance(cache, Scan())
                 return handle.tiered

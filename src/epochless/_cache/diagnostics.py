@@ -1,28 +1,40 @@
 """The cache's longer messages."""
 
+import json
 from typing import Any
 
 from torch.utils.data import Subset
 
 from epochless._watch.paths import Path, name_to_exclude
+from epochless._watch.snapshot import why_unreadable
+from epochless._watch.walk import Node
 
 
 def emptied(label: str, edited: dict[str, Path]) -> str:
     """`edited` has each path under its name in `ignore=`."""
     names = ", ".join(_shown(label, path) for path in list(edited.values())[:5])
+    whose = "its cache" if names.startswith(label + ".") else f"the cache of {label}"
     return (
-        f"{names} changed, so its cache starts again empty, and stops filling while that happens in every pass. To "
+        f"{names} changed, so {whose} starts again empty, and stops filling while that happens in every pass. To "
         "keep the cache through such edits, apply them in after= (with_index=True gives it the index, to look labels "
-        f'up) and pass ignore=["{next(iter(edited))}"], or @memoize the costly part. ignore= alone is only for what '
-        "does not affect the cached sample."
+        f"up) and pass ignore={json.dumps(list(edited)[:5])}, or @memoize the costly part. ignore= alone is only for "
+        "what does not affect the cached sample."
     )
 
 
-def unreadable(label: str, path: Path, value: Any) -> str:
+def unreadable(label: str, node: Node, portable: bool) -> str:
     return (
-        f"{_shown(label, path)} holds a {type(value).__name__} whose state cannot be read, so the cache cannot tell "
-        "if you change it. Call invalidate() when you do, or assign a new one. If you never do, pass "
-        f'ignore=["{name_to_exclude(path)}"] to cached().'
+        f"{_shown(label, node.path)} {why_unreadable(node)}. The cache of {label} cannot tell if you change it: call "
+        f"invalidate() when you do{', and change version= for later runs' * portable}. If you never do, pass "
+        f'ignore=["{name_to_exclude(node.path)}"] to cached().'
+    )
+
+
+def undescribed(label: str, path: Path, value: Any) -> str:
+    return (
+        f"{label} reads {path.shown()}, a {type(value).__name__}, which means nothing to another run. If that run's "
+        "leads to other data, it would still be served this run's results. Say which data it is, as in "
+        'version="train.lmdb".'
     )
 
 

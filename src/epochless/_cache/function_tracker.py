@@ -15,7 +15,7 @@ from epochless._cache import identity
 from epochless._cache.inherited import EarlierEntries
 from epochless._cache.source_tracker import SourceTracker
 from epochless._warnings import warn
-from epochless._watch import buffers, code, kinds
+from epochless._watch import buffers, code, kinds, tracker
 from epochless._watch.digest import Digester, digest
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import Excluded, name_to_exclude
@@ -33,8 +33,9 @@ class FunctionTracker:
     """Keeps one process's mask up to date."""
 
     def __init__(self, functions: tuple[Any, ...], at_decoration: list[bytes], label: str, scan: Scan) -> None:
-        """The memoized function comes first. `at_decoration` has the digests of what it captured then."""
-        self._functions, self._at_decoration, self._label = functions, at_decoration, label
+        """The memoized function comes first. `at_decoration` has the digests of its code and of what it captured."""
+        self._functions, self._label = functions, label
+        self._code_at_decoration, *self._at_decoration = at_decoration or [b""]
         self.source = SourceTracker(functions, Excluded(frozenset()), scan)
         self.mask = 0
         self.noise = b""  # part of the mask after an edit that no digest can see
@@ -48,6 +49,11 @@ class FunctionTracker:
         """Whether there is more to scan at the start of a pass than each call checks."""
         return self._has_unchecked
 
+    @property
+    def unknown_to_workers(self) -> tuple[bytes, int]:
+        """Changes with edits that no update tells a worker of, such as one to shared memory. They are restarted."""
+        return self.noise, self.mask if self.source.snapshot.shared else 0
+
     def is_current(self) -> bool:
         """What is too large for each call is checked as often as a twentieth of the time allows."""
         source = self.source
@@ -56,7 +62,7 @@ class FunctionTracker:
         return not (self._has_unchecked and source.can_afford_a_scan(False) and get_worker_info() is None)
 
     def advance(self, scan: Scan) -> None:
-        with self.source.mutex:
+        with tracker.lock:
             self.source.advance(scan, lambda flag: False, self._functions)
             edited = [name_to_exclude(edit.path) for edit in self.source.edits]
             if edited:
@@ -74,10 +80,13 @@ class FunctionTracker:
         source, function = self.source, self._functions[0]
         digester = identity.lenient_digester(source, scan)
         read = sorted(identity.variable_digests(source, digester).items())
+        self.handles = digester.handles
         covered = [
             each for part in self._functions for held in code.functions_in(part) for each in code.functions_of(held)
         ]
         read += identity.code_digests(source, digester, covered)
+        if isinstance(function, types.FunctionType) and (now := code.code_digest(function)) != self._code_at_decoration:
+            read.append(("its helpers", now))  # which were defined later, or again
         read += self._captured_since(function, scan) if isinstance(function, types.FunctionType) else []
         hidden = not digester.exact or any(edit.in_place for edit in source.edits)
         if source.edits and read == self._read and hidden and get_worker_info() is None:

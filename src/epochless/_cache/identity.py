@@ -17,7 +17,7 @@ from epochless._watch.assignments import is_definition
 from epochless._watch.digest import Digester, NotPortable, digest
 from epochless._watch.paths import Path, name_to_exclude
 from epochless._watch.readings import Scan
-from epochless._watch.variables import Anchor, Filled
+from epochless._watch.variables import Anchor, Filled, Use
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Identity:
     digest: bytes
     earlier: EarlierEntries | None
     exact: bool  # nothing counts only by its type
+    handles: list[tuple[Path, Any]]  # in variables, to data that nothing names
 
 
 def identify(source: SourceTracker, settings: Any, scan: Scan) -> Identity:
@@ -40,7 +41,7 @@ def identify(source: SourceTracker, settings: Any, scan: Scan) -> Identity:
     identity = digest((base, read)) if read else base
     before = _in_format_1(source, settings, scan) if source.snapshot.graph.adapted else base
     earlier = None if before in (None, identity) else EarlierEntries.of(before or b"", read)
-    return Identity(identity, earlier, lenient.exact)
+    return Identity(identity, earlier, lenient.exact, lenient.handles)
 
 
 def lenient_digester(source: SourceTracker, scan: Scan) -> Digester:
@@ -52,10 +53,13 @@ def variable_digests(source: SourceTracker, digester: Digester) -> dict[str, byt
     """Of the settings and data in globals and classes, by their names."""
     found: dict[str, bytes] = {}
     for variable in source.snapshot.graph.variables.values():
-        if variable.kind is not Anchor.OBJECT and not (is_definition(variable) or isinstance(variable.watched, Filled)):
+        value = variable.watched
+        if isinstance(value, Filled) and value.use is Use.ITERATOR and libraries.files_behind(value.value) is not None:
+            value = value.value
+        if variable.kind is not Anchor.OBJECT and not (is_definition(variable) or isinstance(value, Filled)):
             module = variable.anchor.get("__name__") if variable.kind is Anchor.GLOBALS else variable.anchor.__module__
             name = f"{variable.path} in {MAIN[0] if module in MAIN else module}"
-            found[name] = found.get(name, b"") + digester.digest(variable.watched, variable.path)
+            found[name] = found.get(name, b"") + digester.digest(value, variable.path)
     return found
 
 

@@ -17,8 +17,9 @@ from multiprocessing.context import get_spawning_popen
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import xxhash
+from torch.utils.data import get_worker_info
 
-from epochless._cache import torch_hooks
+from epochless._cache import diagnostics, torch_hooks
 from epochless._cache.function_tracker import FunctionTracker
 from epochless._cache.inherited import masked
 from epochless._cache.options import Directory, Storage, open_segment
@@ -28,6 +29,7 @@ from epochless._codec import FORMAT, classes
 from epochless._sizes import Size
 from epochless._store.shm.segment import Segment
 from epochless._transfer.pickler import reaches_workers_by_name
+from epochless._warnings import warn
 from epochless._watch import code, kinds, tracker
 from epochless._watch.bytecode import only_forwards
 from epochless._watch.digest import Digester, NotPortable
@@ -53,7 +55,7 @@ class Memoized(Generic[_P, _R]):
         _check_function(function, key)
         functools.update_wrapper(self, function, updated=())
         self.__qualname__ = getattr(function, "__qualname__", type(function).__name__)
-        self._key, self._storage = key, storage
+        self._key, self._storage, self._has_version = key, storage, version is not None
         self._identity, self._exact, self._captured = _identify(function, key, version, strict=storage.portable)
         self._prepare()
         # Functions that differ only in values without a digest are told apart by the order of their making.
@@ -110,7 +112,10 @@ class Memoized(Generic[_P, _R]):
         if self._inherits != (tiered, watched.mask):
             tiered.inherit(watched.earlier and watched.earlier._replace(identity=self._identity))
             self._inherits = tiered, watched.mask
-        values: Any = tiered.read([masked(self._digest(args, kwargs), watched.mask)], load)
+        disturbances, keys = watched.source.disturbances, [masked(self._digest(args, kwargs), watched.mask)]
+        values: Any = tiered.read(keys, load)
+        if watched.source.disturbances != disturbances:
+            tiered.invalidate(keys)
         return values[0]  # type: ignore[no-any-return]
 
     def _current_tracker(self) -> FunctionTracker:
@@ -191,15 +196,17 @@ class Memoized(Generic[_P, _R]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(
-            {"_tiered": state.get("_shelf"), "_captured": []} | state, _pid=os.getpid(), _program=_program()
+            {"_tiered": state.get("_shelf"), "_captured": [], "_has_version": True} | state,
+            _pid=os.getpid(),
+            _program=_program(),
         )
         vars(self).pop("_shelf", None)  # format 1's name for it
         self._prepare()
         if vars(self)["_tiered"] is None:
             self._open(join=False)
 
-    def _epochless_handle_(self) -> tuple[str, bytes]:
-        return self._current_tiered().segment.name, self._tracker.noise if self._tracker else b""
+    def _epochless_handle_(self) -> tuple[str, Any]:
+        return self._current_tiered().segment.name, self._tracker.unknown_to_workers if self._tracker else (b"", 0)
 
     def _epochless_functions_(self) -> tuple[Any, ...]:
         function = self.__wrapped__
@@ -211,6 +218,9 @@ class Memoized(Generic[_P, _R]):
             self._tracker = FunctionTracker(
                 self._epochless_functions_(), self._captured, self.__qualname__ + "()", scan
             )
+            if self._storage.portable and not self._has_version and get_worker_info() is None:
+                for path, value in self._tracker.handles:
+                    warn(diagnostics.undescribed(self.__qualname__ + "()", path, value))
         else:
             self._tracker.advance(scan)
         self._read_signature()
@@ -319,7 +329,7 @@ def _needs_key(name: str) -> TypeError:
 
 
 def _identify(function: Any, key: Any, version: Any, strict: bool) -> tuple[bytes, bool, list[bytes]]:
-    """The identity, whether it covers everything, and the digests of the closure values and defaults."""
+    """The identity, whether it covers everything, and the digests of the code, the closure values and defaults."""
     captured: list[bytes] = []
     parts: dict[str, Any] = {"the format": FORMAT, "version=": version, "key=": key}
     function = function.__func__ if isinstance(function, types.MethodType) else function
@@ -329,7 +339,8 @@ def _identify(function: Any, key: Any, version: Any, strict: bool) -> tuple[byte
         parts.update(zip(names, kinds.captured(function), strict=True))
         parts.pop("__class__", None)
         held = zip(names, kinds.captured(function), strict=True)
-        captured = [b"" if name == "__class__" else Digester(lenient=True).digest(value) for name, value in held]
+        captured = [parts["the code"]]
+        captured += [b"" if name == "__class__" else Digester(lenient=True).digest(value) for name, value in held]
     else:
         parts["the callable"] = function
     digester, digests = Digester(lenient=not strict), []

@@ -15,6 +15,7 @@ from epochless._cache.stats import CacheStats
 from epochless._cache.tiered import TieredCache
 from epochless._codec import FORMAT
 from epochless._store.shm.cache_store import MOST_DENSE, Key
+from epochless._watch import tracker
 from epochless._watch.paths import ROOT, Path, name_to_exclude
 from epochless._watch.readings import Scan
 
@@ -36,6 +37,7 @@ class CacheOwner:
         self._edited_last_pass = self._edited_this_pass = False
         self._variables: dict[str, bytes] | None = None
         self._digest = b""  # of the source, when its store was opened
+        self._undescribed: list[str] = []  # warnings, for the first scan to give
         self._warned: set[str] = set()
 
     def open(self, source: Any, scan: Scan) -> TieredCache:
@@ -52,6 +54,8 @@ class CacheOwner:
             if edits and name == self._digest and (not found.exact or any(edit.in_place for edit in edits)):
                 name, earlier = secrets.token_bytes(16), None  # the edit is to something that a digest cannot see
             self._digest = found.digest
+            if options.version is None:
+                self._undescribed = [diagnostics.undescribed(type(source).__name__, *each) for each in found.handles]
             if earlier is not None and options.allow_random:  # loading again would prove nothing
                 earlier = earlier._replace(checks=False)
         tiered = TieredCache(open_segment("cached", storage.name, name), dense, storage, name, type(source).__name__)
@@ -60,7 +64,7 @@ class CacheOwner:
         return tiered
 
     def advance(self, source: Any, scan: Scan) -> tuple[TieredCache, list[str]]:
-        """The store for the source as it is now, and warnings. Call it under the source's mutex."""
+        """The store for the source as it is now, and warnings. Call it under the tracker's lock."""
         if self.tiered is not None:
             self._count_pass(self.tiered, scan.new_pass)
         self._verify(source, scan)
@@ -76,7 +80,11 @@ class CacheOwner:
         assert self.tiered is not None
         # After edits in two passes running, entries would only be thrown away before their first use.
         self.tiered.store.pause(self._edited_last_pass and self._edited_this_pass)
-        return self.tiered, warnings + self._of_unreadable(self.tiered.label)
+        return self.tiered, [
+            *warnings,
+            *self._of_unreadable(self.tiered.label),
+            *filter(self._is_new, self._undescribed),
+        ]
 
     def variable_digests(self) -> dict[str, bytes]:
         """These do not travel with a pickle, and may have other values where it is loaded."""
@@ -98,7 +106,7 @@ class CacheOwner:
     def scan_a_last_time(self) -> None:
         """For when the cache is closed or collected, or the program ends."""
         if self.options.storage.portable and self.tiered is not None and self._pid == os.getpid():
-            with self.source.mutex:
+            with tracker.lock:
                 if self.tiered.stats().misses != self._misses_at_scan:
                     self._verify(self.source.roots.dataset, Scan(alone=True))
 
@@ -155,9 +163,9 @@ class CacheOwner:
     def _of_unreadable(self, label: str) -> list[str]:
         filled = self.source.snapshot.graph.code.writes.filled
         return [
-            diagnostics.unreadable(label, node.path, node.value)
+            diagnostics.unreadable(label, node, self.options.storage.portable)
             for node in self.source.snapshot.unreadable
-            if not (isinstance(node.value, BaseProxy) and node.path.attribute().step in filled)
+            if not (issubclass(type(node.value), BaseProxy) and node.path.attribute().step in filled)
             and self._is_new("unreadable " + name_to_exclude(node.path))
         ]
 

@@ -74,7 +74,7 @@ class Probes:
             for path, content in _shared_contents(graph).items():
                 if content != contents.get(path) and not code.writes.filled.isdisjoint(path.names()):
                     segment.set_flag(self_written(path))
-            for node, name, _ in bindings.rebound_attributes():
+            for node, name, _ in bindings.accept()[0]:
                 if name in code.writes.assigned | code.writes.perhaps_assigned or name in code.library_stores():
                     segment.set_flag(self_rebound(Path(node.path, name)))
             segment.set_flag(FINISHED)

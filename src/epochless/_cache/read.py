@@ -118,7 +118,12 @@ class Read:
         self, tiered: TieredCache, indices: list[Any], keys: Any, allocate: Allocate | None
     ) -> list[Any] | SampleChunks | Gathered:
         index_of = None if isinstance(keys, np.ndarray) else dict(zip(keys, indices, strict=True))
-        return tiered.read(keys, lambda missing: self._load(tiered, missing, index_of), allocate) if indices else []
+        source = None if self.owner is None else self.owner.source
+        disturbances = source and source.disturbances
+        found = tiered.read(keys, lambda missing: self._load(tiered, missing, index_of), allocate) if indices else []
+        if source is not None and source.disturbances != disturbances:
+            tiered.invalidate(keys.tolist() if isinstance(keys, np.ndarray) else keys)
+        return found
 
     def _load(self, tiered: TieredCache, keys: list[Key], index_of: dict[Key, Any] | None) -> Iterator[Any]:
         indices = keys if index_of is None else [index_of[key] for key in keys]

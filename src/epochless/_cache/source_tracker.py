@@ -20,7 +20,7 @@ from epochless._watch.kinds import MISSING, Kind
 from epochless._watch.paths import AttributeFilter, Excluded, Path, Roots
 from epochless._watch.readings import Scan
 from epochless._watch.snapshot import Snapshot, Viewer
-from epochless._watch.variables import Filled, Variable
+from epochless._watch.variables import Filled, Use, Variable, length_of
 from epochless._watch.walk import Graph, Node
 
 HANDLE = "_epochless_"  # the attribute in which a cached dataset keeps all that is not its source's
@@ -57,16 +57,16 @@ class SourceTracker(AttributeFilter):
     """Scans one source, and collects its edits. As a filter, it leaves out what is no part of the identity."""
 
     def __init__(self, source: Any, ignore: Excluded, scan: Scan) -> None:
-        self.mutex = threading.RLock()
         self.edits: list[Edit] = []  # found, and not yet acted on
         self.needs_scan = False
+        self.disturbances = 0  # edits during loads, whose results may belong to neither state
         self.roots, self._ignore = Roots(dataset=source), ignore
         self._load_time: dict[Any, _LoadTimeValue] = {}  # attributes by owner's id and name, variables by path
         self._load_time_names: dict[int, set[str]] = {}  # by owner's id
-        self._loads = 0
+        self._loads: set[object] = set()  # under way
         self._has_loaded = False  # since the last scan
-        self._empty: list[Any] = []  # variables' containers, which loading may yet be seen to fill
-        self._filled: list[Any] = []
+        self._seen_filled: dict[int, Filled] = {}  # containers that loads have changed, whatever their code shows
+        self._newly_filled: list[tuple[Path, Filled]] = []  # those that the snapshot has as plain values
         self._transforms = transform_split.transform_attributes(source)
         started = time.perf_counter()
         self._keep(Snapshot(Graph(self.roots, self, scan, for_cache=True), scan, Viewer.CACHE, started))
@@ -83,7 +83,7 @@ class SourceTracker(AttributeFilter):
             return True
         if self._bindings.unchanged():
             return False
-        with self.mutex:
+        with tracker.lock:
             if self._loads:
                 self._record_load_writes(alone=False)
                 return self.needs_scan
@@ -92,21 +92,24 @@ class SourceTracker(AttributeFilter):
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
         """Around the source's own code."""
-        alone = threading.active_count() == 1
-        with self.mutex:
-            self._loads, self._has_loaded = self._loads + 1, True
-            empty = [container for container in self._empty if not container]
+        alone, token, sizes = threading.active_count() == 1, object(), []
         try:
+            with tracker.lock:
+                self._loads.add(token)
+                self._has_loaded = True
+                sizes = [(container, length_of(container)) for container in self._containers]
             yield
         finally:
-            with self.mutex:
-                self._loads -= 1
-                self._filled += filter(None, empty)
+            self._loads.discard(token)
+            with tracker.lock:
+                for container, size in sizes:
+                    if length_of(container) != size:
+                        self._record_growth(container, size)
                 if not self._bindings.unchanged():
                     self._record_load_writes(alone and not self._loads and threading.active_count() == 1)
 
     def advance(self, scan: Scan, has_flag: HasFlag, source: Any) -> None:
-        """Add what has changed since the last scan to `edits`. Call it under `mutex`."""
+        """Add what has changed since the last scan to `edits`. Call it under the tracker's lock."""
         started, earlier = time.perf_counter(), self.snapshot
         if self._loads:
             self._record_load_writes(alone=False)
@@ -115,7 +118,7 @@ class SourceTracker(AttributeFilter):
         vars(self.roots)["dataset"] = source
         self._transforms = transform_split.transform_attributes(source)
         while True:
-            graph = Graph(self.roots, self, scan, earlier.graph, for_cache=True, filled=self._filled)
+            graph = Graph(self.roots, self, scan, earlier.graph, for_cache=True, filled=self._seen_filled.values())
             tracker.advance_caches(graph, scan)
             now = Snapshot(graph, scan, Viewer.CACHE, started)
             shared = _edits_shared_memory(now, earlier, has_flag)
@@ -123,10 +126,14 @@ class SourceTracker(AttributeFilter):
             if not [change for change in changes.attributes if self._excuse(change, has_flag, scan)]:
                 break
         self.edits += _edits(changes, earlier.graph, shared)
+        self.edits += [
+            Edit(path, in_place=True) for path, each in self._newly_filled if each != Filled(each.value, each.use)
+        ]
+        self.disturbances += bool(self._loads and self.edits)
         self._keep(now)
 
     def after_fork(self) -> None:
-        self.mutex, self._loads = threading.RLock(), 0
+        self._loads = set()
 
     def attributes(self, owner: Any, path: Path, found: dict[str, Any]) -> dict[str, Any]:
         found = self._ignore.attributes(owner, path, found)
@@ -153,20 +160,41 @@ class SourceTracker(AttributeFilter):
         return {name: item for name, item in found.items() if item is not MISSING and name not in left_out}
 
     def _keep(self, snapshot: Snapshot) -> None:
+        graph = snapshot.graph
         self.snapshot = snapshot
         self._bind()
-        watched = (variable.watched for variable in snapshot.graph.variables.values())
-        self._empty = [value for value in watched if kinds.mutable_base(value) in (dict, list, set) and not value]
+        held = [each.watched for each in graph.variables.values()] + [
+            item for node in graph.functions for item in node.items
+        ]
+        self._filled = {
+            id(each.value): each for each in held if type(each) is Filled and each.use in (Use.MEMO, Use.TABLE)
+        }
+        values = [each.value for each in self._filled.values()] + held
+        self._containers = [value for value in values if kinds.mutable_base(value)]
+        self._newly_filled = []
         self.needs_scan = self._has_loaded = False
         self._scanned_at = time.monotonic()
+
+    def _record_growth(self, container: Any, size_before: int) -> None:
+        """A variable's container has changed its length during a load."""
+        if (known := self._filled.get(id(container))) is not None:
+            known.follow_a_load(size_before)
+        elif (node := self.snapshot.graph.nodes.get(id(container))) is not None:
+            filled = Filled(
+                container, Use.TABLE if size_before or self.snapshot.graph.code.writes_to(container) else Use.MEMO
+            )
+            self._filled[id(container)] = self._seen_filled[id(container)] = filled
+            self._newly_filled.append((node.path, filled))
 
     def _bind(self) -> None:
         self._bindings = Bindings(self.snapshot.graph)
 
     def _record_load_writes(self, alone: bool) -> None:
         """Sort what has been rebound during a load. If `alone`, no other thread can have done it."""
-        bindings, code = self._bindings, self.snapshot.graph.code
-        for node, name, before in list(bindings.rebound_attributes()):
+        code, was_due = self.snapshot.graph.code, self.needs_scan
+        self.needs_scan = True  # until all is sorted, should this be interrupted
+        attributes, variables, by_the_user = self._bindings.accept()
+        for node, name, before in attributes:
             if (known := self._load_time.get((id(node.value), name))) is not None:
                 known.last, known.data = known.current(), None
             elif not self._counts(node, name):
@@ -174,16 +202,16 @@ class SourceTracker(AttributeFilter):
             elif self._loading_assigns(node, name, alone):
                 self._add_attribute(node, name, before, Scan())
             else:
-                self.needs_scan = True
-        for variable in list(bindings.rebound_variables()):
+                by_the_user = True
+        for variable in variables:
             if (known := self._load_time.get(str(variable.path))) is not None:
                 known.last, known.data = known.current(), None
             elif code.assigns(variable.holders[-1], variable.steps[-1]):
                 self._add(str(variable.path), variable.path, variable.current, variable.watched, True, Scan())
             else:
-                self.needs_scan = True
-        self.needs_scan |= not bindings.closures_unchanged()
-        bindings.accept()
+                by_the_user = True
+        self.disturbances += by_the_user
+        self.needs_scan = was_due or by_the_user
 
     def _counts(self, node: Node, name: str) -> bool:
         visible = libraries.traits_of(type(node.value)).visible(kinds.attributes(node.value))
@@ -225,8 +253,9 @@ class SourceTracker(AttributeFilter):
         for key, known in list(self._load_time.items()):
             current, earlier = known.current(), known.data
             if current is known.last:
-                known.data = self._snapshot_of_data(known, scan)
-                edited = earlier is not None and known.data is not None and bool(source_changes(known.data, earlier))
+                now = self._snapshot_of_data(known, scan)
+                edited = earlier is not None and now is not None and bool(source_changes(now, earlier))
+                known.data = earlier if edited else now
             else:
                 edited = not self._is_bookkeeping(str(known.path.step), current, known.is_users)
             if edited:

@@ -90,7 +90,6 @@ def before_fork() -> None:
 
 
 def after_fork() -> None:
-    tracker.current.scanned = None
     for key, cache in list(tracker.caches.items()):
         cache._epochless_after_fork_(key in getattr(_fork, "scanned", ()))
 

@@ -5,6 +5,7 @@ import json
 from epochless._loader.config import LoaderConfig, length_of
 from epochless._loader.execution.executor import WorkerExit
 from epochless._watch.paths import Path, name_to_exclude
+from epochless._watch.snapshot import why_unreadable
 from epochless._watch.walk import Node
 
 
@@ -16,9 +17,9 @@ def replaced(exit_: WorkerExit, count: int, config: LoaderConfig) -> str:
 
 
 def unreadable(node: Node, restarts: bool) -> str:
-    effect = "so the workers are restarted for every pass and sync()" if restarts else "and workers have their own"
+    effect = "So new workers are started for every pass and sync()" if restarts else "Workers have their own"
     return (
-        f"{node.path.attribute().shown()} holds a {type(node.value).__name__} whose state cannot be read, {effect}. "
+        f"{node.path.attribute().shown()} {why_unreadable(node)}. {effect}. "
         f'If you never change it, pass unwatched=["{name_to_exclude(node.path)}"] to the DataLoader.'
     )
 
@@ -35,8 +36,8 @@ def wiped(edited: list[str], lost: list[Path]) -> str:
     return (
         f"Editing {', '.join(edited)} made the workers drop what they had stored in "
         f"{', '.join(sorted({path.shown() for path in lost}))}, as new workers would not have it. If that does not "
-        f"depend on the edit, pass unwatched={json.dumps(names)} to the DataLoader to keep it. Or share one copy "
-        "between all workers, with cached(dataset) or with @memoize on the function that loads."
+        f"depend on the edit, pass unwatched={json.dumps(names)} to the DataLoader to keep it. cached(dataset) or "
+        "@memoize on the function that loads can also take its place, with one copy for all workers."
     )
 
 

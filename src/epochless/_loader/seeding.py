@@ -59,11 +59,10 @@ class Seeder:
     def _follow_rebinding(self) -> None:
         bindings = self._bindings
         if not bindings.unchanged():
-            rebound = [kinds.attributes(node.value).get(name) for node, name, _ in bindings.rebound_attributes()]
-            rebound += [variable.current() for variable in bindings.rebound_variables()]
-            if bindings.closures_unchanged() and all(kinds.kind_of(type(value)) in _HOLD_NOTHING for value in rebound):
-                bindings.accept()
-            else:
+            attributes, variables, closures = bindings.accept()
+            rebound = [kinds.attributes(node.value).get(name) for node, name, _ in attributes]
+            rebound += [variable.current() for variable in variables]
+            if closures or not all(kinds.kind_of(type(value)) in _HOLD_NOTHING for value in rebound):
                 self._search()
 
     def _search(self) -> None:

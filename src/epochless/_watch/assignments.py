@@ -4,6 +4,7 @@ A worker that is not forked imports the user's modules anew, and so starts with 
 Functions that reached it by value have globals of their own, which are assigned too.
 """
 
+import collections
 import importlib
 import sys
 import types
@@ -23,6 +24,7 @@ from epochless._watch.variables import Anchor, Filled, Variable
 from epochless._watch.walk import Graph
 
 _finalizable: dict[int, Any] = {}
+_counterparts: dict[int, Any] = {}  # in a worker, by the address of the trainer's object
 
 
 def keep_from_finalizing(values: Iterable[Any]) -> None:
@@ -34,34 +36,51 @@ def keep_from_finalizing(values: Iterable[Any]) -> None:
 
 @dataclass(frozen=True)
 class _Holder:
-    """Names what a step is taken from: a module, a class, or an instance of a class."""
+    """Names what a step is taken from: a module, a class, or one of the trainer's objects."""
 
     module: str
     qualname: str | None = None
     token: int = 0
-    is_instance: bool = False
+    address: int | None = None  # of an object
 
     @classmethod
     def of(cls, holder: Any) -> "_Holder":
         if isinstance(holder, types.ModuleType):
             return cls(holder.__name__)
         kind = holder if isinstance(holder, type) else type(holder)
-        return cls(kind.__module__, kind.__qualname__, classes.token_of(kind), kind is not holder)
+        return cls(kind.__module__, kind.__qualname__, classes.token_of(kind), None if kind is holder else id(holder))
 
-    def find(self, present: Any) -> Any:
-        """An instance is replaced by a shallow copy, since something else may hold it and must not change."""
+    def find(self, present: Any, at_start: bool) -> Any:
+        """An object keeps standing for one of the trainer's, so that two names for one stay two names for one, and
+        a name that the trainer has bound to another gets a copy."""
         if self.qualname is None:
             return importlib.import_module(self.module)
+        if (self.module, self.qualname) == ("builtins", "function"):
+            return present
         kind = classes.rebuild_class(self.module, self.qualname, self.token)
-        if not self.is_instance:
+        if self.address is None:
             return kind
-        if kind is dict:
-            return dict(present) if type(present) is dict else {}
-        copy = types.SimpleNamespace.__new__(kind) if issubclass(kind, types.SimpleNamespace) else object.__new__(kind)
-        keep_from_finalizing([present, copy])
-        for name, value in kinds.attributes(present).items() if type(present) is kind else ():
+        if type(found := _counterparts.get(self.address)) is not kind:
+            is_free = at_start and not any(present is taken for taken in _counterparts.values())
+            is_it = type(present) is kind and (is_free or id(present) == self.address)
+            found = _counterparts[self.address] = present if is_it else _shallow_copy(present, kind)
+        return found
+
+
+def _shallow_copy(present: Any, kind: type) -> Any:
+    base = next(
+        base for base in (collections.OrderedDict, dict, types.SimpleNamespace, object) if issubclass(kind, base)
+    )
+    copy: Any = base.__new__(kind)
+    keep_from_finalizing([present, copy])
+    if type(present) is kind:
+        if issubclass(kind, dict):
+            kinds.refill(copy, kinds.contents(present))
+        if kinds.instance_dict(present) is present:
+            object.__setattr__(copy, "__dict__", copy)
+        for name, value in kinds.attributes(present).items():
             kinds.put_attribute(copy, name, value)
-        return copy
+    return copy
 
 
 @dataclass(frozen=True)
@@ -81,25 +100,23 @@ class Assignment:
             anchor = anchor.get("__name__") if variable.kind is Anchor.GLOBALS else _Holder.of(anchor)
         return cls(variable.kind, anchor, variable.steps, tuple(map(_Holder.of, variable.holders[1:])), variable.value)
 
-    def apply(self, functions: Iterable[types.FunctionType], unless_equal: bool = False) -> None:
+    def apply(self, functions: Iterable[types.FunctionType], at_start: bool = False) -> None:
         """`functions` are those that this process is known to load with."""
         for anchor in self._anchors(functions):
-            present = [Variable(self.kind, anchor, anchor, ROOT)]
-            while len(present) <= len(self.steps) and (further := present[-1].step(self.steps[len(present) - 1])):
-                present.append(further)
-            values = [variable.value for variable in present[1:]] + [MISSING] * len(self.steps)
-            own = values[len(self.steps) - 1]
-            if own is self.value or (unless_equal and same_value(own, self.value)):
-                continue
-            keep_from_finalizing([own])
-            for step, holder, value in zip(self.steps, self.holders, values, strict=False):
-                variables.put(anchor, step, found := holder.find(value))
-                anchor = found
-            variables.put(anchor, self.steps[-1], self.value)
+            place = Variable(self.kind, anchor, anchor, ROOT)
+            for step, holder in zip(self.steps, self.holders, strict=False):
+                present = _value_at(place, step)
+                if (found := holder.find(present, at_start)) is not present:
+                    variables.put(place.value, step, found)
+                place = Variable(self.kind, anchor, found, ROOT, (step,))
+            own = _value_at(place, self.steps[-1])
+            if own is not self.value and not (at_start and same_value(own, self.value)):
+                keep_from_finalizing([own])
+                variables.put(place.value, self.steps[-1], self.value)
 
     def _anchors(self, functions: Iterable[types.FunctionType]) -> list[Any]:
         if self.kind is not Anchor.GLOBALS:
-            return [self.anchor.find(None) if self.kind is Anchor.CLASS else self.anchor]
+            return [self.anchor.find(None, False) if self.kind is Anchor.CLASS else self.anchor]
         names = classes.MAIN if self.anchor in classes.MAIN else (self.anchor,)
         found = [function.__globals__ for function in functions]
         with ignoring_failure():  # code that came by value may have no module here
@@ -107,6 +124,11 @@ class Assignment:
         if self.anchor in classes.MAIN:
             found += _globals_of_main()
         return list({id(each): each for each in found if each.get("__name__") in names}.values())
+
+
+def _value_at(place: Variable, step: str) -> Any:
+    found = place.step(step)
+    return MISSING if found is None else found.value
 
 
 def _globals_of_main() -> Iterable[dict[str, Any]]:
@@ -151,4 +173,4 @@ def take_on_start(load: Callable[[], Assignment], functions: Iterable[types.Func
     with ignoring_failure():  # it then keeps its own, as a worker of torch's does
         assignment = load()
         keep_from_finalizing([assignment.value])
-        assignment.apply(functions, unless_equal=True)
+        assignment.apply(functions, at_start=True)

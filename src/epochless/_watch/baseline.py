@@ -9,7 +9,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from epochless._watch import buffers, kinds, variables
+from epochless._watch import buffers, kinds, libraries, variables
 from epochless._watch.assignments import keep_from_finalizing
 from epochless._watch.buffers import Place
 from epochless._watch.compare import worker_changes
@@ -17,7 +17,7 @@ from epochless._watch.kinds import MISSING, Kind
 from epochless._watch.paths import AttributeFilter, Path, Roots
 from epochless._watch.readings import Scan
 from epochless._watch.snapshot import Snapshot, Viewer
-from epochless._watch.variables import Anchor, Filled
+from epochless._watch.variables import Anchor, Filled, Use
 from epochless._watch.walk import Graph, Node
 
 _LRU_CACHE = type(functools.cache(int))
@@ -54,8 +54,8 @@ class WorkerBaseline:
             Snapshot(Graph(graph.roots, self._keep, scan, graph), scan, Viewer.FORKED), self._snapshot
         )
         stored += [path for path in changes.paths() if path.step in graph.code.writes.filled]
-        unread = [node.path for node in graph.leaves(Kind.HANDLE) if _is_filled_array(node.value, scan)]
-        lost = [path for path in stored + unread if str(path) not in self._made_at_start]
+        unread = [node.path for node in graph.leaves(Kind.HANDLE) if _cannot_be_put_back(node.value, scan)]
+        lost = [path for path in stored if str(path) not in self._made_at_start]
         return not (changes or unread), lost
 
     def _stored(self) -> Iterator[Path]:
@@ -67,7 +67,7 @@ class WorkerBaseline:
             filled_in = len(now) == len(before) and sum(item is None for item in now) < sum(
                 item is None for item in before
             )
-            tallies = isinstance(node.value, Filled) and node.value.tallies
+            tallies = isinstance(node.value, Filled) and node.value.use is Use.IGNORED
             is_log = not isinstance(container, dict) and len(now) > len(before)  # nothing is looked up in it by key
             if (len(now) > len(before) or filled_in) and not (tallies or is_log or node.inner):
                 yield node.path.attribute()
@@ -90,6 +90,9 @@ class WorkerBaseline:
     def _put_back(self) -> None:
         for node, name in list(self._rebound()):
             kinds.put_attribute(node.value, name, node.held.get(name, MISSING))
+        for node in self.graph.objects:
+            for name in libraries.traits_of(type(node.value)).derived:
+                kinds.put_attribute(node.value, name, None)
         for variable in self.graph.variables.values():
             if variable.kind is not Anchor.CODE and variable.current() is not variable.value:
                 variables.put(variable.holders[-1], variable.steps[-1], variable.value)
@@ -109,8 +112,12 @@ def _is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, dict | list) and not value)
 
 
-def _is_filled_array(value: Any, scan: Scan) -> bool:
-    """Its contents were not recorded, so it cannot be put back."""
-    if not isinstance(value, Filled) or value.tallies or kinds.kind_of(type(value.value)) is not Kind.ARRAY:
+def _cannot_be_put_back(value: Any, scan: Scan) -> bool:
+    """A memo's array or its entries' insides were not recorded."""
+    if not isinstance(value, Filled) or value.use is not Use.MEMO:
         return False
+    if kinds.kind_of(type(value.value)) is not Kind.ARRAY:
+        return isinstance(value.value, dict | list) and any(
+            type(item) in (dict, list, set) for item in value.entries or ()
+        )
     return scan.locator.locate(buffers.as_array(value.value)).place is Place.PRIVATE

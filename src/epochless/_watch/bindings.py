@@ -9,7 +9,7 @@ from typing import Any
 from epochless._watch import kinds
 from epochless._watch.kinds import MISSING
 from epochless._watch.paths import Path
-from epochless._watch.variables import Filled, Variable
+from epochless._watch.variables import Filled, Use, Variable
 from epochless._watch.walk import Graph, Node
 
 NEAREST = 128  # objects that are checked, so that the check costs the same for any dataset
@@ -25,56 +25,59 @@ class Bindings:
         self.nodes = _nearest(graph.objects if nodes is None else nodes)
         self._dicts = [kinds.instance_dict(node.value) for node in self.nodes]
         self._slotted = [node.value for node in self.nodes if kinds.has_slots(node.value)]
-        self._variables = [variable for variable in graph.variables.values() if not _is_a_counter(variable)]
+        self._variables = [each for each in graph.variables.values() if not _is_a_counter(each.watched, each.value)]
         self._closures = [getter for node in graph.functions[:NEAREST] for getter in _closure_getters(node)]
         self._getters = [getter for variable in self._variables for getter in variable.getters] + self._closures
-        self.accept()
-        # What another thread has rebound since the walk is no part of the graph.
+        self._values: list[Any] | None = self._current()
         self._attributes = [node.held or {} for node in self.nodes]
-        for variable, bound in zip(self._variables, self._bound, strict=True):
-            if bound and bound[-1] is not variable.value:
-                bound.clear()
-        if any(self.rebound_attributes()) or any(self.rebound_variables()):
-            self._values: list[Any] | None = None
-
-    def accept(self) -> None:
-        """Take things as they are now for unchanged."""
-        self._values = self._current()
-        self._attributes = [kinds.attributes(node.value) for node in self.nodes]
-        self._bound = [list(map(_CALL, variable.getters)) for variable in self._variables]
+        self._bound = [[*map(_CALL, each.getters[:-1]), each.value][: len(each.getters)] for each in self._variables]
         self._captured = list(map(_CALL, self._closures))
+        # What another thread has rebound since the walk is no part of the graph.
+        moved = any(each.getters and each.getters[-1]() is not each.value for each in self._variables)
+        if moved or any(self._differing([kinds.attributes(node.value) for node in self.nodes])):
+            self._values = None
 
-    def closures_unchanged(self) -> bool:
-        return kinds.same_objects(self._captured, list(map(_CALL, self._closures)))
+    def accept(self) -> tuple[list[tuple[Node, str, Any]], list[Variable], bool]:
+        """Take things as they are now for unchanged. Returns the attributes that were rebound, each with what it
+        was, the variables, and whether any closure was. Nothing that another thread does meanwhile is lost."""
+        values = self._current()
+        attributes = [kinds.attributes(node.value) for node in self.nodes]
+        bound = [list(map(_CALL, variable.getters)) for variable in self._variables]
+        captured = list(map(_CALL, self._closures))
+        rebound = (
+            list(self._differing(attributes)),
+            [
+                each
+                for each, old, new in zip(self._variables, self._bound, bound, strict=True)
+                if not kinds.same_objects(old, new)
+            ],
+            not kinds.same_objects(self._captured, captured),
+        )
+        self._values, self._attributes, self._bound, self._captured = values, attributes, bound, captured
+        return rebound
 
     def unchanged(self) -> bool:
         return self._values is not None and kinds.same_objects(self._values, self._current())
 
-    def rebound_attributes(self) -> Iterator[tuple[Node, str, Any]]:
-        """Each attribute that differs, with what it was."""
-        for node, before in zip(self.nodes, self._attributes, strict=True):
-            for name in kinds.differing(before, kinds.attributes(node.value)) if node.held is not None else ():
+    def _differing(self, attributes: list[dict[str, Any]]) -> Iterator[tuple[Node, str, Any]]:
+        for node, before, now in zip(self.nodes, self._attributes, attributes, strict=True):
+            for name in kinds.differing(before, now) if node.held is not None else ():
                 yield node, name, before.get(name, MISSING)
-
-    def rebound_variables(self) -> Iterator[Variable]:
-        for variable, before in zip(self._variables, self._bound, strict=True):
-            if not kinds.same_objects(before, list(map(_CALL, variable.getters))):
-                yield variable
 
     def _current(self) -> list[Any]:
         dicts = self._dicts + list(map(kinds.attributes, self._slotted)) if self._slotted else self._dicts
         return [*itertools.chain.from_iterable(map(dict.values, dicts)), *map(_CALL, self._getters)]
 
 
-def _is_a_counter(variable: Variable) -> bool:
-    watched = variable.watched
-    return isinstance(watched, Filled) and watched.value is variable.value and isinstance(variable.value, int | float)
+def _is_a_counter(watched: Any, value: Any) -> bool:
+    is_ignored = type(watched) is Filled and watched.use is Use.IGNORED
+    return is_ignored and isinstance(value, int | float) and isinstance(watched.value, int | float)
 
 
 def _closure_getters(node: Node) -> Iterator[Callable[[], Any]]:
     function = node.value
     for cell, watched in zip(function.__closure__ or (), node.items, strict=False):
-        if not isinstance(watched, Filled):
+        if not _is_a_counter(watched, kinds.cell_value(cell)):
             yield functools.partial(kinds.cell_value, cell)
     for name in "__defaults__", "__kwdefaults__":
         if getattr(function, name):

@@ -8,6 +8,8 @@ import collections
 import dis
 import enum
 import functools
+import itertools
+import re
 import sys
 import types
 from collections.abc import Iterator
@@ -19,11 +21,12 @@ KEY = "["  # starts a step that is a dict's key, not an attribute
 _ATTRIBUTE = frozenset({"LOAD_ATTR", "LOAD_METHOD"})
 _CALLS = frozenset({"PRECALL", "CALL", "CALL_METHOD", "CALL_FUNCTION"})
 _SKIPPED = frozenset({"EXTENDED_ARG", "NOP", "NOT_TAKEN", "CACHE"})
-_MUTATORS = frozenset(
-    "add append appendleft clear discard extend fill insert move_to_end pop popitem popleft put remove setdefault "  # noqa: SIM905
-    "update".split()
+_SILENT_MUTATORS = frozenset(
+    {"add", "append", "appendleft", "clear", "discard", "extend", "insert", "move_to_end", "put", "remove", "update"}
 )
+_TAKING_MUTATORS = frozenset({"pop", "popitem", "popleft", "setdefault"})
 _REFLECTION = frozenset({"vars", "__dict__", "asdict", "attrgetter", "methodcaller", "dir", "eval", "exec"})
+_FORMAT_FIELD = re.compile(r"\{[\w.]*\.(\w+)")  # as in "{config.size}".format(...)
 _LOOK_BACK = 12  # instructions in which `x = x + 1` reads x
 
 
@@ -35,14 +38,23 @@ class Scope(enum.Enum):
     IMPORT = enum.auto()  # a module that the function imports itself
 
 
-class Write(enum.Enum):
+class Access(enum.Enum):
     """What code does to the end of a chain."""
 
+    READS = enum.auto()
     ASSIGNS = enum.auto()  # x = ...
     COUNTS = enum.auto()  # x += 1
-    FILLS = enum.auto()  # x[key] = ...
-    CALLS = enum.auto()  # x.append(...), where the method is the chain's last step
+    STORES = enum.auto()  # x[key] = load(key)
+    DEFAULTS = enum.auto()  # x[key] = 0, del x[key]
     TALLIES = enum.auto()  # x[key] += 1
+    # With these, the method is the chain's last step.
+    ADDS = enum.auto()  # x.append(...)
+    TAKES = enum.auto()  # x.pop(), x.setdefault(key, 0)
+    REMEMBERS = enum.auto()  # x.setdefault(key, load(key))
+    ALTERS = enum.auto()  # x.add_(1)
+
+
+METHODS = frozenset({Access.ADDS, Access.TAKES, Access.REMEMBERS, Access.ALTERS})
 
 
 class Chain(NamedTuple):
@@ -51,7 +63,7 @@ class Chain(NamedTuple):
     scope: Scope
     name: str
     steps: tuple[str, ...] = ()
-    write: Write | None = None
+    access: Access = Access.READS
 
 
 @dataclass(frozen=True)
@@ -84,7 +96,7 @@ def accesses_of(code: types.CodeType) -> Accesses:
     assignments = collections.Counter(op.argument for op in ops if op.name == "STORE_LOCAL")
     arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     aliases: dict[str, Chain] = {}
-    chains: dict[Chain, None] = {}
+    chains: dict[int, Chain] = {}  # by where each starts
     reflects = False
     for at, op in enumerate(ops):
         start = aliases.get(op.argument) if op.name == "LOAD_LOCAL" else None
@@ -92,20 +104,25 @@ def accesses_of(code: types.CodeType) -> Accesses:
             continue
         chain, end = _extend(start, ops, at)
         target = ops[end].argument if ops[end].name == "STORE_LOCAL" and not ops[end].is_target else None
-        if target is not None and assignments[target] == 1 and target not in (*arguments, *code.co_cellvars):
-            aliases[target] = chain
-            if any(earlier.name == "LOAD_LOCAL" and earlier.argument == target for earlier in ops[:at]):
-                chains[chain] = None  # a loop comes back to a use that we have passed
+        is_alias = assignments[target] == 1 and target not in (*arguments, *code.co_cellvars)
+        if is_alias and not any(each.name == "LOAD_LOCAL" and each.argument == target for each in ops[:at]):
+            aliases[str(target)] = chain
+        elif (own := _read_that_it_adds_to(chain, chains, ops, at)) is not None:
+            del chains[own]
+            chains[at] = chain._replace(access=Access.COUNTS if chain.access is Access.ASSIGNS else Access.TALLIES)
         else:
-            chains[chain] = None
+            chains[at] = chain
         reflects |= start[:2] == (Scope.GLOBAL, "getattr") and not _names_its_attribute(ops, at)
     read = {op.argument for op in ops if op.name in _ATTRIBUTE or op.name in ("LOAD_SUPER_ATTR", "IMPORT_FROM")}
     texts = {
-        op.argument for op in ops if op.name == "CONST" and type(op.argument) is str and op.argument.isidentifier()
+        word
+        for op in ops
+        if op.name == "CONST" and type(op.argument) is str
+        for word in ([op.argument] if op.argument.isidentifier() else _FORMAT_FIELD.findall(op.argument))
     }
     used = read | {op.argument for op in ops if op.name == "LOAD_GLOBAL"}
     return Accesses(
-        tuple(chains),
+        tuple(dict.fromkeys(chains.values())),
         frozenset(read | texts),
         frozenset(op.argument for op in ops if op.name in ("STORE_ATTR", "DELETE_ATTR")),
         reflects or bool(used & _REFLECTION),
@@ -171,26 +188,26 @@ def _start(ops: list[_Op], at: int) -> Chain | None:
     if op.name == "LOAD_LOCAL":
         return Chain(Scope.LOCAL, op.argument)
     if op.name in ("STORE_GLOBAL", "STORE_DEREF"):
-        scope = Scope.GLOBAL if op.name == "STORE_GLOBAL" else Scope.LOCAL
-        return Chain(scope, op.argument, (), Write.COUNTS if _adds_to_itself(ops, at) else Write.ASSIGNS)
+        return Chain(Scope.GLOBAL if op.name == "STORE_GLOBAL" else Scope.LOCAL, op.argument, (), Access.ASSIGNS)
     if op.name == "IMPORT_NAME" and ops[at + 1].name != "IMPORT_FROM":
         return Chain(Scope.IMPORT, op.argument.partition(".")[0])
     if op.name == "IMPORT_FROM":
-        module = next(earlier for earlier in reversed(ops[:at]) if earlier.name == "IMPORT_NAME")
-        return Chain(Scope.IMPORT, module.argument, (op.argument,))
+        start = next(place for place in reversed(range(at)) if ops[place].name == "IMPORT_NAME")
+        level, names, module = (op.argument for op in ops[start - 2 : start + 1])
+        return Chain(Scope.IMPORT, "." * level + module, (op.argument,) if names else ())  # else `import a.b as c`
     return None
 
 
 def _extend(chain: Chain, ops: list[_Op], start: int) -> tuple[Chain, int]:
     """The chain with all its steps, and the place of the instruction after it."""
     steps, at = chain.steps, start + 1
-    while chain.write is None and not ops[at].is_target:
+    while chain.access is Access.READS and not ops[at].is_target:
         op, following = ops[at], ops[at + 1]
         key = KEY + op.argument if op.name == "CONST" and type(op.argument) is str else None
         if op.name == "LOAD_METHOD" and op.argument == "get" and _is_whole_argument(ops, at + 1):
             return chain._replace(steps=(*steps, KEY + following.argument)), at
-        if op.name == "LOAD_METHOD" and (op.argument in _MUTATORS or _is_in_place(op.argument)):
-            return chain._replace(steps=(*steps, op.argument), write=Write.CALLS), at
+        if op.name == "LOAD_METHOD" and (access := _access_by_method(ops, at)) is not None:
+            return chain._replace(steps=(*steps, op.argument), access=access), at
         if at == start + 1 and op.name in _CALLS and _follows(ops, start, "type"):
             steps, at = (*steps, "__class__"), at + 1 + (op.name == "PRECALL")
         elif op.name in _ATTRIBUTE:
@@ -198,35 +215,66 @@ def _extend(chain: Chain, ops: list[_Op], start: int) -> tuple[Chain, int]:
         elif key and following.name == "SUBSCRIPT" and not following.is_target:
             steps, at = (*steps, key), at + 2
         elif op.name in ("STORE_ATTR", "DELETE_ATTR") or (key and following.name == "STORE_SUBSCR"):
-            write = Write.COUNTS if _adds_to_itself(ops, start) else Write.ASSIGNS
-            return chain._replace(steps=(*steps, key or op.argument), write=write), at
+            return chain._replace(steps=(*steps, key or op.argument), access=Access.ASSIGNS), at
         elif (op.name == "DUP_TOP" and following.name == "LOAD_ATTR") or (key and following.name == "DUP_TOP_TWO"):
-            return chain._replace(steps=(*steps, key or following.argument), write=Write.COUNTS), at
+            return chain._replace(steps=(*steps, key or following.argument), access=Access.COUNTS), at
         elif (_follows(ops, start, "getattr") or _follows(ops, start, "hasattr")) and _is_whole_argument(ops, at):
             return chain._replace(steps=(*steps, op.argument)), at
         else:
-            return chain._replace(steps=steps, write=_writes_an_item(ops, start, at)), at
+            return chain._replace(steps=steps, access=_access_to_an_item(ops, start, at)), at
     return chain._replace(steps=steps), at
 
 
-def _writes_an_item(ops: list[_Op], start: int, at: int) -> Write | None:
+def _access_by_method(ops: list[_Op], at: int) -> Access | None:
+    name = ops[at].argument
+    if name == "setdefault":
+        depths = itertools.accumulate(op.effect for op in ops[at + 1 :])
+        call = next((end for end, depth in enumerate(depths, at + 1) if depth <= 0), at)
+        return Access.TAKES if _is_a_plain_value(ops, call) else Access.REMEMBERS
+    if name in _SILENT_MUTATORS or name in _TAKING_MUTATORS:
+        return Access.ADDS if name in _SILENT_MUTATORS else Access.TAKES
+    return Access.ALTERS if name.endswith("_") and not name.startswith("_") else None
+
+
+def _access_to_an_item(ops: list[_Op], start: int, at: int) -> Access:
     """Whether a key is put on the stack above the chain's value, and then assigned to."""
-    depth = 0
+    depth, nested = 0, False
     for op in ops[at:]:
         if depth == 1 and op.name == "DUP_TOP_TWO":
-            return Write.TALLIES
-        if (depth, op.name) in ((1, "STORE_SUBSCR"), (1, "DELETE_SUBSCR"), (2, "STORE_SLICE")):
-            return Write.TALLIES if _adds_to_itself(ops, start) else Write.FILLS
+            return Access.TALLIES if not nested or _is_a_number_added(ops, at) else Access.READS
+        if (depth, op.name) in ((1, "STORE_SUBSCR"), (1, "DELETE_SUBSCR"), (2, "STORE_SLICE")) and not nested:
+            return Access.DEFAULTS if op.name == "DELETE_SUBSCR" or _is_a_plain_value(ops, start) else Access.STORES
         depth += op.effect
-        if depth <= 0 or op is _END or op.name.startswith(("STORE_", "RETURN_")):
+        nested |= depth == 0 and op.name == "SUBSCRIPT"
+        if depth < 0 or (depth == 0 and op.name != "SUBSCRIPT") or op is _END or op.name.startswith("STORE_"):
             break
+    return Access.READS
+
+
+def _is_a_number_added(ops: list[_Op], at: int) -> bool:
+    """Whether the statement is `... += 1`. Any other change deep inside a table may be to its data."""
+    end = next(place for place in range(at, len(ops)) if ops[place].name in ("ADD", "STORE_SUBSCR", "END"))
+    return ops[end].name == "ADD" and ops[end - 1][:2] == ("CONST", 1)
+
+
+def _is_a_plain_value(ops: list[_Op], after: int) -> bool:
+    """Whether the value that is made before this place is no work of loading: a constant, `{}` or a `len`."""
+    last = ops[after - 1]
+    if last.name == "CONST" or (last.name.startswith("BUILD_") and last.argument == 0):
+        return True
+    return last.name in _CALLS and any(op[:2] == ("LOAD_GLOBAL", "len") for op in ops[max(0, after - 6) : after])
+
+
+def _read_that_it_adds_to(chain: Chain, chains: dict[int, Chain], ops: list[_Op], at: int) -> int | None:
+    """Where `x = x + 1` or `x[key] = x.get(key, 0) + 1` reads x."""
+    if chain.access not in (Access.ASSIGNS, Access.STORES) or ops[at - 1].name != "ADD":
+        return None
+    for place in range(at - 1, max(-1, at - _LOOK_BACK), -1):
+        if ops[place].name.startswith(("STORE_", "POP_", "JUMP")):
+            break
+        if (read := chains.get(place)) and read[:2] == chain[:2] and read.steps in (chain.steps, (*chain.steps, "get")):
+            return place
     return None
-
-
-def _adds_to_itself(ops: list[_Op], at: int) -> bool:
-    earlier = ops[max(0, at - _LOOK_BACK) : at]
-    reads = any(op.name in ("LOAD_GLOBAL", "LOAD_LOCAL") and op.argument == ops[at].argument for op in earlier)
-    return reads and ops[at - 1].name == "ADD"
 
 
 def _follows(ops: list[_Op], at: int, function: str) -> bool:
@@ -247,7 +295,3 @@ def _names_its_attribute(ops: list[_Op], getattr_at: int) -> bool:
     while ops[at].name in _ATTRIBUTE:
         at += 1
     return _is_whole_argument(ops, at)
-
-
-def _is_in_place(name: str) -> bool:
-    return name.endswith("_") and not name.startswith("_")

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from epochless._watch import kinds
+from epochless._transfer.pickler import has_name
+from epochless._watch import code, kinds
 from epochless._watch.kinds import MISSING, Kind
 from epochless._watch.paths import Path, Roots
 from epochless._watch.readings import Scan
 from epochless._watch.snapshot import Snapshot, Viewer
-from epochless._watch.variables import Anchor, Filled, Variable
+from epochless._watch.variables import Anchor, Filled, Use, Variable
 from epochless._watch.walk import Graph, Node
 
 
@@ -77,9 +78,13 @@ def worker_changes(now: Snapshot, earlier: Snapshot) -> Changes:
         if (before := theirs.variables.get(key)) is not None:
             deep.link_variables(before, variable)
             changes.needs_new_workers |= _classes(before) != _classes(variable)
+            if not kinds.same_objects(before.holders, variable.holders):  # what shared the old holder no longer does
+                changes.variables.append(variable)
         elif variable.kind is not Anchor.CODE and not _arrives_anyway(variable, theirs):
             changes.variables.append(variable)
-    changes.variables += deep.run()
+    changes.variables = list(dict.fromkeys(changes.variables + deep.run()))
+    changes.needs_new_workers |= any(each not in changes.variables for each in _added_or_removed(ours, theirs))
+    changes.needs_new_workers |= _sends_a_copy_of_what_workers_assign(ours, theirs)
     changes.needs_new_workers |= comparison.in_named_code or deep.in_named_code
     changes.needs_new_workers |= any(variable.kind is Anchor.CODE for variable in changes.variables)
     return changes
@@ -92,7 +97,7 @@ def source_changes(now: Snapshot, earlier: Snapshot) -> Changes:
     comparison.link(theirs.roots, ours.roots, None)
     # Another variable is read only after some other change, unless a chain now ends at another place.
     heads = {(anchor, steps[0]) for anchor, steps in theirs.variables.keys() - ours.variables.keys()}
-    moved = []
+    moved = _added_or_removed(ours, theirs)
     for key, variable in ours.variables.items():
         if key in theirs.variables:
             comparison.link_variables(theirs.variables[key], variable)
@@ -134,6 +139,8 @@ class _Comparison:
 
     def link(self, old: Any, new: Any, holder: Any) -> None:
         """Report `holder` if these two values differ."""
+        if type(new) is Filled and new.value is old:  # loading has been seen to write there, and its owner keeps track
+            return
         before, after = self._earlier.get(id(old)), self._now.get(id(new))
         if before is None or after is None:
             if before is not after or not kinds.same_atom(old, new):
@@ -155,8 +162,7 @@ class _Comparison:
                 self.link(this, that, holder or Change(new, name, old))
 
     def link_variables(self, old: Variable, new: Variable) -> None:
-        if not (old.value is new.value and isinstance(new.watched, Filled) and old.watched is old.value):
-            self.link(old.watched, new.watched, new)
+        self.link(old.watched, new.watched, new)
 
     def run(self) -> list[Any]:
         while self._waiting:
@@ -184,6 +190,34 @@ class _Comparison:
                 yield holder
 
 
+def _added_or_removed(now: Graph, earlier: Graph) -> list[Variable]:
+    """The methods and attributes that loading reads, and that a class has only in one of the two."""
+    found = []
+    for ours, theirs in (now, earlier), (earlier, now):
+        for key in ours.variables.keys() - theirs.variables.keys():
+            variable, name = ours.variables[key], key[1][0]
+            if isinstance(variable.anchor, type) and name not in now.code.writes.assigned:
+                known = (
+                    base
+                    for base in variable.anchor.__mro__
+                    if base in ours.code.defined and base in theirs.code.defined
+                )
+                if any(name in ours.code.defined[base] - theirs.code.defined[base] for base in known):
+                    found.append(variable)
+    return found
+
+
+def _sends_a_copy_of_what_workers_assign(now: Graph, earlier: Graph) -> bool:
+    """A new lambda travels with copies of its globals, which `worker_init_fn` or loading would then not reach."""
+    new = (function for function in now.code.functions if function not in earlier.code.functions)
+    return any(
+        now.code.assigns(function.__globals__, name) and name in function.__globals__
+        for function in new
+        if not has_name(function)
+        for name in code.names_in(function)
+    )
+
+
 def _classes(variable: Variable) -> list[int]:
     return [id(holder) for holder in variable.holders if isinstance(holder, type)]
 
@@ -191,4 +225,4 @@ def _classes(variable: Variable) -> list[int]:
 def _arrives_anyway(variable: Variable, earlier: Graph) -> bool:
     """With its new anchor, or because the worker makes it itself."""
     is_new = variable.kind is Anchor.OBJECT and id(variable.anchor) not in earlier.anchors
-    return is_new or isinstance(variable.watched, Filled)
+    return is_new or (isinstance(variable.watched, Filled) and variable.watched.use is not Use.ITERATOR)

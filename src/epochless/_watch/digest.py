@@ -61,6 +61,7 @@ class Digester:
     ) -> None:
         self.exact = True
         self.met_generator = False  # they count only as their type
+        self.handles: list[tuple[Path, Any]] = []  # to outside data, which count only as their type
         self.functions: set[types.FunctionType] = set()  # whose code has gone into a digest
         self._view, self._scan = view, scan
         self._lenient, self._settled, self._devices = lenient, settled, devices
@@ -132,6 +133,9 @@ class Digester:
             return [self.digest(value.describe(value.value), path)]
         if traits.describe is not None and kind is Kind.OPAQUE:
             return [self.digest(traits.describe(value, True), path)]
+        if self._lenient and (names := libraries.files_behind(value)) is not None:
+            self.exact = False
+            return [self.digest(names)]
         return self._refuse(value, path) if traits.is_client and self._lenient else None
 
     def _composite(self, value: Any, path: Path) -> list[bytes]:
@@ -214,6 +218,8 @@ class Digester:
         if not self._lenient:
             raise NotPortable(value, path)
         self.exact = False
+        if kinds.kind_of(type(value)) is Kind.OPAQUE and kinds.is_handle(value) and not hasattr(value, "__next__"):
+            self.handles.append((path, value))
         return []
 
 

@@ -16,7 +16,7 @@ import random
 import re
 import types
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any, TypeVar
 
@@ -183,7 +183,7 @@ def _keeps_state_in_c(cls: type) -> bool:
 def _slots(cls: type) -> dict[str, Any]:
     return {
         name: member
-        for base in cls.__mro__
+        for base in reversed(cls.__mro__)  # a subclass may declare a slot again
         if "__slots__" in vars(base)
         for name, member in vars(base).items()
         if isinstance(member, types.MemberDescriptorType)
@@ -246,12 +246,17 @@ def children(value: Any) -> Sequence[Any]:
     elif isinstance(value, dict):
         items = [*dict.values(value), *dict.keys(value)]
     else:  # a subclass's own __iter__ may be a dataset's
-        items = list(next(base for base in CONTAINERS if isinstance(value, base)).__iter__(value))
+        items = _at_once(next(base for base in CONTAINERS if isinstance(value, base)).__iter__, value)
     if isinstance(value, collections.defaultdict):
         items.append(value.default_factory)
     if cls not in CONTAINERS and (extra := attributes(value)):
         items += itertools.chain(*extra.items())
     return items
+
+
+def _at_once(iterate: Callable[[Any], Iterable[Any]], container: Any) -> list[Any]:
+    """In one call into C, so that no other thread can change the container under the iterator."""
+    return list(itertools.chain.from_iterable(map(iterate, (container,))))
 
 
 def captured(function: types.FunctionType) -> list[Any]:
@@ -273,15 +278,20 @@ def defaults(function: types.FunctionType) -> dict[str, Any]:
 
 def mutable_base(value: Any) -> Any:
     """The built-in class through which a container is read and written without running a subclass's code."""
-    return next((base for base in _MUTABLE if issubclass(type(value), base)), None)
+    return _mutable_base(type(value))
+
+
+@per_class
+def _mutable_base(cls: type) -> Any:
+    return next((base for base in _MUTABLE if issubclass(cls, base)), None)
 
 
 def contents(container: Any) -> list[Any]:
     """A mutable container's items, or its keys and values in turn."""
     base = mutable_base(container)
-    return list(
-        itertools.chain.from_iterable(base.items(container)) if issubclass(base, dict) else base.__iter__(container)
-    )
+    if issubclass(base, dict):
+        return list(itertools.chain.from_iterable(_at_once(base.items, container)))
+    return _at_once(base.__iter__, container)
 
 
 def contents_from_children(container: Any, items: Sequence[Any]) -> list[Any]:

@@ -4,6 +4,7 @@ Classes are known by package and name, so nothing here imports a library.
 """
 
 import functools
+import io
 import sys
 import sysconfig
 import types
@@ -17,6 +18,7 @@ from epochless._signals import ignoring_failure
 
 # Attributes that a library fills or changes as it is used.
 _INNER_STATE = {
+    "albumentations.BasicTransform": {"params", "applied_config"},
     "requests.HTTPAdapter": {"poolmanager", "proxy_manager"},
     "torch_geometric.InMemoryDataset": {"_data_list"},
     "torch_geometric.BaseStorage": {"_parent", "_cached_attr"},
@@ -29,6 +31,8 @@ _INNER_STATE = {
     "xarray.DataTree": {"_cache", "_close"},
     "zipfile.ZipFile": {"_fileRefCnt"},
 }
+# Of those, the ones that hold copies of the data: a worker drops them at an edit.
+_DERIVED = {"torch_geometric.InMemoryDataset": {"_data_list"}}
 # Attributes that turn from None into an empty dict when they are first read.
 _MADE_ON_DEMAND = {"xarray": ("_attrs", "_encoding")}
 # Attributes that workers must be told of, and that do not decide what a sample is.
@@ -100,6 +104,7 @@ class Traits:
         )
         self.users = is_users(cls) or cls.__name__ in ("Roots", "Namespace", "SimpleNamespace")  # the user fills it
         self.inner_state = _listed(_INNER_STATE, cls).union(lazy)
+        self.derived = _listed(_DERIVED, cls)
         self.no_part_of_a_sample = _listed(_NO_PART_OF_A_SAMPLE, cls)
         self.loaded_lazily = _listed(_LOADED_LAZILY, cls)
         self.is_client = not self.users and bool(packages & _CLIENTS)
@@ -122,6 +127,16 @@ class Traits:
 
 
 traits_of: Callable[[type], Traits] = functools.lru_cache(4096)(Traits)
+
+
+def files_behind(handle: Any) -> list[str] | None:
+    """Those that an open file or an SQLite connection reads. None for anything else."""
+    with ignoring_failure():  # it may be closed, or another thread's
+        if issubclass(type(handle), io.IOBase) and hasattr(handle, "name"):
+            return [str(handle.name)] if "r" in getattr(handle, "mode", "r") else []
+        if type(handle).__module__ == "sqlite3" and type(handle).__name__ in ("Connection", "Cursor"):
+            return [row[2] for row in getattr(handle, "connection", handle).execute("PRAGMA database_list")]
+    return None
 
 
 def _describe_tokenizer(backend: Any) -> Any:

@@ -10,8 +10,9 @@ that loading *surely* runs: the entry points, and what they call by a chain.
 
 import builtins
 import collections
+import contextlib
 import functools
-import numbers
+import importlib.util
 import sys
 import types
 from collections.abc import Iterator
@@ -19,10 +20,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from epochless._watch import code, kinds, libraries
-from epochless._watch.bytecode import KEY, Chain, Scope, Write, accesses_of
+from epochless._watch.bytecode import KEY, METHODS, Access, Chain, Scope, accesses_of
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import ROOT, Path
-from epochless._watch.variables import Anchor, Filled, Variable, VariableKey
+from epochless._watch.variables import Anchor, Filled, Use, Variable, VariableKey
 
 _ENTRIES = frozenset({"__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward"})
 _CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__"})
@@ -43,13 +44,20 @@ class Writes:
     perhaps_assigned: set[str] = field(default_factory=set)  # on any object, by any code that may run
     sets_any: bool = False
 
-    def add(self, name: str, write: Write) -> None:
-        if write is not Write.ASSIGNS:
+    def add(self, name: str, access: Access) -> None:
+        if access not in (Access.READS, Access.ASSIGNS):
             self.filled.add(name)
-        if write in (Write.ASSIGNS, Write.COUNTS):
+        if access in (Access.ASSIGNS, Access.COUNTS):
             self.assigned.add(name)
-        if write is Write.COUNTS:
+        if access is Access.COUNTS:
             self.counted.add(name)
+
+
+class ComputedGlobals:
+    """Stands for what `globals()` gives access to, which no reading of the code can tell."""
+
+
+_COMPUTED = ComputedGlobals()
 
 
 class LoadingCode:
@@ -60,6 +68,7 @@ class LoadingCode:
         self.functions: dict[types.FunctionType, None] = {}  # the user's
         self.classes: dict[type, None] = {}
         self.names: set[str] = {"state_dict", "load_state_dict"}  # of the attributes that the user's code reads
+        self.defined: dict[type, frozenset[str]] = {}  # the names in each class of the user's
         self.writes = Writes()
         self._library_names: set[str] = set()
         self._reflects = False
@@ -70,9 +79,10 @@ class LoadingCode:
         self._methods: dict[str, list[types.FunctionType]] = collections.defaultdict(list)  # by name
         self._seen: set[VariableKey] = set()
         self._bound: set[tuple[types.FunctionType, VariableKey, bool]] = set()
-        self._rebound: dict[tuple[int, str], set[Write]] = collections.defaultdict(set)  # by holder and step
-        self._filled: dict[int, set[Write]] = collections.defaultdict(set)  # by value
-        self._through_self: dict[tuple[str, str], set[Write]] = collections.defaultdict(set)  # by class and name
+        self._by_place: dict[tuple[int, str], set[Access]] = collections.defaultdict(set)  # by holder and step
+        self._by_value: dict[int, set[Access]] = collections.defaultdict(set)
+        self._through_self: dict[tuple[str, str], set[Access]] = collections.defaultdict(set)  # by class and name
+        self._seen_filled: dict[int, Use] = {}
 
     def add_class(self, cls: type) -> None:
         """Of an object in the graph."""
@@ -109,10 +119,17 @@ class LoadingCode:
             self._sure.add(function)
         for chain in accesses.chains:
             if chain.scope is Scope.LOCAL:
-                self._note_local(function, chain) if sure else None
+                self._note_local(function, chain, sure)
+            elif chain[:2] == (Scope.GLOBAL, "globals") and "globals" not in function.__globals__:
+                namespace = function.__globals__
+                self._emit(
+                    Variable(Anchor.CODE, namespace, _COMPUTED, Path(ROOT, "globals"), ("globals",), (namespace,))
+                )
             elif (start := _start_of(function, chain)) is not None:
                 first = (chain.name,) if chain.scope is Scope.GLOBAL else ()
                 self._follow(start, chain._replace(steps=(*first, *chain.steps)), sure)
+                if chain.scope is Scope.IMPORT and not chain.steps:
+                    self.add_held(sys.modules[start.anchor["__name__"]])
         for name in accesses.names & self._sure_names & self._methods.keys() if sure else ():
             for method in self._methods[name]:
                 self.add_function(method, sure=True)
@@ -144,36 +161,42 @@ class LoadingCode:
                     self._add_methods(holder, name)
                 elif not hasattr(type(member), "__get__"):
                     start = Variable(Anchor.CLASS, holder, holder, Path(ROOT, holder.__name__))
-                    self._follow(start, Chain(Scope.LOCAL, name, (name,)), sure=False)
+                    if (variable := start.step(name)) is not None:
+                        self._emit(variable)
+                elif not isinstance(member, types.MemberDescriptorType | types.GetSetDescriptorType):
+                    self._emit_code(holder, name, member)
         self._settled = len(self._members), len(self.names), len(self._library_names), self._reflects
         return bool(self.found)
 
-    def mark_filled(self, value: Any) -> None:
-        """For a container that was seen to grow during a load."""
-        self._filled[id(value)].add(Write.FILLS)
+    def mark_filled(self, filled: Filled) -> None:
+        """For a container that was seen to grow or shrink during a load."""
+        self._seen_filled[id(filled.value)] = filled.use
 
     def as_watched(self, holder: Any, step: str, value: Any) -> Any:
         """A variable's value, or a `Filled` in its place if loading writes there."""
         if isinstance(value, Filled):
             return value
-        writes = {*self._rebound.get((id(holder), step), ()), *self._filled.get(id(value), ())}
+        accesses = {*self._by_place.get((id(holder), step), ()), *self._by_value.get(id(value), ())}
         for base in (holder if isinstance(holder, type) else type(holder)).__mro__ if self._through_self else ():
-            writes.update(self._through_self.get((base.__qualname__, step), ()))
-        if hasattr(type(value), "__next__") or (Write.COUNTS in writes and isinstance(value, numbers.Number)):
-            return Filled(value, tallies=True)
-        if Write.ASSIGNS in writes and (isinstance(holder, types.CellType) or kinds.is_placeholder(value)):
-            return Filled(value, tallies=True)
-        if writes - {Write.ASSIGNS} and _can_be_filled(value):
-            return Filled(value, tallies=bool(writes & {Write.COUNTS, Write.TALLIES}))
-        return value
+            accesses.update(self._through_self.get((base.__qualname__, step), ()))
+        use = _use_of(value, accesses) or self._seen_filled.get(id(value))
+        return value if use is None else Filled(value, use)
 
     def assigns(self, holder: Any, step: str) -> bool:
-        return (id(holder), step) in self._rebound or step in self.writes.assigned
+        accesses = self._by_place.get((id(holder), step), ())
+        return Access.ASSIGNS in accesses or Access.COUNTS in accesses or step in self.writes.assigned
+
+    def writes_to(self, value: Any) -> bool:
+        return bool(self._by_value.get(id(value), set()) - {Access.READS})
 
     def reads(self, name: str) -> bool:
         """Whether the user's code may read an attribute or a global of that name."""
         chains = (chain for function in self.functions for chain in accesses_of(function.__code__).chains)
-        return self._reflects or name in self.names or any(chain.name == name and not chain.write for chain in chains)
+        return (
+            self._reflects
+            or name in self.names
+            or any(chain.name == name and chain.access is Access.READS for chain in chains)
+        )
 
     def library_stores(self) -> set[str]:
         """The attributes that libraries' methods in the graph assign while loading."""
@@ -181,6 +204,7 @@ class LoadingCode:
 
     def _add_members(self, cls: type) -> None:
         if not issubclass(cls, kinds.ATOMS) and (bases := [base for base in cls.__mro__ if libraries.is_users(base)]):
+            self.defined.update({base: frozenset(vars(base)) for base in bases})
             self._members[id(cls)] = cls, {name: item for base in reversed(bases) for name, item in vars(base).items()}
 
     def _may_be_read(self, holder: Any, name: str, member: Any) -> bool:
@@ -192,7 +216,7 @@ class LoadingCode:
             return self._reflects and name[0] != "_"
         if _is_routine(member):
             return self._reflects or name in self._library_names
-        return (self._reflects and name[0] != "_") or name in _library_code(holder).names
+        return (self._reflects and not name.startswith(("_abc_", "_is_"))) or name in _library_code(holder).names
 
     def _add_methods(self, cls: type, name: str) -> None:
         """Those that it overrides too, which `super()` reaches."""
@@ -200,43 +224,43 @@ class LoadingCode:
             if isinstance(member := vars(base).get(name), functools.cached_property):
                 self.writes.assigned.add(name)
             if member is not None and _is_routine(member):
-                self._emit_code(base, name, member)
+                self._emit_code(base, name, member, cls)
                 for function in code.functions_in(member):
                     self._methods[name].append(function)
                     self.add_function(function, sure=name in self._sure_names)
 
-    def _emit_code(self, cls: type, name: str, member: Any) -> None:
-        path = Path(Path(ROOT, cls.__name__), name)
-        self._emit(Variable(Anchor.CODE, cls, code.without_descriptor(member), path, (name,), (cls,)))
+    def _emit_code(self, cls: type, name: str, member: Any, inherited_by: type | None = None) -> None:
+        path, value = Path(Path(ROOT, cls.__name__), name), code.without_descriptor(member)
+        bases = filter(libraries.is_users, (inherited_by or cls).__mro__)
+        getters = tuple(functools.partial(vars(base).get, name) for base in bases)
+        self._emit(Variable(Anchor.CODE, cls, value, path, (name,), (cls,), (*getters, lambda: value)))
 
     def _emit(self, variable: Variable) -> None:
         if variable.key not in self._seen:
             self._seen.add(variable.key)
             self.found.append(variable)
 
-    def _note_local(self, function: types.FunctionType, chain: Chain) -> None:
-        """What a function that surely runs does through `self`, its other arguments and its closure."""
-        parts = function.__code__
-        if chain.name in parts.co_freevars and chain.write is not None:
+    def _note_local(self, function: types.FunctionType, chain: Chain, sure: bool) -> None:
+        """What a function does through `self`, its defaults and its closure."""
+        parts, access = function.__code__, chain.access if sure else Access.READS
+        if chain.name in parts.co_freevars:
             cell = (function.__closure__ or ())[parts.co_freevars.index(chain.name)]
-            self._note_write(cell, chain.name, kinds.cell_value(cell), chain.steps, chain.write)
-        elif chain.write is not None and chain.name in (defaults := kinds.defaults(function)):
-            self._note_write(function, chain.name, defaults[chain.name], chain.steps, chain.write)
+            self._note(cell, chain.name, kinds.cell_value(cell), chain.steps, access)
+        elif chain.name in (defaults := kinds.defaults(function)):
+            self._note(function, chain.name, defaults[chain.name], chain.steps, access)
         if chain.name not in (*parts.co_varnames[: min(1, parts.co_argcount)], *parts.co_freevars):
             return
-        if accesses_of(parts).uses_super:
-            self._become_sure(function.__name__)
-        for step in chain.steps:
-            self._become_sure(step)
-        steps, write = [step for step in chain.steps if step != "__class__"], chain.write
-        if write is Write.CALLS:
-            steps, write = steps[:-1], Write.FILLS
-        elif write is not None and len(steps) > 1 and (steps[-1].startswith(KEY) or steps[-1] == "value"):
-            steps, write = steps[:-1], Write.TALLIES if write is Write.COUNTS else Write.FILLS
-        if write is not None and steps:
-            self.writes.add(steps[-1], write)
-            if len(steps) == 1:
-                self._through_self[function.__qualname__.rpartition(".")[0], steps[0]].add(write)
+        for name in (*chain.steps, *[function.__name__] * accesses_of(parts).uses_super) if sure else ():
+            self._become_sure(name)
+        steps = [step for step in chain.steps if step != "__class__"]
+        if access in METHODS:
+            steps = steps[:-1]
+        elif access is not Access.READS and len(steps) > 1 and (steps[-1].startswith(KEY) or steps[-1] == "value"):
+            steps, access = steps[:-1], Access.TALLIES if access is Access.COUNTS else Access.DEFAULTS
+        if steps:
+            self.writes.add(steps[-1], access)
+            owner = function.__qualname__.rpartition(".")[0]
+            self._through_self[owner, steps[0]].add(access if len(steps) == 1 else Access.READS)
 
     def _become_sure(self, name: str) -> None:
         if name not in self._sure_names:
@@ -244,14 +268,20 @@ class LoadingCode:
             for method in list(self._methods.get(name, ())):
                 self.add_function(method, sure=True)
 
-    def _note_write(self, holder: Any, step: str, value: Any, rest: tuple[str, ...], write: Write) -> None:
+    def _note(self, holder: Any, step: str, value: Any, rest: tuple[str, ...], access: Access) -> None:
         """`rest` are the steps of the chain beyond the value."""
-        if write in (Write.ASSIGNS, Write.COUNTS) and not rest:
-            self._rebound[id(holder), step].add(write)
-        elif len(rest) == (write not in (Write.FILLS, Write.TALLIES)):
-            if write in (Write.ASSIGNS, Write.COUNTS):
-                self._rebound[id(value), rest[0]].add(write)
-            self._filled[id(value)].add(Write.TALLIES if write in (Write.COUNTS, Write.TALLIES) else Write.FILLS)
+        rebinds = access in (Access.ASSIGNS, Access.COUNTS)
+        if rebinds and len(rest) == 1:  # inside something that is watched whole
+            self._by_place[id(value), rest[0]].add(access)
+            self._by_value[id(value)].add(Access.TALLIES if access is Access.COUNTS else Access.DEFAULTS)
+        elif rebinds and not rest:
+            self._by_place[id(holder), step].add(access)
+        elif access is not Access.READS and len(rest) == (access in METHODS):
+            self._by_value[id(value)].add(access)
+        else:
+            self._by_place[id(holder), step].add(Access.READS)
+            if kinds.kind_of(type(value)) is not Kind.ATOM:
+                self._by_value[id(value)].add(Access.READS)
 
     def _follow(self, variable: Variable, chain: Chain, sure: bool) -> None:
         """Go along the chain for as long as its steps can be taken, and watch all of what is reached."""
@@ -264,8 +294,9 @@ class LoadingCode:
             if further.is_of_the_class() and hasattr(type(further.value), "__get__"):
                 break
             variable, rest = further, rest[1:]
-        if sure and chain.write is not None and variable.steps:
-            self._note_write(variable.holders[-1], variable.steps[-1], variable.value, rest, chain.write)
+        if variable.steps:
+            access = chain.access if sure else Access.READS
+            self._note(variable.holders[-1], variable.steps[-1], variable.value, rest, access)
         if sure:
             for name in rest:
                 self._become_sure(name)
@@ -311,7 +342,9 @@ def _start_of(function: types.FunctionType, chain: Chain) -> Variable | None:
     if chain.scope is Scope.GLOBAL:
         is_built_in = chain.name not in namespace and chain.name in vars(builtins)
         return None if is_built_in else Variable(Anchor.GLOBALS, namespace, namespace, ROOT)
-    module = sys.modules.get(chain.name) or sys.modules.get(f"{namespace.get('__package__')}.{chain.name}")
+    module = None
+    with contextlib.suppress(ImportError):
+        module = sys.modules.get(importlib.util.resolve_name(chain.name, namespace.get("__package__")))
     if module is None or not libraries.is_users_module(module.__name__):
         return None
     return Variable(Anchor.GLOBALS, vars(module), vars(module), Path(ROOT, module.__name__))
@@ -322,8 +355,23 @@ def _is_routine(member: Any) -> bool:
     return isinstance(member, kinds_of_method) or (hasattr(type(member), "__get__") and callable(member))
 
 
-def _can_be_filled(value: Any) -> bool:
-    return bool(kinds.mutable_base(value)) or kinds.kind_of(type(value)) in (Kind.ARRAY, Kind.HANDLE, Kind.RESOURCE)
+def _use_of(value: Any, accesses: set[Access]) -> Use | None:
+    """None for a value that is watched like any other, though loading may write to it."""
+    is_read, kind = bool(accesses & {Access.READS, Access.TAKES, Access.REMEMBERS}), kinds.kind_of(type(value))
+    if accesses & {Access.ASSIGNS, Access.COUNTS} and (not is_read or kinds.is_placeholder(value)):
+        return Use.IGNORED
+    if hasattr(type(value), "__next__"):
+        return Use.ITERATOR
+    if kind is Kind.ARRAY:
+        if Access.TALLIES in accesses or (accesses & {Access.ALTERS, Access.DEFAULTS, Access.STORES} and not is_read):
+            return Use.IGNORED
+        return Use.MEMO if Access.STORES in accesses else None
+    if not (kinds.mutable_base(value) or kind in (Kind.HANDLE, Kind.RESOURCE)):
+        return None
+    if Access.TALLIES in accesses or (accesses & {Access.ADDS, Access.DEFAULTS, Access.STORES} and not is_read):
+        return Use.IGNORED
+    writes_elsewhere = kind is not Kind.COMPOSITE and accesses - {Access.READS, Access.ASSIGNS}  # a SharedDict, say
+    return Use.MEMO if accesses & {Access.STORES, Access.REMEMBERS} or writes_elsewhere else None
 
 
 @dataclass(frozen=True)

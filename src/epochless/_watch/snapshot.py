@@ -16,6 +16,7 @@ from epochless._transfer.pickler import travels_by_handle
 from epochless._watch import buffers
 from epochless._watch.buffers import Location, Place
 from epochless._watch.kinds import Kind
+from epochless._watch.loading_code import ComputedGlobals
 from epochless._watch.paths import Path
 from epochless._watch.readings import Scan
 from epochless._watch.walk import Graph, Node
@@ -27,6 +28,13 @@ class Viewer(enum.Enum):
     FORKED = enum.auto()  # a worker that shares all shared memory with us
     SPAWNED = enum.auto()  # a worker that has copies, of all but torch's and multiprocessing's shared memory
     CACHE = enum.auto()  # samples depend on the contents of shared memory, and not on a generator's state
+
+
+def why_unreadable(node: Node) -> str:
+    """The rest of a sentence that starts with where it is."""
+    if type(node.value) is ComputedGlobals:
+        return "is called by the loading code, so there is no telling which globals that reads"
+    return f"holds a {type(node.value).__name__} whose state cannot be read"
 
 
 class Snapshot:
@@ -84,7 +92,9 @@ class Snapshot:
                 self.shared.append(node)
         elif (node.kind is Kind.GENERATOR and for_cache) or issubclass(type(value), BaseIterator):
             node.form = None
-        elif type(value) in weakref.ProxyTypes or (for_cache and issubclass(type(value), BaseProxy)):
+        elif type(value) in (*weakref.ProxyTypes, ComputedGlobals) or (
+            for_cache and issubclass(type(value), BaseProxy)
+        ):
             self.unreadable += [node] * (not node.inner)
         if node.reading is not None and node.reading.unreadable and not node.inner:
             self.unreadable.append(node)

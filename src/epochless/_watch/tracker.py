@@ -15,6 +15,12 @@ from epochless._watch.snapshot import Snapshot, Viewer
 from epochless._watch.walk import Graph
 
 caches: "WeakValueDictionary[int, Cache]" = WeakValueDictionary()  # all that are alive in this process
+lock = threading.RLock()  # for every cache's scans: caches may reach each other, so one each could deadlock
+
+
+def after_fork() -> None:
+    global lock
+    lock, current.scanned = threading.RLock(), None
 
 
 class Tracker:

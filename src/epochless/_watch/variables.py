@@ -5,9 +5,9 @@ closure refers to. A variable is a chain of steps from one of those, its *anchor
 So `CFG.size` is a variable, and `CFG.learning_rate` beside it is none.
 """
 
-import collections
 import enum
 import functools
+import itertools
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -57,7 +57,9 @@ class Variable:
             return None
         value = MISSING
         for place in places:
-            getters.append(functools.partial(place.get, name, MISSING))
+            getters.append(
+                functools.partial(dict.get if isinstance(place, dict) else type(place).get, place, name, MISSING)
+            )
             if (value := getters[-1]()) is not MISSING:
                 break
         if isinstance(value, types.MemberDescriptorType) and not isinstance(holder, type):
@@ -76,7 +78,7 @@ class Variable:
     def is_of_the_class(self) -> bool:
         """Whether the last step found the value in a class, where functions become methods."""
         holder = self.holders[-1]
-        if isinstance(holder, dict | types.ModuleType):
+        if isinstance(holder, dict | types.ModuleType | types.FunctionType):
             return False
         return isinstance(holder, type) or kinds.instance_dict(holder).get(self.steps[-1], MISSING) is not self.value
 
@@ -84,8 +86,12 @@ class Variable:
 def _places(holder: Any, step: str) -> list[Any] | None:
     """The dicts in which Python looks the step up, in order."""
     cls = type(holder)
+    if issubclass(cls, dict):
+        return _places_in_a_dict(holder, step)
     if step.startswith(KEY):
-        return [holder] if cls is dict else None
+        return None
+    if cls is types.FunctionType:
+        return [vars(holder)] if libraries.is_users(holder) and step in vars(holder) else None
     if issubclass(cls, types.ModuleType):
         return [vars(holder)] if libraries.is_users_module(holder.__name__) else None
     if issubclass(cls, type):
@@ -99,6 +105,16 @@ def _places(holder: Any, step: str) -> list[Any] | None:
     return classes if hasattr(type(member), "__set__") else [kinds.instance_dict(holder), *classes]
 
 
+def _places_in_a_dict(holder: dict[Any, Any], step: str) -> list[Any] | None:
+    """Configurations such as EasyDict's have their items as attributes too."""
+    cls, name = type(holder), step.removeprefix(KEY)
+    if cls is dict:
+        return [holder] if step != name else None
+    if not dict.__contains__(holder, name) or cls.__getitem__ is not dict.__getitem__:
+        return None
+    return [holder] if step != name else None if hasattr(cls, name) else [kinds.instance_dict(holder), holder]
+
+
 def _computes_attributes(holder: Any, step: str) -> bool:
     if isinstance(holder, types.ModuleType):
         return "__getattr__" in vars(holder)
@@ -108,8 +124,10 @@ def _computes_attributes(holder: Any, step: str) -> bool:
 def put(holder: Any, step: str, value: Any) -> None:
     """Set one step of a variable, or delete it if `value` is MISSING."""
     name = step.removeprefix(KEY)
-    if type(holder) is dict:
-        holder.pop(name, None) if value is MISSING else holder.__setitem__(name, value)
+    if isinstance(holder, dict):
+        is_attribute = step == name and name in kinds.instance_dict(holder)
+        place = kinds.instance_dict(holder) if is_attribute else holder
+        dict.pop(place, name, None) if value is MISSING else dict.__setitem__(place, name, value)
     elif not isinstance(holder, type):
         kinds.put_attribute(holder, name, value)
     elif value is not MISSING:
@@ -118,17 +136,37 @@ def put(holder: Any, step: str, value: Any) -> None:
         type.__delattr__(holder, name)
 
 
+class Use(enum.Enum):
+    """What a value that loading writes to is for, which decides what an edit to it is."""
+
+    IGNORED = enum.auto()  # a counter, a log, a handle: nothing is
+    ITERATOR = enum.auto()  # replacing it is
+    MEMO = enum.auto()  # replacing an entry is, or replacing it with another that has entries
+    TABLE = enum.auto()  # that too, and adding or removing an entry outside a load
+
+
 class Filled:
-    """Counts in the place of a variable's value that loading itself fills, counts or opens.
+    """Counts in the place of a value that loading itself writes to. It is not walked, sent at a start, or digested."""
 
-    What is added to it or taken from it is no edit. Replacing an entry is one, unless loading `tallies` there.
-    """
+    __slots__ = "edited", "entries", "size", "use", "value"
 
-    __slots__ = "entries", "tallies", "value"
-
-    def __init__(self, value: Any, tallies: bool) -> None:
-        self.value, self.tallies = value, tallies
+    def __init__(self, value: Any, use: Use) -> None:
+        self.value, self.use, self.edited = value, use, False
         self.entries = kinds.contents(value) if kinds.mutable_base(value) else None
+        self.size = length_of(value)
+
+    def follow_a_load(self, size_before: int) -> None:
+        """Take in what a load has added, so that replacing it later shows. It costs no more than those entries."""
+        value, size = self.value, length_of(self.value)
+        self.edited |= self.use is Use.TABLE and size_before != self.size
+        base, grown = kinds.mutable_base(value), size - self.size
+        if self.entries is not None and grown > 0 and base in (dict, list):
+            tail = itertools.islice(reversed(base.items(value)) if base is dict else base.__reversed__(value), grown)
+            added = list(tail)[::-1]
+            self.entries += itertools.chain.from_iterable(added) if base is dict else added
+        elif grown and base is not set:
+            self.entries = kinds.contents(value)
+        self.size = size
 
     def _epochless_handle_(self) -> "Filled":
         return self
@@ -140,17 +178,30 @@ class Filled:
         return 0
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Filled):
+        """Whether `other`, which is later, shows no edit."""
+        if not isinstance(other, Filled) or self.edited:
             return False
-        if self.tallies or other.tallies:
-            return True
+        if self.use is Use.IGNORED or other.use is Use.IGNORED:
+            return self.use is other.use
+        if self.value is not other.value:
+            return other.use is Use.MEMO and other.entries == []
         if self.entries is None or other.entries is None:
-            return self.value is other.value
-        if isinstance(self.value, dict) and isinstance(other.value, dict):
+            return True
+        if self.use is Use.TABLE and self.size != other.size:
+            return False
+        if isinstance(self.value, dict):
             ours, theirs = (dict(zip(side[::2], side[1::2], strict=True)) for side in (self.entries, other.entries))
             pairs = [(value, theirs[key]) for key, value in ours.items() if key in theirs]
-        elif isinstance(self.value, set | collections.deque) or len(self.entries) != len(other.entries):
-            return True
         else:
-            pairs = list(zip(self.entries, other.entries, strict=True))
+            pairs = (
+                []
+                if isinstance(self.value, set) or self.size != other.size
+                else list(zip(self.entries, other.entries, strict=False))
+            )
         return all(this is None or that is None or kinds.same_atom(this, that) for this, that in pairs)
+
+
+def length_of(value: Any) -> int:
+    """Of a built-in container, and 0 for anything else."""
+    base = kinds.mutable_base(value)
+    return 0 if base is None else int(base.__len__(value))

@@ -25,7 +25,7 @@ from epochless._watch.kinds import BASIC, Kind
 from epochless._watch.loading_code import LoadingCode
 from epochless._watch.paths import EVERYTHING, ROOT, AttributeFilter, Path, Roots, Step
 from epochless._watch.readings import Reading, Scan
-from epochless._watch.variables import Anchor, Variable, VariableKey
+from epochless._watch.variables import Anchor, Filled, Variable, VariableKey
 
 # A container with more items is bulk data: it is compared and replaced whole, and the objects in it are not
 # followed one by one. One with fewer than _FEW is not worth a survey.
@@ -62,7 +62,7 @@ class Graph:
         *,
         for_cache: bool = False,
         follows_code: bool = True,
-        filled: Iterable[Any] = (),
+        filled: Iterable[Filled] = (),
         limit: int | None = None,
     ) -> None:
         """`earlier` saves work. `filled` are containers that loading is known to fill. `limit` bounds the objects."""
@@ -163,7 +163,9 @@ class _Walk:
                 self._reach(anchor.value, anchor.path, False)
             else:
                 self._parts.append((anchor.value, anchor.path, False))
-        elif variable.kind is Anchor.CODE or self._keep.watches(variable.path, variable.value):
+        elif (variable.kind is Anchor.CODE and callable(variable.value)) or self._keep.watches(
+            variable.path, variable.value
+        ):
             self._graph.variables[variable.key] = variable
             (self._variables.appendleft if callable(variable.value) else self._variables.append)(variable)
 
@@ -236,7 +238,7 @@ class _Walk:
             self._handle(node)
         else:
             node.form = id(value)
-            if self._follows_code and isinstance(value, type | types.ModuleType):
+            if self._follows_code and kind is Kind.CODE and not isinstance(value, types.CodeType):
                 self._code.add_held(value)
         return ()
 
@@ -264,9 +266,11 @@ class _Walk:
         function = node.value
         node.by_name = has_name(function)
         is_users = libraries.is_users(function)
-        if not is_users and (node.by_name or not self._follows_code) and "<" not in function.__qualname__:
+        is_known = (node.by_name or not self._follows_code) and "<" not in function.__qualname__
+        if not is_users and (is_known or hasattr(function, "dispatch")):
             wrapped = vars(function).get("__wrapped__")
-            node.form, node.items = id(function), () if wrapped is None else (wrapped,)
+            others = getattr(function, "registry", {}).values() if wrapped else ()  # singledispatch's
+            node.form, node.items = id(function), () if wrapped is None else (wrapped, *others)
             self._defer(node)
             return ()
         node.form = code.own_digest(function)

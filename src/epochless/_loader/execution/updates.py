@@ -26,7 +26,7 @@ def pack(changes: Changes, earlier: Snapshot, now: Snapshot, forked: bool) -> tu
 
 def edited_names(changes: Changes) -> list[str]:
     """For a message to the user."""
-    return [path.shown() for path in changes.paths() if path.step != HANDLE][:_MOST_NAMED]
+    return [path.attribute().shown() for path in changes.paths() if path.step != HANDLE][:_MOST_NAMED]
 
 
 def unsendable_variables(changes: Changes) -> list[Path]:

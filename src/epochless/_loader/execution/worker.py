@@ -177,7 +177,7 @@ class _Worker:
         baseline = self._baseline
         try:
             restored, lost = baseline.restore()
-            if lost and message.edited:
+            if (lost := [path for path in lost if path.shown() not in message.edited]) and message.edited:
                 warn(diagnostics.wiped(message.edited, lost))
             if not restored or self._roots.dataset is None:
                 return False
