@@ -74,6 +74,23 @@ def preserved(generators: Iterable[Any]) -> Iterator[None]:
         restore(generators, saved)
 
 
+def mark(generators: Iterable[Any]) -> list[Any]:
+    """Their states in a form that is quick to take and to compare with `==`, and that `rewind` takes."""
+    return list(map(_mark_of, generators))
+
+
+def rewind(generators: Iterable[Any], marks: Iterable[Any]) -> None:
+    for generator, saved in zip(generators, marks, strict=True):
+        if isinstance(generator, torch.Generator):
+            generator.set_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
+        else:
+            set_state(generator, saved)
+
+
+def _mark_of(generator: Any) -> Any:
+    return generator.get_state().numpy().tobytes() if isinstance(generator, torch.Generator) else get_state(generator)
+
+
 def same(this: Any, that: Any) -> bool:
     """Whether two states, or lists of them, are equal."""
     if isinstance(this, torch.Tensor):

@@ -49,7 +49,7 @@ _READ: dict[str, dict[str, Any]] = {
     "cache.dataset": {"CachedDataset": dataset.CachedDataset},
     "cache.keeper": {"Options": options.Options},
     "cache.memoize": {"Memoized": memoize.Memoized, "_by_name": memoize.memoized_by_name},
-    "cache.probes": {"Probes": probes.Probes},
+    "cache.probes": {"Probes": probes.ProbesOfFormat1},
     "cache.shelf": {"_attach": tiered.attach_cache},
     "cache.stats": {"CacheStats": stats.CacheStats},
     "cache.storage": {"Storage": options.Storage},

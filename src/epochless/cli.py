@@ -2,7 +2,9 @@
 
 import argparse
 import os
+import re
 import sys
+import time
 from collections.abc import Sequence
 
 from epochless import _doctor as doctor
@@ -10,6 +12,8 @@ from epochless._cache.options import NAMED
 from epochless._sizes import format_size
 from epochless._store.disk import layout
 from epochless._store.shm.segment import BYTES, ENTRIES, Segment
+
+_UNITS = {"second": 1, "minute": 60, "hour": 3600, "hr": 3600, "day": 86400, "week": 604800, "month": 2592000}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,13 +23,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     listing.add_argument("directory", nargs="?", help="a folder that was given as directory=")
     clearing = commands.add_parser("clear", help="remove what epochless wrote in a folder, and nothing else")
     clearing.add_argument("directory", help="a folder that was given as directory=")
+    clearing.add_argument("source", nargs="?", help="only this one: its name, or the start of its identity")
+    clearing.add_argument(
+        "--unused", type=_seconds, metavar="TIME", help="only those unused for this long, such as 30d"
+    )
     commands.add_parser("doctor", help="check versions, memory and limits, with advice")
     options = parser.parse_args(arguments)
     try:
         if options.command == "doctor":
             print(doctor.report())
         elif options.command == "clear":
-            print(_clear(options.directory))
+            print(_clear(options.directory, options.source, options.unused))
         else:
             print(_live_caches() if options.directory is None else _stored(options.directory))
     except (OSError, ValueError) as error:
@@ -45,16 +53,45 @@ def _live_caches() -> str:
 
 def _stored(directory: str) -> str:
     rows = [
-        (source.label, source.identity.hex()[:12], f"{source.entries:,}", format_size(source.bytes))
+        (
+            *(source.label, source.identity.hex()[:12], f"{source.entries:,}", format_size(source.bytes)),
+            *(time.strftime("%Y-%m-%d %H:%M", time.localtime(source.used)), source.origin or "(not recorded)"),
+        )
         for source in layout.list_folder(directory)
     ]
-    return _table(("SOURCE", "IDENTITY", "ENTRIES", "SIZE"), rows) or f"{directory} holds no cached samples."
+    heads = "SOURCE", "IDENTITY", "ENTRIES", "SIZE", "LAST USED", "MADE BY"
+    return _table(heads, rows) or f"{directory} holds no cached samples."
 
 
-def _clear(directory: str) -> str:
-    removed = layout.clear_folder(directory)
+def _clear(directory: str, name: str | None, unused: float | None) -> str:
+    identity = None if name is None else _identity_of(directory, name)
+
+    def is_chosen(source: layout.StoredSource) -> bool:
+        return identity in (None, source.identity) and (unused is None or time.time() - source.used >= unused)
+
+    removed = layout.clear_folder(directory, None if name is None and unused is None else is_chosen)
     entries, size = sum(source.entries for source in removed), sum(source.bytes for source in removed)
     return f"Removed {entries:,} entries ({format_size(size)}) from {directory}."
+
+
+def _identity_of(directory: str, name: str) -> bytes:
+    sources = layout.list_folder(directory)
+    found = [each for each in sources if each.label in (name, name + "()")]
+    found = found or [each for each in sources if name and each.identity.hex().startswith(name.lower())]
+    if len(found) != 1:
+        what = f"{len(found)} sources are" if found else "no source is"
+        raise ValueError(f"{what} called {name!r} in {directory}. Give an identity that `epochless ls` shows.")
+    return found[0].identity
+
+
+def _seconds(text: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*)\s*([a-z]+)", text.strip().lower())
+    units = [
+        seconds for unit, seconds in _UNITS.items() if match and unit.startswith(match[2].removesuffix("s") or "s")
+    ]
+    if not match or not units:
+        raise argparse.ArgumentTypeError(f'{text!r} is not a length of time, such as 30d, 12h or "2 weeks"')
+    return float(match[1]) * units[0]
 
 
 def _table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

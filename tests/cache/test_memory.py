@@ -1,5 +1,6 @@
 """The cache never takes the machine down."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -80,6 +81,7 @@ def test_the_default_budget_keeps_a_quarter_of_a_cgroup_free(files, tmp_path, mo
         (tmp_path / usage).write_text(str(5_000_000 + shared_bytes() - before))
         return memory_limits(tmp_path)
 
+    gc.collect()  # or the caches of earlier tests may go in the middle of this one
     caches, before = [cached(Blocks(300, 10_000)) for _ in range(2)], shared_bytes()
     monkeypatch.setattr(budget, "memory_limits", charged)
     with pytest.warns(EpochlessWarning, match="a quarter of the memory"):

@@ -8,17 +8,17 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset, Subset, get_worker_info
 
-from epochless._cache import diagnostics, torch_hooks, transform_split
+from epochless._cache import diagnostics, explanation, torch_hooks
 from epochless._cache import warm as warming
+from epochless._cache.guard import Guard
 from epochless._cache.keys import key_of, listed_indices, normalised
 from epochless._cache.options import Directory, Options, Storage
-from epochless._cache.owner import CacheOwner
-from epochless._cache.probes import Probes
+from epochless._cache.owner import CacheOwner, first_plan, make_plan
 from epochless._cache.read import Read
 from epochless._cache.source_tracker import HANDLE
+from epochless._cache.split.plan import Choices, Plan
 from epochless._cache.stats import CacheStats
 from epochless._cache.tiered import TieredCache
-from epochless._cache.transform_split import TransformSplitter
 from epochless._codec.batch.gather import Allocate
 from epochless._sizes import Size
 from epochless._warnings import warn
@@ -26,13 +26,14 @@ from epochless._watch import tracker
 from epochless._watch.paths import Excluded
 from epochless._watch.readings import Scan
 
+Planned = tuple[bytes, dict[str, Any]]  # a plan's digest and its choices, as plain data
+
 PICKLE_FORMAT = 2
 _KEYS_OF_FORMAT_1 = {
     "dataset": "dataset",
     "after": "after",
     "options": "_epochless_options",
     "store": "_epochless_shelf",
-    "splits": "_epochless_lifts",
     "closed": "_epochless_closed",
     "retired_stats": "_epochless_keeper",
 }
@@ -55,12 +56,14 @@ def cached(
 ) -> "CachedDataset":
     """Wrap a map-style dataset so that each sample is loaded once, for all workers and passes.
 
+    Its `__getitem__` is split by itself: the costly, fixed part is cached, and random transforms run on every read.
+    `explain()` shows where.
+
     An edit to the dataset, or to a global or class attribute that its code reads, starts a new cache. The contents
     of files are not watched: change `version`, or call `invalidate()`, when they change.
 
     Args:
-        after: runs on every read, so random augmentation goes here. The transforms of known torchvision
-            and timm datasets run on every read anyway.
+        after: runs on every read, after the dataset's own transforms.
         with_index: call `after(sample, index)`.
         encoded: keep an image folder's files, not their pixels.
         ignore: attributes and globals that do not affect the cached sample.
@@ -91,14 +94,24 @@ def _check_source(dataset: Any) -> None:
 class CacheHandle:
     """All of a cached dataset that is not the user's. It has no `__dict__`, which MONAI would search for transforms."""
 
-    __slots__ = "closed", "options", "owner", "probes", "splits", "tiered"
+    __slots__ = "closed", "guard", "options", "owner", "plan", "planned", "tiered"
 
-    def __init__(self, options: Options, tiered: TieredCache | None, splits: bool, closed: bool) -> None:
-        self.options, self.probes = options, Probes(options.allow_random)
+    def __init__(self, options: Options, tiered: TieredCache | None, planned: Planned | None, closed: bool) -> None:
+        self.options, self.closed = options, closed
         self.tiered = tiered  # None: closed, out of this process's reach, or in the middle of a scan
-        self.splits = splits  # whether the source has transforms that run after the cache
-        self.closed = closed
+        self.plan: Plan | None = None  # a worker makes its own, from `planned`
+        self.planned = planned
         self.owner: CacheOwner | None = None
+        self.guard: Guard | None = None
+
+    def adopt(self, plan: Plan) -> None:
+        self.plan, self.planned = plan, (plan.digest, vars(plan.choices))
+
+    def make_plan(self, source: Any) -> bool:
+        """As the process that this came from made it. False if that gives entries of another form here."""
+        digest, choices = self.planned or (b"", {"only_if_random": True})
+        self.plan = make_plan(source, self.options, Choices(**choices), has_entries=True)
+        return self.plan.digest == digest
 
     def active_owner(self) -> CacheOwner | None:
         """None in a loader's worker, which is told of edits and never scans."""
@@ -109,7 +122,7 @@ class CacheHandle:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For a running worker, when the cache has moved to a new store."""
-        return CacheHandle, (self.options, self.tiered, self.splits, self.closed)
+        return CacheHandle, (self.options, self.tiered, self.planned, self.closed)
 
     def _epochless_handle_(self) -> Any:
         return self.tiered and self.tiered.segment.name
@@ -141,10 +154,9 @@ class CachedDataset(Dataset[Any]):
 
     def __init__(self, dataset: Any, after: Callable[..., Any] | None, options: Options) -> None:
         self.dataset, self.after = dataset, after
-        handle = self._epochless_ = CacheHandle(
-            options, None, bool(transform_split.transform_attributes(dataset)), False
-        )
+        handle = self._epochless_ = CacheHandle(options, None, None, False)
         scan = Scan()
+        handle.adopt(first_plan(dataset, options, scan))
         handle.tiered = _own(self, scan, (0, 0)).open(dataset, scan)
 
     def __getitem__(self, index: Any) -> Any:
@@ -167,6 +179,11 @@ class CachedDataset(Dataset[Any]):
             return owner.stats()
         return CacheStats(0, 0, 0, 0) if tiered is None else tiered.stats()
 
+    def explain(self) -> str:
+        """What is cached, what runs on every read and why, and how large the cache will be. It loads one sample."""
+        tracker.advance(self, Scan())
+        return explanation.explain(_read(self, batched=False), self.stats(), self._epochless_.options)
+
     def warm(self, num_workers: int | None = None, progress: bool = True) -> CacheStats:
         """Load every sample now, with one worker per core by default. Stops early when the cache is full."""
         warming.warm(self, num_workers, progress)
@@ -180,18 +197,17 @@ class CachedDataset(Dataset[Any]):
             return
         if indices is None:
             return tiered.invalidate(None)
-        keys = [
-            key_of(normalised(index, self.dataset), tiered.store.dense)
-            for index in listed_indices(indices, self.dataset)
-        ]
+        listed = [normalised(index, self.dataset) for index in listed_indices(indices, self.dataset)]
+        keys = [key_of(index, tiered.store.dense) for index in listed]
         if None in keys:
             raise TypeError(f"invalidate() takes an index, several, a slice or a mask, not {indices!r}.")
-        return tiered.invalidate([key for key in keys if key is not None])
+        return _read(self, batched=False).invalidate(listed, [key for key in keys if key is not None])
 
     def close(self) -> None:
         """Give the memory back, unless other processes share it by name. Later reads go to the source."""
         handle = self._epochless_
         owner, handle.closed, handle.tiered = handle.active_owner(), True, None
+        handle.guard = None
         if owner is not None:
             owner.close()
 
@@ -235,7 +251,7 @@ class CachedDataset(Dataset[Any]):
             "after": self.after,
             "options": handle.options,
             "store": copy.copy(handle.tiered),
-            "splits": handle.splits,
+            "plan": handle.planned,
             "closed": handle.closed,
             "retired_stats": owner.retired_stats if owner else (0, 0),
             "variables": owner.variable_digests() if owner and not is_for_our_workers else {},
@@ -246,10 +262,14 @@ class CachedDataset(Dataset[Any]):
             state = {key: state[old] for key, old in _KEYS_OF_FORMAT_1.items()}
         elif state["format"] > PICKLE_FORMAT:
             raise ValueError(f"This pickle of a cache has format {state['format']}. Upgrade epochless to read it.")
-        handle = CacheHandle(state["options"], state["store"], state["splits"], state["closed"])
+        handle = CacheHandle(state["options"], state["store"], state.get("plan"), state["closed"])
         vars(self).update(dataset=state["dataset"], after=state["after"], _epochless_=handle)
         if get_worker_info() is None:
+            is_the_same = handle.make_plan(self.dataset)
             owner = _own(self, Scan(), state["retired_stats"])
+            if not is_the_same:
+                owner.outdate()
+                owner.acts_in_workers = True
             if state.get("variables"):
                 owner.expect_variables(state["variables"])
 
@@ -262,8 +282,10 @@ class CachedDataset(Dataset[Any]):
             return
         with tracker.lock:
             handle.tiered = None  # if the scan fails or is interrupted, nothing is served until one succeeds
-            handle.splits = bool(transform_split.transform_attributes(self.dataset))
-            handle.tiered, warnings = owner.advance(self.dataset, scan)
+            tiered, warnings = owner.advance(self.dataset, scan)
+            handle.adopt(owner.plan)
+            handle.guard = handle.guard if handle.guard and handle.guard.serves(tiered) else None
+            handle.tiered = tiered
         for message in warnings:
             warn(message)
 
@@ -290,7 +312,8 @@ class CachedDataset(Dataset[Any]):
 
 def _own(cache: CachedDataset, scan: Scan, retired_stats: tuple[int, int]) -> CacheOwner:
     handle = cache._epochless_
-    owner = handle.owner = CacheOwner(cache.dataset, handle.options, scan, handle.tiered, retired_stats)
+    assert handle.plan is not None
+    owner = handle.owner = CacheOwner(cache.dataset, handle.options, scan, handle.tiered, handle.plan, retired_stats)
     tracker.caches[id(cache)] = cache
     if handle.options.storage.portable:
         weakref.finalize(cache, owner.scan_a_last_time)
@@ -300,20 +323,35 @@ def _own(cache: CachedDataset, scan: Scan, retired_stats: tuple[int, int]) -> Ca
 def _read(cache: CachedDataset, batched: bool) -> Read:
     handle = cache._epochless_
     owner, options = handle.active_owner(), handle.options
-    tiered = handle.tiered if owner is None else _up_to_date(cache, owner)
-    splitter = TransformSplitter(cache.dataset, options.encoded) if handle.splits else None
-    return Read(cache.dataset, tiered, owner, handle.probes, splitter, cache.after, options.with_index, batched)
+    if owner is not None:
+        tiered, plan = _up_to_date(cache, owner)
+    else:
+        if handle.plan is None and not handle.make_plan(cache.dataset) and handle.tiered is not None:
+            handle.tiered.warn_once("plan", diagnostics.split_failed(cache.dataset, "a worker has other code"))
+            handle.tiered = None
+        tiered, plan = handle.tiered, handle.plan
+    assert plan is not None
+    guard = handle.guard
+    if tiered is not None and (guard is None or not guard.serves(tiered)):
+        guard = handle.guard = Guard(tiered, options.allow_random)
+    return Read(cache.dataset, plan, tiered, guard, owner, cache.after, options.with_index, batched)
 
 
-def _up_to_date(cache: CachedDataset, owner: CacheOwner) -> TieredCache | None:
+def _up_to_date(cache: CachedDataset, owner: CacheOwner) -> tuple[TieredCache | None, Plan | None]:
     handle = cache._epochless_
     torch_hooks.before_reading(cache)
-    while (tiered := handle.tiered) is None or tiered.store.retired or owner.source.rebound(cache.dataset):
+    while True:
+        tiered, plan = handle.tiered, handle.plan
+        if (
+            tiered is not None
+            and tiered is handle.tiered
+            and not (tiered.store.retired or owner.needs_a_scan(cache.dataset))
+        ):
+            return tiered, plan
         with tracker.lock:
             if handle.tiered is tiered:  # or another thread has just scanned
                 tracker.advance(cache, Scan())
-                return handle.tiered
-    return tiered
+                return handle.tiered, handle.plan
 
 
 def _is_own(name: str) -> bool:

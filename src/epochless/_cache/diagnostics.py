@@ -5,9 +5,17 @@ from typing import Any
 
 from torch.utils.data import Subset
 
+from epochless._cache.split import explain, known
+from epochless._cache.split.plan import Plan
 from epochless._watch.paths import Path, name_to_exclude
 from epochless._watch.snapshot import why_unreadable
 from epochless._watch.walk import Node
+
+_REMEDY = (
+    "Read the file in a function of its own, and put @memoize on that:\n\n"
+    "    from epochless import memoize\n\n    @memoize\n    def read(path):\n        ...\n\n"
+    "Or let __getitem__ return the plain sample, and pass the random part as cached(dataset, after=augment)."
+)
 
 
 def emptied(label: str, edited: dict[str, Path]) -> str:
@@ -36,6 +44,31 @@ def undescribed(label: str, path: Path, value: Any) -> str:
         "leads to other data, it would still be served this run's results. Say which data it is, as in "
         'version="train.lmdb".'
     )
+
+
+def draws(plan: Plan, source: Any) -> str:
+    function, node = plan.first_draw or (_getitem_of(source), None)
+    where = "" if function is None else f" at {explain.place_of(function, node)}"
+    where += "" if node is None else f" ({explain.first_line(node)})"
+    return (
+        f"{type(source).__name__} draws random numbers{where}, and cached() found no costly, fixed part before that. "
+        f"Samples that draw are served uncached, so that none is frozen. {_REMEDY} To keep one draw of each sample on "
+        "purpose, pass allow_random=True."
+    )
+
+
+def split_failed(source: Any, why: str) -> str:
+    function = _getitem_of(source)
+    where = "" if function is None else f" ({explain.place_of(function)})"
+    return (
+        f"cached() could not split {type(source).__name__}.__getitem__{where}: {why}. Its samples are served uncached. "
+        f"{_REMEDY}"
+    )
+
+
+def _getitem_of(source: Any) -> Any:
+    function = getattr(type(known.under_subsets(source)), "__getitem__", None)
+    return function if hasattr(function, "__code__") else None
 
 
 def misses_the_dataset(source: Any, name: str) -> str | None:

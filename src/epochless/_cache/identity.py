@@ -10,7 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from epochless._cache.inherited import EarlierEntries
+from epochless._cache.options import Options
 from epochless._cache.source_tracker import SourceTracker
+from epochless._cache.split.plan import Plan
+from epochless._codec import FORMAT
 from epochless._codec.classes import MAIN
 from epochless._watch import code, kinds, libraries
 from epochless._watch.assignments import is_definition
@@ -25,12 +28,14 @@ class Identity:
     """Where a source's entries are stored, and where format 1 would have stored them if that is another place."""
 
     digest: bytes
+    on_disk: bytes  # another only for folders, whose entries there do not depend on the list of files
     earlier: EarlierEntries | None
     exact: bool  # nothing counts only by its type
     handles: list[tuple[Path, Any]]  # in variables, to data that nothing names
 
 
-def identify(source: SourceTracker, settings: Any, scan: Scan) -> Identity:
+def identify(source: SourceTracker, plan: Plan, options: Options, length: int, scan: Scan) -> Identity:
+    settings = FORMAT, options.version, options.encoded, options.allow_random, length
     digester = Digester(functools.partial(watched_attributes, source), scan, settled=True)
     try:
         base = digest(digester.digest(source.roots) + digest(settings))
@@ -39,9 +44,15 @@ def identify(source: SourceTracker, settings: Any, scan: Scan) -> Identity:
     lenient = lenient_digester(source, scan)
     read = sorted(variable_digests(source, lenient).items()) + code_digests(source, lenient, digester.functions)
     identity = digest((base, read)) if read else base
-    before = _in_format_1(source, settings, scan) if source.snapshot.graph.adapted else base
-    earlier = None if before in (None, identity) else EarlierEntries.of(before or b"", read)
-    return Identity(identity, earlier, lenient.exact, lenient.handles)
+    identity = on_disk = digest((identity, plan.digest)) if plan.digest else identity
+    if plan.folders is not None and options.storage.keeps_files:
+        on_disk = digest(("by file", settings[:-1], read, plan.folders.recipes()))
+    # What is cached of a function that has been cut is no sample, so nothing that format 1 stored can stand for it.
+    before = None if plan.cuts_code else _in_format_1(source, settings, scan) if source.snapshot.graph.adapted else base
+    earlier = None if before is None or before == on_disk else EarlierEntries.of(before, read)
+    if earlier is not None and options.allow_random:  # loading again would prove nothing
+        earlier = earlier._replace(checks=False)
+    return Identity(identity, on_disk, earlier, lenient.exact, lenient.handles)
 
 
 def lenient_digester(source: SourceTracker, scan: Scan) -> Digester:

@@ -16,6 +16,7 @@ from epochless._watch.digest import digest
 
 _CLAIM = b"variables"  # the key of that record; a sample's key has 8 or 16 bytes
 _CHECKED = 4  # entries that are loaded again
+_PROBED = 32
 _MOST_TRIES = 8  # reads that find nothing, after which a process takes it that there are no such entries
 
 
@@ -84,6 +85,18 @@ class Inheritance:
                 "stored, change version=.",
             )
         return True
+
+
+def holds_entries(options: TierOptions, identity: bytes, length: int) -> bool:
+    """Whether any of a spread of a dataset's indices is stored under that identity."""
+    tiers = Tiers(options, identity, "", lambda cause, message: None)
+    indices = {*range(min(length, _PROBED)), *range(0, length, max(1, length // _PROBED))}
+    for keys in ([index.to_bytes(8, "little") for index in some] for some in ([0], sorted(indices))):
+        values = tiers.fetch(keys)
+        tiers.abandon(keys)
+        if any(isinstance(value, bytes) for value in values):
+            return True
+    return False
 
 
 def masked(key: bytes, mask: int) -> bytes:

@@ -12,20 +12,21 @@ import inspect
 import multiprocessing
 import os
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import xxhash
 from torch.utils.data import get_worker_info
 
-from epochless._cache import diagnostics, torch_hooks
+from epochless._cache import diagnostics, files, torch_hooks
+from epochless._cache.far_tiers import Origin
 from epochless._cache.function_tracker import FunctionTracker
 from epochless._cache.inherited import masked
 from epochless._cache.options import Directory, Storage, open_segment
 from epochless._cache.stats import CacheStats
-from epochless._cache.tiered import TieredCache
-from epochless._codec import FORMAT, classes
+from epochless._cache.tiered import TieredCache, Unstored
+from epochless._codec import FORMAT, classes, images
 from epochless._sizes import Size
 from epochless._store.shm.segment import Segment
 from epochless._transfer.pickler import reaches_workers_by_name
@@ -105,18 +106,24 @@ class Memoized(Generic[_P, _R]):
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         tiered, watched = self._current_tiered(), self._current_tracker()
 
-        def load(_: object) -> list[_R]:
+        def load(_: object) -> Iterator[Any]:
+            files.note_paths((*args, *kwargs.values()))
             with watched.source.loading():
-                return [self.__wrapped__(*args, **kwargs)]
+                value = self.__wrapped__(*args, **kwargs)
+            yield value if all(map(images.can_be_loaded, images.unloaded_in(value))) else Unstored(value)
 
-        if self._inherits != (tiered, watched.mask):
-            tiered.inherit(watched.earlier and watched.earlier._replace(identity=self._identity))
-            self._inherits = tiered, watched.mask
+        files.note_paths((*args, *kwargs.values()))  # for a cached dataset that is calling, even if this is a hit
+        self._inherit(tiered, watched)
         disturbances, keys = watched.source.disturbances, [masked(self._digest(args, kwargs), watched.mask)]
-        values: Any = tiered.read(keys, load)
+        values: Any = tiered.read(keys, Origin(load))
         if watched.source.disturbances != disturbances:
             tiered.invalidate(keys)
         return values[0]  # type: ignore[no-any-return]
+
+    def _inherit(self, tiered: TieredCache, watched: FunctionTracker) -> None:
+        if self._inherits != (tiered, watched.mask):
+            tiered.inherit(watched.earlier and watched.earlier._replace(identity=self._identity))
+            self._inherits = tiered, watched.mask
 
     def _current_tracker(self) -> FunctionTracker:
         if self._tracker is None or self._tracker.reads_data:
@@ -174,6 +181,12 @@ class Memoized(Generic[_P, _R]):
     def cache_info(self) -> CacheStats:
         """Hits, misses, entries and bytes, over all processes."""
         return self._current_tiered().stats()
+
+    def cache_invalidate(self, /, *args: _P.args, **kwargs: _P.kwargs) -> None:
+        """Forget the result of this one call, in every process and tier. For a method, pass the object first."""
+        tiered, watched = self._current_tiered(), self._current_tracker()
+        self._inherit(tiered, watched)
+        tiered.invalidate([masked(self._digest(args, kwargs), watched.mask)])
 
     def cache_clear(self) -> None:
         """Forget every result, in every process and tier, and start counting again."""

@@ -37,6 +37,11 @@ class Storage:
         """Whether unrelated processes see the entries, so that the identity must mean the same to them."""
         return self.name is not None or self.tiers is not None
 
+    @property
+    def keeps_files(self) -> bool:
+        """Whether a folder dataset's entries go by their files' contents. Other machines would have to read them."""
+        return self.tiers is not None and self.tiers.remote is None
+
     def __reduce__(self) -> tuple[Any, ...]:
         tiers, plain = self.tiers, None
         if tiers is not None:

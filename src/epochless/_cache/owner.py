@@ -1,5 +1,6 @@
 """The owner's side of a cached dataset: moves it to a new, empty store whenever its source has been edited."""
 
+import contextlib
 import os
 import secrets
 from collections.abc import Sized
@@ -8,26 +9,58 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from epochless._cache import diagnostics, identity, transform_split
+from epochless._cache import diagnostics, guard, identity
+from epochless._cache.inherited import holds_entries
 from epochless._cache.options import Options, open_segment
 from epochless._cache.source_tracker import Edit, SourceTracker
+from epochless._cache.split import known
+from epochless._cache.split.plan import Choices, Plan
 from epochless._cache.stats import CacheStats
 from epochless._cache.tiered import TieredCache
-from epochless._codec import FORMAT
 from epochless._store.shm.cache_store import MOST_DENSE, Key
 from epochless._watch import tracker
 from epochless._watch.paths import ROOT, Path, name_to_exclude
 from epochless._watch.readings import Scan
 
 
+def make_plan(source: Any, options: Options, choices: Choices, has_entries: bool) -> Plan:
+    return Plan(source, options.encoded, not options.allow_random, choices, has_entries)
+
+
+def first_plan(source: Any, options: Options, scan: Scan) -> Plan:
+    """A source that needs no split stays whole if its tiers hold whole samples of it, as format 1 stored them."""
+    plan, tiers = make_plan(source, options, Choices(), False), options.storage.tiers
+    if not plan.is_optional or tiers is None:
+        return plan
+    whole, length = (
+        make_plan(source, options, Choices(only_if_random=True), False),
+        len(source) if isinstance(source, Sized) else 0,
+    )
+    with contextlib.suppress(TypeError):  # then it could not be stored whole
+        found = identity.identify(SourceTracker(source, options.ignore, scan, whole), whole, options, length, scan)
+        if any(
+            holds_entries(tiers, each, length)
+            for each in (found.on_disk, found.earlier and found.earlier.identity)
+            if each
+        ):
+            return whole
+    return plan
+
+
 class CacheOwner:
     """Watches the source in a process that may edit it. A loader's workers have none: they are told of edits."""
 
     def __init__(
-        self, source: Any, options: Options, scan: Scan, tiered: TieredCache | None, retired_stats: tuple[int, int]
+        self,
+        source: Any,
+        options: Options,
+        scan: Scan,
+        tiered: TieredCache | None,
+        plan: Plan,
+        retired_stats: tuple[int, int],
     ) -> None:
-        self.options, self.tiered = options, tiered
-        self.source = SourceTracker(source, options.ignore, scan)
+        self.options, self.tiered, self.plan = options, tiered, plan
+        self.source = SourceTracker(source, options.ignore, scan, plan)
         self.acts_in_workers = get_worker_info() is not None  # it was made in one, or no scan came before the fork
         self.retired_stats = retired_stats  # the hits and misses of earlier stores
         self.unverified: list[Key] = []  # loaded here since the last scan, if other runs will see them
@@ -42,32 +75,39 @@ class CacheOwner:
 
     def open(self, source: Any, scan: Scan) -> TieredCache:
         options, storage, edits = self.options, self.options.storage, self.source.edits
-        if options.encoded:
-            transform_split.check_encodable(source)
+        for _, dataset in self.plan.reader.leaves(source) if options.encoded else ():
+            known.decoder_for(dataset)  # which refuses what it cannot decode
         length = len(source) if isinstance(source, Sized) else 0
-        dense = length if length <= MOST_DENSE else 0
-        name, earlier = b"", None
+        found = identity.Identity(b"", b"", None, True, [])
         if storage.portable:
-            settings = FORMAT, options.version, options.encoded, options.allow_random, length
-            found = identity.identify(self.source, settings, scan)
-            name, earlier = found.digest, found.earlier
-            if edits and name == self._digest and (not found.exact or any(edit.in_place for edit in edits)):
-                name, earlier = secrets.token_bytes(16), None  # the edit is to something that a digest cannot see
-            self._digest = found.digest
+            found = identity.identify(self.source, self.plan, options, length, scan)
+            hidden = not found.exact or any(edit.in_place for edit in edits)
+            is_same, self._digest = bool(edits) and found.digest == self._digest, found.digest
+            if is_same and hidden:  # the edit is to something that a digest cannot see
+                found = identity.Identity(unique := secrets.token_bytes(16), unique, None, False, [])
             if options.version is None:
                 self._undescribed = [diagnostics.undescribed(type(source).__name__, *each) for each in found.handles]
-            if earlier is not None and options.allow_random:  # loading again would prove nothing
-                earlier = earlier._replace(checks=False)
-        tiered = TieredCache(open_segment("cached", storage.name, name), dense, storage, name, type(source).__name__)
-        tiered.inherit(earlier)
+        segment, dense = open_segment("cached", storage.name, found.digest), length if length <= MOST_DENSE else 0
+        tiered = TieredCache(segment, dense, storage, found.on_disk, type(source).__name__)
+        tiered.inherit(found.earlier)
         self.tiered, self._misses_at_scan = tiered, tiered.stats().misses
         return tiered
+
+    def needs_a_scan(self, source: Any) -> bool:
+        """The cheap check before each read."""
+        return self.source.rebound(source) or not self.plan.is_current()
 
     def advance(self, source: Any, scan: Scan) -> tuple[TieredCache, list[str]]:
         """The store for the source as it is now, and warnings. Call it under the tracker's lock."""
         if self.tiered is not None:
             self._count_pass(self.tiered, scan.new_pass)
+        planned = bool(self.plan.digest) or self.source.rebound(source)
+        if planned:
+            self._plan_again(source)
         self._verify(source, scan)
+        if self.source.edits and not planned:
+            self._plan_again(source)
+            self._verify(source, scan)
         old, edits, warnings = self.tiered, self.source.edits, []
         if old is None or edits or old.store.retired:
             lost, self._variables = self._leave(), None
@@ -75,16 +115,26 @@ class CacheOwner:
             new = self.open(source, scan)
             self.source.edits = []
             if old is not None:
-                new.segment.copy_flags(old.segment)
+                new.segment.copy_flags(old.segment, but=guard.FLAGS)
             warnings = self._of_edits(edits, new.label, bool(lost.entries or lost.misses))
         assert self.tiered is not None
         # After edits in two passes running, entries would only be thrown away before their first use.
         self.tiered.store.pause(self._edited_last_pass and self._edited_this_pass)
-        return self.tiered, [
-            *warnings,
-            *self._of_unreadable(self.tiered.label),
-            *filter(self._is_new, self._undescribed),
-        ]
+        unreadable = self._of_unreadable(self.tiered.label)
+        return self.tiered, [*warnings, *unreadable, *filter(self._is_new, self._undescribed)]
+
+    def outdate(self, name: str = "") -> None:
+        """Move to a new store at the next read, with a warning if there is a name to give."""
+        self.source.edits.append(Edit(Path(ROOT, name) if name else ROOT))
+        self.source.needs_scan = True
+
+    def _plan_again(self, source: Any) -> None:
+        has_entries = self.tiered is not None and self.stats().hits + self.stats().misses > 0
+        plan = make_plan(source, self.options, self.plan.choices, has_entries)
+        if (plan.digest, plan.shape) != (self.plan.digest, self.plan.shape):
+            self.outdate()
+        self.plan = plan
+        self.source.follow(plan)
 
     def variable_digests(self) -> dict[str, bytes]:
         """These do not travel with a pickle, and may have other values where it is loaded."""
@@ -96,8 +146,8 @@ class CacheOwner:
         """Take it for an edit if they differ from those of the process whose store this is."""
         ours = self.variable_digests()
         for name in [name for name, value in digests.items() if ours.get(name, value) != value]:
-            self.source.edits.append(Edit(Path(ROOT, name.partition(" in ")[0])))
-            self.source.needs_scan = self.acts_in_workers = True
+            self.outdate(name.partition(" in ")[0])
+            self.acts_in_workers = True
 
     def close(self) -> None:
         self.scan_a_last_time()
@@ -157,7 +207,11 @@ class CacheOwner:
         astray = [diagnostics.misses_the_dataset(source, str(edit.path.step)) for edit in edits if edit.owner is source]
         if any(astray):
             return [message for message in astray if message and self._is_new(message)]
-        paths = {name_to_exclude(edit.path) or "dataset": edit.path for edit in edits} if lost_entries else {}
+        paths = {
+            name_to_exclude(edit.path) or "dataset": edit.path
+            for edit in edits
+            if lost_entries and edit.path is not ROOT
+        }
         return [diagnostics.emptied(label, paths)] if any(list(map(self._is_new, paths))) else []
 
     def _of_unreadable(self, label: str) -> list[str]:

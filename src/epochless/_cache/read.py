@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,11 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from epochless._cache.far_tiers import Origin
+from epochless._cache.guard import PLAIN, Guard, Redo
 from epochless._cache.keys import key_of, normalised
 from epochless._cache.owner import CacheOwner
-from epochless._cache.probes import Probes, RandomSourceError
+from epochless._cache.split import known
+from epochless._cache.split.pipelines import Outdated
+from epochless._cache.split.plan import Plan
 from epochless._cache.tiered import Gathered, SampleChunks, TieredCache
-from epochless._cache.transform_split import TransformSplitter
 from epochless._codec.batch.chunked_collate import collate_chunks
 from epochless._codec.batch.gather import Allocate
 from epochless._store.shm.cache_store import Key
@@ -27,13 +31,14 @@ class Read:
     """What one call of a cached dataset reads with, fixed at its start."""
 
     source: Any
+    plan: Plan
     tiered: TieredCache | None  # None: the cache is closed, or out of this process's reach
+    guard: Guard | None
     owner: CacheOwner | None  # None in a worker
-    probes: Probes
-    splitter: TransformSplitter | None
     after: Callable[..., Any] | None
     with_index: bool
     batched: bool  # through __getitems__
+    _vouch: Callable[[], None] | None = None
 
     def samples(self, indices: Sequence[Any]) -> list[Any]:
         samples: Any = self._samples(indices, None)
@@ -49,46 +54,57 @@ class Read:
         )
         return Gathered(batch, warm=False)
 
-    def _samples(self, indices: Sequence[Any], allocate: Allocate | None) -> list[Any] | SampleChunks | Gathered:
-        """With `allocate`, their default batch instead if it can be gathered directly."""
-        indices, keys = self._keys(indices)
-        splitter = self.splitter
-        if self.tiered is None or keys is None:
-            return self._finished(self._uncached(indices), indices, None)
-        untouched = (
-            allocate is not None and self.after is None and (splitter is None or splitter.has_no_transforms(indices))
-        )
-        samples = self._cached(self.tiered, indices, keys, allocate if untouched else None)
-        if isinstance(samples, Gathered):
-            return samples
-        if splitter is not None and self.batched and splitter.finishes_batches():
-            return self._finished(splitter.finish_batch(_listed(samples)), indices, None)
-        if isinstance(samples, list):
-            return self._finished(samples, indices, splitter)
-        return self._finished_chunks(samples, indices)
-
-    def _finished_chunks(self, chunks: SampleChunks, indices: list[Any]) -> SampleChunks:
-        start = 0
-        for chunk in chunks:
-            end = start + len(chunk)
-            chunk[:] = self._finished(
-                chunk, indices[start:end], self.splitter
-            )  # in place, so that its reader can empty it
-            start = end
-            yield chunk
-
-    def _finished(self, samples: list[Any], indices: list[Any], splitter: TransformSplitter | None) -> list[Any]:
-        after = self.after
-        finished: Iterable[Any] = samples
-        if splitter is not None:  # lazily: a sample's transform and its `after` draw in turn, whatever the batch
-            finished = (splitter.finish(index, sample) for index, sample in zip(indices, samples, strict=True))
-        if after is not None and self.with_index:
-            return [after(sample, index) for sample, index in zip(finished, indices, strict=True)]
-        return list(finished) if after is None else [after(sample) for sample in finished]
-
     def fill(self, indices: Sequence[int]) -> None:
         if self.tiered is not None:
             self._cached(self.tiered, *self._keys(indices), None)
+
+    def invalidate(self, indices: Sequence[Any], keys: list[Key]) -> None:
+        if self.tiered is not None:
+            self.tiered.invalidate(keys, self._origin(self.tiered, dict(zip(keys, indices, strict=True))))
+
+    def _samples(self, indices: Sequence[Any], allocate: Allocate | None) -> list[Any] | SampleChunks | Gathered:
+        """With `allocate`, their default batch instead if it can be gathered directly."""
+        indices, keys = self._keys(indices)
+        if self.tiered is None or keys is None:
+            return self._after(self._uncached(indices), indices)
+        untouched = allocate is not None and self.after is None and self.plan.reader.is_idle(self.source)
+        values = self._cached(self.tiered, indices, keys, allocate if untouched else None)
+        if isinstance(values, Gathered):
+            return values
+        if self.batched and self.plan.reader.is_split and known.transforms_batches(self.source):
+            rows = _listed(values)
+            is_plain = any(row is PLAIN for row in rows)
+            return self._after(
+                self._together(indices) if is_plain else known.transform_batch(self.source, rows), indices
+            )
+        return self._finished(values, indices) if isinstance(values, list) else self._finished_chunks(values, indices)
+
+    def _finished_chunks(self, chunks: SampleChunks, indices: list[Any]) -> SampleChunks:
+        """Each is changed in place, so that its reader can empty it."""
+        start = 0
+        for chunk in chunks:
+            end = start + len(chunk)
+            chunk[:] = self._finished(chunk, indices[start:end])
+            start = end
+            yield chunk
+
+    def _finished(self, values: list[Any], indices: list[Any]) -> list[Any]:
+        if self.plan.is_plain:
+            return self._after(values, indices)
+        # Lazily: a sample's transform and its `after` draw in turn, whatever the batch.
+        return self._after(map(self._finish, indices, values), indices)
+
+    def _finish(self, index: Any, value: Any) -> Any:
+        if value is not PLAIN:
+            with contextlib.suppress(Outdated):
+                return self.plan.reader.finish(self.source, index, value)
+        return self.source[index]
+
+    def _after(self, samples: Iterable[Any], indices: list[Any]) -> list[Any]:
+        after = self.after
+        if after is not None and self.with_index:
+            return [after(sample, index) for sample, index in zip(samples, indices, strict=True)]
+        return list(samples) if after is None else [after(sample) for sample in samples]
 
     def _keys(self, indices: Sequence[Any]) -> tuple[list[Any], Any]:
         """The indices in their one spelling, and their keys, or None if one of them has none."""
@@ -112,45 +128,60 @@ class Read:
                 f"{self.tiered.label} was indexed with something that is not one key, such as a slice or a list. "
                 "Such reads are not cached.",
             )
-        return self._together(indices) if self._takes_batches() else [self.source[index] for index in indices]
+        together = self.batched and getattr(self.source, "__getitems__", None)
+        return self._together(indices) if together else [self.source[index] for index in indices]
 
     def _cached(
         self, tiered: TieredCache, indices: list[Any], keys: Any, allocate: Allocate | None
     ) -> list[Any] | SampleChunks | Gathered:
-        index_of = None if isinstance(keys, np.ndarray) else dict(zip(keys, indices, strict=True))
+        if not indices:
+            return []
+        origin = self._origin(tiered, None if isinstance(keys, np.ndarray) else dict(zip(keys, indices, strict=True)))
         source = None if self.owner is None else self.owner.source
         disturbances = source and source.disturbances
-        found = tiered.read(keys, lambda missing: self._load(tiered, missing, index_of), allocate) if indices else []
+        try:
+            found = tiered.read(keys, origin, allocate)
+        except Redo:
+            found = tiered.read(keys, origin, allocate)
         if source is not None and source.disturbances != disturbances:
-            tiered.invalidate(keys.tolist() if isinstance(keys, np.ndarray) else keys)
+            tiered.invalidate(keys.tolist() if isinstance(keys, np.ndarray) else keys, origin)
         return found
 
-    def _load(self, tiered: TieredCache, keys: list[Key], index_of: dict[Key, Any] | None) -> Iterator[Any]:
-        indices = keys if index_of is None else [index_of[key] for key in keys]
-        together = self.splitter is None and self._takes_batches()
-        load_one = self.splitter.load if self.splitter else self.source.__getitem__
-        fetch = self._together if together else lambda some: [load_one(index) for index in some]
-        owner, probes, segment = self.owner, self.probes, tiered.segment
-        if owner is not None and tiered.storage.portable:
-            owner.unverified += keys
-        try:
-            with owner.source.loading() if owner else contextlib.nullcontext():
-                done = 0
-                while done < len(indices) and probes.active(segment):
-                    some = indices if together else [indices[done]]
-                    yield from probes.fetch(self.source, fetch, some, segment)
-                    done += len(some)
-                if together and not done:
-                    yield from fetch(indices)
-                elif not together:
-                    for index in indices[done:]:
-                        yield load_one(index)
-        except RandomSourceError:
-            tiered.invalidate(None)  # samples that passed by luck are frozen too
-            raise
+    def _origin(self, tiered: TieredCache, index_of: dict[Key, Any] | None) -> Origin:
+        def load(keys: list[Key]) -> Iterator[Any]:
+            if self.owner is not None and tiered.storage.portable:
+                self.owner.unverified += keys
+            return self._load(keys if index_of is None else [index_of[key] for key in keys])
 
-    def _takes_batches(self) -> bool:
-        return self.batched and bool(getattr(self.source, "__getitems__", None))
+        folders = self.plan.folders if tiered.storage.keeps_files else None
+        if folders is None:
+            return Origin(load, self._before_publishing)
+
+        def file_of(key: Key) -> tuple[str, Any] | None:
+            return folders.file_of(self.source, key if index_of is None else index_of[key])
+
+        return Origin(load, self._before_publishing, file_of, not folders.reads_only_its_files)
+
+    def _before_publishing(self) -> None:
+        if self._vouch is not None:
+            self._vouch()
+
+    def _load(self, indices: list[Any]) -> Iterator[Any]:
+        source, plan, guard = self.source, self.plan, self.guard
+        assert guard is not None
+        together = self.batched and plan.is_plain and known.loads_batches(source)
+        with self.owner.source.loading() if self.owner else contextlib.nullcontext():
+            self._vouch = None if together else guard.start()
+            if together:
+                yield from guard.checked(plan, source, indices, functools.partial(self._together, indices))
+            for index in () if together else indices:
+                fetch = functools.partial(self._one, index)
+                yield from (
+                    guard.unchecked(source, fetch) if self._vouch else guard.checked(plan, source, [index], fetch)
+                )
+
+    def _one(self, index: Any) -> list[Any]:
+        return [self.plan.reader.load(self.source, index)]
 
     def _together(self, indices: list[Any]) -> list[Any]:
         samples = self.source.__getitems__(indices)

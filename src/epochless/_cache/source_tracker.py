@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from epochless._cache import probes, transform_split
+from epochless._cache import probes
+from epochless._cache.split.plan import Plan
 from epochless._watch import kinds, libraries, tracker
 from epochless._watch.bindings import Bindings
 from epochless._watch.compare import Change, Changes, source_changes
@@ -56,7 +57,7 @@ class _LoadTimeValue:
 class SourceTracker(AttributeFilter):
     """Scans one source, and collects its edits. As a filter, it leaves out what is no part of the identity."""
 
-    def __init__(self, source: Any, ignore: Excluded, scan: Scan) -> None:
+    def __init__(self, source: Any, ignore: Excluded, scan: Scan, plan: Plan | None = None) -> None:
         self.edits: list[Edit] = []  # found, and not yet acted on
         self.needs_scan = False
         self.disturbances = 0  # edits during loads, whose results may belong to neither state
@@ -67,9 +68,15 @@ class SourceTracker(AttributeFilter):
         self._has_loaded = False  # since the last scan
         self._seen_filled: dict[int, Filled] = {}  # containers that loads have changed, whatever their code shows
         self._newly_filled: list[tuple[Path, Filled]] = []  # those that the snapshot has as plain values
-        self._transforms = transform_split.transform_attributes(source)
+        self._uncached: dict[int, set[str]] = {}
+        if plan is not None:
+            self.follow(plan)
         started = time.perf_counter()
         self._keep(Snapshot(Graph(self.roots, self, scan, for_cache=True), scan, Viewer.CACHE, started))
+
+    def follow(self, plan: Plan) -> None:
+        """From the next scan on, leave out what only the plan's uncached part reads."""
+        self._uncached, self.heads = plan.left_out, plan.heads
 
     def can_afford_a_scan(self, always_if_small: bool) -> bool:
         """For one that nobody has asked for."""
@@ -116,7 +123,6 @@ class SourceTracker(AttributeFilter):
         else:
             self._reclaim_user_edits(scan)
         vars(self.roots)["dataset"] = source
-        self._transforms = transform_split.transform_attributes(source)
         while True:
             graph = Graph(self.roots, self, scan, earlier.graph, for_cache=True, filled=self._seen_filled.values())
             tracker.advance_caches(graph, scan)
@@ -137,13 +143,13 @@ class SourceTracker(AttributeFilter):
 
     def attributes(self, owner: Any, path: Path, found: dict[str, Any]) -> dict[str, Any]:
         found = self._ignore.attributes(owner, path, found)
-        left_out = (HANDLE, *self._transforms.get(id(owner), ()), *libraries.traits_of(type(owner)).no_part_of_a_sample)
+        left_out = (HANDLE, *self._uncached.get(id(owner), ()), *libraries.traits_of(type(owner)).no_part_of_a_sample)
         return self._as_before_loading(owner, found, left_out)
 
     def attributes_in_format_1(self, owner: Any, path: Path) -> dict[str, Any]:
         """Libraries' inner state counted then."""
         found = self._ignore.attributes(owner, path, kinds.attributes(owner))
-        return self._as_before_loading(owner, found, (HANDLE, *self._transforms.get(id(owner), ())))
+        return self._as_before_loading(owner, found, (HANDLE, *self._uncached.get(id(owner), ())))
 
     def watches(self, path: Path, value: Any) -> bool:
         return self._ignore.watches(path, value)

@@ -1,14 +1,17 @@
 """One identity's entries, across the tiers: memory, then disk and the server, then the source."""
 
+import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 
 from epochless import _codec as codec
-from epochless._cache.inherited import EarlierEntries, Inheritance
+from epochless._cache import files
+from epochless._cache.far_tiers import FarTiers, Loaded, Origin
+from epochless._cache.inherited import EarlierEntries
 from epochless._cache.options import Storage
 from epochless._cache.stats import CacheStats
 from epochless._codec.batch import columns, gather
@@ -19,10 +22,8 @@ from epochless._signals import ignoring_failure, pass_on_interruption
 from epochless._sizes import format_size
 from epochless._store.shm.cache_store import Claim, Key, MemoryStore, Offsets
 from epochless._store.shm.segment import Segment
-from epochless._store.tiers import BUSY, Tiers
 from epochless._warnings import warn
 
-Load = Callable[[list[Key]], Iterable[Any]]  # yields each key's value in turn
 SampleChunks = Iterator[list[Any]]  # values, a few at a time
 
 PATIENCE = 120.0  # seconds without progress after which a waiter loads the keys too
@@ -34,8 +35,8 @@ _TRIES = 3  # to read between two invalidations
 
 
 @dataclass(frozen=True, slots=True)
-class _Unstorable:
-    """A value that cannot be encoded, and is served as it came."""
+class Unstored:
+    """A value that is served as it came, since it cannot or must not be stored."""
 
     value: Any
 
@@ -51,32 +52,42 @@ class Gathered:
 class TieredCache:
     """The one read path: finds values in the nearest tier that has them, and loads each missing one once."""
 
-    def __init__(self, segment: Segment, dense: int, storage: Storage, identity: bytes, label: str) -> None:
+    def __init__(
+        self,
+        segment: Segment,
+        dense: int,
+        storage: Storage,
+        identity: bytes,
+        label: str,
+        checked: Segment | None = None,
+    ) -> None:
         self.segment, self.storage, self.identity, self.label = segment, storage, identity, label
         self.store = MemoryStore(segment, dense, storage.budget)
         self.warn_once = _Warner(segment)
-        self._tiers = Tiers(storage.tiers, identity, storage.name or label, self.warn_once) if storage.tiers else None
-        self._inherited: Inheritance | None = None
+        options = storage.tiers
+        self._tiers = FarTiers(options, identity, storage.name or label, self.warn_once, checked) if options else None
         segment.users.add(self)
 
     def inherit(self, earlier: EarlierEntries | None) -> None:
         """Also read what format 1 stored there."""
-        options = self.storage.tiers
-        self._inherited = Inheritance(earlier, options, self.label, self.warn_once) if earlier and options else None
+        if self._tiers is not None:
+            self._tiers.inherit(earlier)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        earlier = tuple(self._inherited.earlier) if self._inherited else None
-        return attach_cache, (self.segment, self.store.dense, self.storage, self.identity, self.label, earlier)
+        tiers = self._tiers
+        earlier = tuple(tiers.inherited.earlier) if tiers and tiers.inherited else None
+        checked = tiers.checked.segment if tiers and tiers.checked else None
+        return attach_cache, (self.segment, self.store.dense, self.storage, self.identity, self.label, earlier, checked)
 
     def read(
-        self, keys: Sequence[Key] | Offsets, load: Load, allocate: Allocate | None = None
+        self, keys: Sequence[Key] | Offsets, origin: Origin, allocate: Allocate | None = None
     ) -> list[Any] | SampleChunks | Gathered:
         """The keys' values, in chunks if there are several large ones. With `allocate`, their default batch instead
         where it can be gathered directly."""
         store = self.store
         if not self.segment.joined:
             self.segment.join()
-        fresh: dict[Key, Buffer | _Unstorable] = {}
+        fresh: dict[Key, Buffer | Unstored] = {}
         loaded = 0
         for _ in range(0 if self.segment.lock_held_here else _TRIES):  # a signal handler must not write under another
             generation, cells = store.find(keys)
@@ -88,11 +99,11 @@ class TieredCache:
                 found = {key: cell for key, cell in zip(keys, cells, strict=True) if cell > 0}
                 if len(found) < len(keys):
                     missing = [key for key in dict.fromkeys(keys) if key not in found and key not in fresh]
-                    loaded += self._fill(missing, load, found, fresh)
+                    loaded += self._fill(missing, origin, found, fresh)
                 values = {**dict(zip(found, store.values(list(found.values())), strict=True)), **fresh}
                 rows = [values[key] for key in keys]
             if allocate is None and len(keys) > 1 and _are_large(rows):
-                return self._in_chunks(keys, rows, fresh, generation, len(keys) - loaded, load)
+                return self._in_chunks(keys, rows, fresh, generation, len(keys) - loaded, origin)
             try:
                 result, failure = _build(rows, allocate), None
             except Exception as error:  # an invalidation may have zeroed the entry, which `confirm` tells
@@ -108,10 +119,11 @@ class TieredCache:
                 )
                 break
         store.count_misses(len(keys))
-        return list(load(keys.tolist() if isinstance(keys, np.ndarray) else list(keys)))
+        uncached = origin.load(keys.tolist() if isinstance(keys, np.ndarray) else list(keys))
+        return [value.value if isinstance(value, Unstored) else value for value in uncached]
 
     def _in_chunks(
-        self, keys: Any, rows: Any, fresh: dict[Key, Any], generation: int, hits: int, load: Load
+        self, keys: Any, rows: Any, fresh: dict[Key, Any], generation: int, hits: int, origin: Origin
     ) -> SampleChunks:
         def decoded(start: int, end: int) -> list[Any]:
             with ignoring_failure():  # reading them alone tells what is wrong
@@ -124,7 +136,7 @@ class TieredCache:
             if key in fresh:  # our own copy, which no invalidation touches
                 with ignoring_failure():
                     return _decoded(fresh[key])
-            return cast(list[Any], self.read([key], load))[0]
+            return cast(list[Any], self.read([key], origin))[0]
 
         keys = keys.tolist() if isinstance(keys, np.ndarray) else keys
         rows = rows if isinstance(rows, list) else rows.each()
@@ -132,7 +144,7 @@ class TieredCache:
         for start in range(0, len(keys), length):
             yield decoded(start, start + length)
 
-    def _fill(self, keys: list[Key], load: Load, found: dict[Key, int], fresh: dict[Key, Buffer | _Unstorable]) -> int:
+    def _fill(self, keys: list[Key], origin: Origin, found: dict[Key, int], fresh: dict[Key, Buffer | Unstored]) -> int:
         """Get each key into `found` or `fresh`, and return how many were loaded here. Our own claims are
         published and released before we wait for anyone else's, so no two readers wait for each other."""
         store, loaded = self.store, 0
@@ -150,8 +162,8 @@ class TieredCache:
             try:
                 store.claim(claim, keys, patient and will_be_kept)
                 found.update(claim.found)
-                wanted, busy = self._fetch(claim, fresh, patient, load)
-                self._load(claim, wanted, load, fresh)
+                wanted, busy, names = self._fetch(claim, fresh, patient, origin)
+                self._load(claim, wanted, names, origin, fresh)
                 loaded += len(wanted)
             finally:
                 store.release(claim)
@@ -164,66 +176,71 @@ class TieredCache:
         return loaded
 
     def _fetch(
-        self, claim: Claim, fresh: dict[Key, Buffer | _Unstorable], patient: bool, load: Load
-    ) -> tuple[list[Key], list[Key]]:
-        """Ask the farther tiers. Returns the keys to load, and those that another machine is loading."""
+        self, claim: Claim, fresh: dict[Key, Buffer | Unstored], patient: bool, origin: Origin
+    ) -> tuple[list[Key], list[Key], dict[Key, bytes]]:
+        """Ask the farther tiers. Returns the keys to load, those that another machine is loading, and their names."""
         if self._tiers is None or not claim.mine:
-            return claim.mine, []
-        wanted: list[Key] = []
-        busy: list[Key] = []
-        fetched = []
-        for key, value in zip(claim.mine, self._tiers.fetch(_tier_keys(claim.mine)), strict=True):
-            if isinstance(value, bytes | memoryview):
-                fetched.append((key, value))
-            else:
-                (busy if value is BUSY and patient else wanted).append(key)
+            return claim.mine, [], {}
+        found, busy, names = self._tiers.fetch(claim.mine, origin, remember=self.store.full or not self.store.admitting)
+        busy = busy if patient else []
+        wanted = [key for key in claim.mine if key not in found and key not in busy]
+        fresh.update(found)
         try:
-            if (inherited := self._inherited) is not None:
-                keys = dict(zip(_tier_keys(wanted), wanted, strict=True))
-                older = inherited.fetch(list(keys), lambda some: load([keys[key] for key in some]))
-                self._tiers.abandon(list(older))
-                fetched += [(keys[key], value) for key, value in older.items()]
-                wanted = [key for name, key in keys.items() if name not in older]
-            fresh.update(fetched)
-            self._admit(claim, fetched)
+            self._admit(claim, list(found.items()))
         except BaseException:
-            self._tiers.abandon(_tier_keys(wanted))
+            self._tiers.abandon(names[key] for key in wanted)
             raise
-        return wanted, busy
+        return wanted, busy, names
 
-    def _load(self, claim: Claim, keys: list[Key], load: Load, fresh: dict[Key, Buffer | _Unstorable]) -> None:
+    def _load(
+        self,
+        claim: Claim,
+        keys: list[Key],
+        names: dict[Key, bytes],
+        origin: Origin,
+        fresh: dict[Key, Buffer | Unstored],
+    ) -> None:
         if not keys:
             return
-        ready: list[tuple[Key, bytes]] = []
+        ready: list[Loaded] = []
         count, published = 0, time.monotonic()
+        values = origin.load(keys)
+        records = self._tiers is not None and self._tiers.records_files and origin.records_files
         try:
-            for key, value in zip(keys, load(keys), strict=True):
+            for key, (value, stamps) in zip(
+                keys, _with_files(values) if records else zip(values, itertools.repeat([])), strict=True
+            ):
                 count += 1
-                try:  # at once: the source may reuse the value's memory for the next one
-                    data = fresh[key] = codec.encode(value)
-                    ready.append((key, data))
-                except Exception as error:
-                    pass_on_interruption(error)
-                    fresh[key] = _Unstorable(value)
-                    self.warn_once(
-                        "unstorable",
-                        f"A {type(value).__name__} from {self.label} cannot be stored and is served uncached: {error}",
-                    )
+                data = fresh[key] = self._encode(value)  # at once: the source may reuse the value's memory
+                if isinstance(data, bytes):
+                    ready.append((key, data, stamps))
                 if time.monotonic() - published > _PUBLISH_EVERY:
                     batch, ready, published = ready, [], time.monotonic()
-                    self._save(claim, batch)
+                    self._save(claim, batch, names, origin)
         finally:
             self.store.count_misses(count)
             try:
-                self._save(claim, ready)
+                self._save(claim, ready, names, origin)
             finally:
                 if self._tiers is not None:
-                    self._tiers.abandon(_tier_keys(keys))
+                    self._tiers.abandon(names[key] for key in keys)
 
-    def _save(self, claim: Claim, items: list[tuple[Key, bytes]]) -> None:
+    def _encode(self, value: Any) -> bytes | Unstored:
+        try:
+            return value if isinstance(value, Unstored) else codec.encode(value)
+        except Exception as error:
+            pass_on_interruption(error)
+            self.warn_once(
+                "unstorable",
+                f"A {type(value).__name__} from {self.label} cannot be stored and is served uncached: {error}",
+            )
+            return Unstored(value)
+
+    def _save(self, claim: Claim, items: list[Loaded], names: dict[Key, bytes], origin: Origin) -> None:
+        origin.vouch()
         if self._tiers is not None and items and self.store.confirm(claim.generation, 0) and not self.store.paused:
-            self._tiers.save(list(zip(_tier_keys([key for key, _ in items]), [data for _, data in items], strict=True)))
-        self._admit(claim, items)
+            self._tiers.save(items, names)
+        self._admit(claim, [(key, data) for key, data, _ in items])
 
     def _admit(self, claim: Claim, items: Sequence[tuple[Key, Buffer]]) -> None:
         if not items or self.store.publish(claim, items) or self.segment.has_flag("warned full"):
@@ -243,16 +260,13 @@ class TieredCache:
             f"The rest {rest}.",
         )
 
-    def invalidate(self, keys: Sequence[Key] | None) -> None:
+    def invalidate(self, keys: Sequence[Key] | None, origin: Origin | None = None) -> None:
         """Memory first, which stops loads under way from being saved, and again last, since a reader
         may have refilled it from the disk in between."""
         forget = self.store.clear if keys is None else lambda: self.store.discard(keys)
         forget()
         if self._tiers is not None:
-            names = None if keys is None else _tier_keys(keys)
-            if self._inherited is not None:
-                self._inherited.forget(names)
-            self._tiers.forget(names)
+            self._tiers.forget(keys, origin)
             forget()
 
     def stats(self) -> CacheStats:
@@ -276,32 +290,47 @@ class _Warner:
 
 
 def attach_cache(
-    segment: Segment | None, dense: int, storage: Storage, identity: bytes, label: str, earlier: Any = None
+    segment: Segment | None,
+    dense: int,
+    storage: Storage,
+    identity: bytes,
+    label: str,
+    earlier: Any = None,
+    checked: Segment | None = None,
 ) -> TieredCache | None:
     """What a pickle calls. None if no process holds the entries any more."""
     if segment is None:
         return None
-    tiered = TieredCache(segment, dense, storage, identity, label)
+    tiered = TieredCache(segment, dense, storage, identity, label, checked)
     tiered.inherit(earlier and EarlierEntries(*earlier))
     return tiered
 
 
-def _tier_keys(keys: Iterable[Key]) -> list[bytes]:
-    return [key if isinstance(key, bytes) else key.to_bytes(8, "little") for key in keys]
+def _with_files(values: Iterable[Any]) -> Iterator[tuple[Any, list[files.Stamp]]]:
+    """Each with the files that were read for it. A batch that is loaded at once has read them all for the first."""
+    iterator, stamps = iter(values), list[files.Stamp]()
+    while True:
+        opened: dict[str, files.Stamp | None] = {}
+        with files.recording(opened):
+            found = list(itertools.islice(iterator, 1))
+        if not found:
+            return
+        stamps = [stamp for stamp in opened.values() if stamp] or stamps
+        yield found[0], stamps
 
 
-def _are_large(rows: Rows | list[Buffer | _Unstorable]) -> bool:
+def _are_large(rows: Rows | list[Buffer | Unstored]) -> bool:
     first = rows[0] if isinstance(rows, list) else rows.first()
-    return not isinstance(first, _Unstorable) and len(first) >= _LARGE
+    return not isinstance(first, Unstored) and len(first) >= _LARGE
 
 
-def _decoded(row: Buffer | _Unstorable) -> Any:
-    return row.value if isinstance(row, _Unstorable) else codec.decode(row)
+def _decoded(row: Buffer | Unstored) -> Any:
+    return row.value if isinstance(row, Unstored) else codec.decode(row)
 
 
-def _build(rows: Rows | list[Buffer | _Unstorable], allocate: Allocate | None) -> list[Any] | Gathered:
+def _build(rows: Rows | list[Buffer | Unstored], allocate: Allocate | None) -> list[Any] | Gathered:
     if isinstance(rows, list):
-        if allocate is None or _Unstorable in map(type, rows):
+        if allocate is None or Unstored in map(type, rows):
             return list(map(_decoded, rows))
         rows = ScatteredRows(rows)  # type: ignore[arg-type]
     if allocate is not None and (batch := gather.gather(rows, allocate)) is not None:

@@ -6,11 +6,12 @@ Pillow is imported only once an image is at hand. Stored pickles name the `rebui
 import contextlib
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from epochless._signals import pass_on_interruption
+from epochless._signals import ignoring_failure, pass_on_interruption
 
+_MOST_FIELDS = 64
 # Pixels, and the state of the file and its decoder.
 _NOT_CARRIED = frozenset(
     {"_im", "im", "_mode", "_size", "_readonly", "readonly", "palette", "pyaccess", "_exif", "fp", "_fp", "map", "png"}
@@ -60,14 +61,40 @@ def rebuild_image(
     return image
 
 
-def _reduce_unloaded(image: Any, out_of_band: Callable[[memoryview], object]) -> Any:
+def unloaded_in(value: Any, depth: int = 4) -> Iterator[Any]:
+    """The images in a sample that have been opened and not decoded."""
+    if type(value) in (tuple, list, dict):
+        for item in (value.values() if type(value) is dict else value) if depth and len(value) <= _MOST_FIELDS else ():
+            yield from unloaded_in(item, depth - 1)
+    elif hasattr(type(value), "getbands") and _is_unloaded(value):
+        yield value
+
+
+def can_be_loaded(image: Any) -> bool:
+    """Whether an unloaded image's file is whole. The image stays as it is."""
+    with ignoring_failure():
+        _open(_file_of(image), image.format).load()
+        return True
+    return False
+
+
+def _is_unloaded(image: Any) -> bool:
     state = vars(image)
-    if state.get("_im", state.get("im")) is not None or state.get("fp") is None:
-        return None
+    return state.get("_im", state.get("im")) is None and state.get("fp") is not None
+
+
+def _file_of(image: Any) -> bytes:
     position = image.fp.tell()
     image.fp.seek(0)
-    data = image.fp.read()
+    data: bytes = image.fp.read()
     image.fp.seek(position)
+    return data
+
+
+def _reduce_unloaded(image: Any, out_of_band: Callable[[memoryview], object]) -> Any:
+    if not _is_unloaded(image):
+        return None
+    state, data = vars(image), _file_of(image)
     try:
         again = _open(data, image.format)
     except Exception as error:  # opened in some way of its own

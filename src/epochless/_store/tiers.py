@@ -61,21 +61,21 @@ class Tiers:
     def __init__(self, options: TierOptions, identity: bytes, label: str, warn_once: WarnOnce) -> None:
         if len(identity) != 16:
             raise ValueError(f"An identity has 16 bytes, not {len(identity)}.")
-        self._disk = self._remote = None
+        self.disk = self._remote = None
         if options.directory is not None:
-            self._disk = Disk(options.directory, options.disk, identity, label, warn_once)
+            self.disk = Disk(options.directory, options.disk, identity, label, warn_once)
         if options.remote is not None:
             self._remote = Remote(options.remote, options.signing_key, identity, warn_once)
 
     def fetch(self, keys: Sequence[bytes]) -> list[bytes | Busy | None]:
         """For each key its value, BUSY (ask again later), or None, which must lead to `save` or `abandon`."""
-        found = self._disk.get(keys) if self._disk and keys else {}
+        found = self.disk.get(keys) if self.disk and keys else {}
         if self._remote is None or not (missing := [key for key in dict.fromkeys(keys) if key not in found]):
             return [found.get(key) for key in keys]
         try:
             served, busy = self._remote.get(missing)
-            if self._disk and served:
-                self._disk.put(list(served.items()))
+            if self.disk and served:
+                self.disk.put(list(served.items()))
         except BaseException:  # An interrupt, or a warning turned into an error: nobody will load these.
             with contextlib.suppress(Exception):
                 self._remote.release(missing)
@@ -89,8 +89,8 @@ class Tiers:
             if self._remote and items:  # First, because other machines may be waiting.
                 self._remote.put(items)
         finally:
-            if self._disk and items:
-                self._disk.put(items)
+            if self.disk and items:
+                self.disk.put(items)
 
     def abandon(self, keys: Sequence[bytes]) -> None:
         """End leases without a value, so that the next to ask loads it."""
@@ -108,5 +108,5 @@ class Tiers:
             if self._remote:  # First, or a concurrent read would copy the old value back to disk.
                 self._remote.forget(keys)
         finally:
-            if self._disk:
-                self._disk.forget(keys)
+            if self.disk:
+                self.disk.forget(keys)

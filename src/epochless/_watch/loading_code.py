@@ -15,12 +15,12 @@ import functools
 import importlib.util
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from epochless._watch import code, kinds, libraries
-from epochless._watch.bytecode import KEY, METHODS, Access, Chain, Scope, accesses_of
+from epochless._watch.bytecode import KEY, METHODS, Access, Accesses, Chain, Scope, accesses_of
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import ROOT, Path
 from epochless._watch.variables import Anchor, Filled, Use, Variable, VariableKey
@@ -63,7 +63,9 @@ _COMPUTED = ComputedGlobals()
 class LoadingCode:
     """Collects variables as the walk reports classes and functions. `found` holds those that it has yet to visit."""
 
-    def __init__(self) -> None:
+    def __init__(self, heads: Mapping[types.FunctionType, Sequence[types.FunctionType]]) -> None:
+        """Of the functions in `heads`, only those parts count."""
+        self._heads = heads
         self.found: collections.deque[Variable] = collections.deque()
         self.functions: dict[types.FunctionType, None] = {}  # the user's
         self.classes: dict[type, None] = {}
@@ -110,13 +112,16 @@ class LoadingCode:
         if not libraries.is_users(function) or (function in self.functions and (function in self._sure or not sure)):
             return
         self.functions[function] = None
-        accesses = accesses_of(function.__code__)
+        if sure:
+            self._sure.add(function)
+        for part in self._heads.get(function, (function,)):
+            self._add_accesses(function, accesses_of(part.__code__), sure)
+
+    def _add_accesses(self, function: types.FunctionType, accesses: Accesses, sure: bool) -> None:
         self.names |= accesses.names
         self._reflects |= accesses.reflects
         self.writes.perhaps_assigned |= accesses.stored
         self.writes.sets_any |= accesses.sets_any
-        if sure:
-            self._sure.add(function)
         for chain in accesses.chains:
             if chain.scope is Scope.LOCAL:
                 self._note_local(function, chain, sure)

@@ -1,7 +1,8 @@
 """Where a value is found, starting from the roots, and how the user leaves some of those places out."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from types import FunctionType, MappingProxyType
 from typing import Any
 
 import torch
@@ -75,6 +76,8 @@ class Roots:
 
 class AttributeFilter:
     """Says what a walk leaves out. This one leaves out nothing."""
+
+    heads: Mapping[FunctionType, Sequence[FunctionType]] = MappingProxyType({})  # the parts of functions that count
 
     def attributes(self, owner: Any, path: Path, found: dict[str, Any]) -> dict[str, Any]:
         """Those of an object's attributes that count. `found` is shared, and must not be changed."""

@@ -73,10 +73,12 @@ class Graph:
         self.anchors: dict[int, Node] = {}  # objects of which only some variables count
         self.functions: list[Node] = []  # those whose closures and defaults count
         self.caches: list[Cache] = []
-        self.code = LoadingCode()
+        self.code = LoadingCode(keep.heads)
         self.adapted = False  # something was left out that an identity of format 1 includes
         for container in filled:
             self.code.mark_filled(container)
+        for function in keep.heads:  # one that only a head calls is named nowhere
+            self.code.add_function(function, sure=True)
         _Walk(self, keep, scan, {} if earlier is None else earlier.nodes, follows_code, limit).run()
 
     def generators(self) -> dict[str, Any]:

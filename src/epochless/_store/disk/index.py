@@ -59,7 +59,11 @@ class Index:
         return self._run(query)
 
     def count(self) -> int:
-        return self._run(lambda connection: int(connection.execute("SELECT count(*) FROM entries").fetchall()[0][0]))
+        return self._run(
+            lambda connection: int(
+                connection.execute("SELECT count(*) FROM entries WHERE length(key) NOT IN (9, 17)").fetchall()[0][0]
+            )
+        )
 
     def add(self, rows: Sequence[Row], still_valid: Callable[[], bool]) -> None:
         def change(connection: sqlite3.Connection) -> None:

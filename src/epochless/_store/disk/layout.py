@@ -12,7 +12,8 @@ import re
 import secrets
 import shlex
 import stat
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from epochless._store.disk import index, write_markers
@@ -35,6 +36,8 @@ class StoredSource:
     label: str
     entries: int
     bytes: int
+    origin: str = ""  # the program that made it
+    used: float = 0.0  # when a run last read or wrote it, in seconds since 1970
 
 
 def resolve(directory: Directory) -> str:
@@ -115,7 +118,7 @@ def create_source(directory: str, identity: bytes, label: str) -> None:
         for name in (VALUES, INDEX, LABEL):
             with open(os.open(os.path.join(draft, name), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                 if name == LABEL:
-                    file.write(label.encode(errors="replace")[:_LONGEST_LABEL])
+                    file.write(f"{label}\n{_program()}".encode(errors="replace")[:_LONGEST_LABEL])
         index.create(os.path.join(draft, INDEX))
         os.rename(draft, path)
     except Exception:
@@ -124,6 +127,20 @@ def create_source(directory: str, identity: bytes, label: str) -> None:
             raise
     finally:
         _delete(draft)
+
+
+def mark_used(path: str) -> None:
+    """The label's time of modification says when a source was last used."""
+    with contextlib.suppress(OSError):  # the folder may be read-only
+        os.utime(os.path.join(path, LABEL))
+
+
+def _program() -> str:
+    """The script, or else the folder of a notebook or a shell."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    with contextlib.suppress(OSError):
+        return os.path.abspath(script) if script and "/site-packages/" not in script else os.getcwd()
+    return ""
 
 
 def remove_source(directory: str, identity: bytes) -> None:
@@ -146,20 +163,24 @@ def list_folder(directory: Directory) -> list[StoredSource]:
     found = []
     for path, match in _sources(directory):
         if match[2] is None:
-            label, entries = "", 0
+            label, entries, used = "", 0, 0.0
             with contextlib.suppress(OSError), open(os.path.join(path, LABEL), "rb") as file:
-                label = file.read(_LONGEST_LABEL).decode(errors="replace")
+                label, used = file.read(_LONGEST_LABEL).decode(errors="replace"), os.fstat(file.fileno()).st_mtime
             with contextlib.suppress(OSError, index.Damaged):
                 entries = index.Index(os.path.join(path, INDEX)).count()
-            found.append(StoredSource(bytes.fromhex(match[1]), label, entries, _size(path)))
+            label, _, origin = label.partition("\n")
+            found.append(StoredSource(bytes.fromhex(match[1]), label, entries, _size(path), origin, used))
     return sorted(found, key=lambda source: (-source.bytes, source.identity))
 
 
-def clear_folder(directory: Directory) -> list[StoredSource]:
-    """Remove what epochless wrote in a folder, and return what that was. Running jobs see misses."""
+def clear_folder(directory: Directory, chosen: Callable[[StoredSource], bool] | None = None) -> list[StoredSource]:
+    """Remove what epochless wrote in a folder, or the chosen sources, and return that. Running jobs see misses."""
     directory = resolve(directory)
-    removed = list_folder(directory)
+    removed = list(filter(chosen, list_folder(directory)))
+    names = {source.identity.hex() for source in removed}
     for path, match in _sources(directory):
+        if chosen is not None and match[1] not in names:
+            continue
         with contextlib.suppress(FileNotFoundError):
             # A folder that also holds someone's own files keeps its name, and them.
             if all(map(_is_ours, os.listdir(path))):

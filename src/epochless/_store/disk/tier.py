@@ -9,6 +9,7 @@ mapped into memory, and nothing read is believed before its checksum, which cove
 
 import contextlib
 import errno
+import math
 import os
 import shlex
 import time
@@ -26,6 +27,7 @@ from epochless._store.disk.index import Damaged, Index, Row
 # An append is atomic only as one system call, and Linux moves just under 2 GiB and 1024 buffers in one.
 LARGEST_VALUE = 2_000_000_000
 _BUFFERS_PER_WRITE = 1024
+_MARK_EVERY = 600.0  # seconds between two records that the source is in use
 _ROW_BYTES = 64  # an upper estimate of what an entry adds to the index
 # What stays free, as a share of the file system and a cap on that. Without `disk=` it is room for
 # checkpoints and logs. With it, it is only room for the index to record what was appended.
@@ -51,6 +53,7 @@ class Disk:
         self._values = os.path.join(self._path, layout.VALUES)
         self._index = Index(os.path.join(self._path, layout.INDEX))
         self._checked = self._swept = False
+        self._marked_until = -math.inf
         self._reading, self._writing = Backoff(), Backoff()
         self._credit, self._credit_until = 0, 0.0
 
@@ -207,6 +210,9 @@ class Disk:
             return
         try:
             layout.check_private(self._values, os.fstat(descriptor))
+            if time.monotonic() > self._marked_until:
+                self._marked_until = time.monotonic() + _MARK_EVERY
+                layout.mark_used(self._path)
             yield descriptor
         finally:
             os.close(descriptor)

@@ -70,6 +70,11 @@ class Budget:
             return cls(None)
         return cls(parse_size(memory, "memory", lambda: min(limit.total for limit in memory_limits())))
 
+    def room(self) -> int:
+        """The free memory beyond the reserve, which is negative once that is touched."""
+        reserve = _DEFAULT_RESERVE if self.limit is None else _LAST_RESERVE
+        return int(min(memory.available - memory.total * reserve for memory in memory_limits()))
+
     def has_credit(self, segment: Segment, held: int, more: int) -> bool:
         """Like `allows`, but it never looks at free memory, and a refusal means only that it cannot tell."""
         return segment.words[CREDIT] >= more and self.allows(segment, held, more)
@@ -85,8 +90,7 @@ class Budget:
             words[CREDIT] = min(0, words[CREDIT] + max(more, _MOST_CREDIT // 256))
             return False
         if words[CREDIT] < more:
-            reserve = _DEFAULT_RESERVE if self.limit is None else _LAST_RESERVE
-            room = int(min(memory.available - memory.total * reserve for memory in memory_limits()))
+            room = self.room()
             if room < more:
                 words[CREDIT] = -_MOST_CREDIT if room < _MOST_CREDIT // 256 else 0
                 return False

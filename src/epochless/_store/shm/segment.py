@@ -18,7 +18,7 @@ import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
@@ -209,9 +209,10 @@ class Segment:
     def has_flag(self, text: str) -> bool:
         return not self.with_lock(self._flag, _flag_word(text), False)
 
-    def copy_flags(self, other: "Segment") -> None:
+    def copy_flags(self, other: "Segment", but: Iterable[str] = ()) -> None:
         for word in other.with_lock(lambda: [other.words[slot] for slot in _FLAGS if other.words[slot]]):
-            self.with_lock(self._flag, word, True)
+            if word not in map(_flag_word, but):
+                self.with_lock(self._flag, word, True)
 
     def _flag(self, word: int, write: bool) -> bool:
         for slot in _FLAGS:

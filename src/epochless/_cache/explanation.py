@@ -1,0 +1,45 @@
+"""`explain()`: the stages of a cached dataset, and how much memory it will take."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from epochless import _codec as codec
+from epochless import _rng as rng
+from epochless._cache import guard
+from epochless._cache.options import Options
+from epochless._cache.read import Read
+from epochless._cache.split import explain as stages
+from epochless._cache.stats import CacheStats
+from epochless._signals import ignoring_failure
+from epochless._sizes import format_size
+
+
+def explain(read: Read, stats: CacheStats, options: Options) -> str:
+    size, loading = None, read.owner.source.loading() if read.owner else contextlib.nullcontext()
+    with ignoring_failure(), rng.preserved(rng.GLOBAL), loading:
+        size = len(codec.encode(read.plan.reader.load(read.source, 0)))
+    lines = stages.stages(read.plan, read.source, read.after)
+    return "\n".join([*lines, *_findings(read), _size(read.source, size, stats, options)])
+
+
+def _findings(read: Read) -> Iterator[str]:
+    draws, failed = (read.tiered is not None and read.tiered.segment.has_flag(flag) for flag in guard.FLAGS)
+    if draws:
+        yield "Some loads have drawn random numbers in the part that is loaded once. Those samples are not cached."
+    if failed:
+        yield "The split has failed its check, so nothing is cached."
+
+
+def _size(source: Any, first: int | None, stats: CacheStats, options: Options) -> str:
+    each = stats.bytes / stats.entries if stats.entries else first
+    limit = options.storage.budget.limit
+    budget = max(0, options.storage.budget.room()) + stats.bytes if limit is None else limit
+    allowed = f"{format_size(budget)} ({'all but a quarter of the memory' if limit is None else 'memory='})"
+    if each is None or not hasattr(source, "__len__"):
+        return f"Size: not known yet. The budget is {allowed}."
+    total = each * len(source)
+    basis = f"the mean of {stats.entries:,} entries" if stats.entries else "the first sample"
+    verdict = "It fits" if total <= budget else f"About {budget / total:.0%} of it fits"
+    size = f"Size: about {format_size(total)} for {len(source):,} samples, from {basis}."
+    return f"{size} {verdict} in the budget of {allowed}."

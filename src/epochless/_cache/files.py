@@ -1,0 +1,128 @@
+"""Which files a load has read, and whether they are still the same.
+
+Python reports each `open` to an audit hook. The hook cannot be removed and slows every audited call a little, so it
+is installed only once a cache with `directory=` has a miss. A library that opens files in C is not seen.
+"""
+
+import contextlib
+import functools
+import os
+import stat
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import xxhash
+
+_LARGEST_HASHED = 2**28  # bytes; a larger file counts by its size and time alone
+_TOO_RECENT = 50_000_000  # nanoseconds in which a second write may leave the time of modification as it is
+_LONGEST_PATH = 4096
+_NOT_DATA = "/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/zoneinfo/"
+_NOT_DATA_WITHIN = "/site-packages/", "/dist-packages/", "/epochless-v"
+_WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+
+
+class Stamp(NamedTuple):
+    """A file as it was when it was opened."""
+
+    path: str
+    size: int
+    modified: int  # -1 if that was too recent to rely on
+    contents: str | None = None  # a hash
+
+
+class _Recording(threading.local):
+    """The files that this thread's load has opened so far. None stands for one that it wrote."""
+
+    opened: dict[str, Stamp | None] | None = None
+
+
+_recording = _Recording()
+
+
+@contextlib.contextmanager
+def recording(into: dict[str, Stamp | None]) -> Iterator[None]:
+    _install_hook()
+    outer, _recording.opened = _recording.opened, into
+    try:
+        yield
+    finally:
+        _recording.opened = outer
+        if outer is not None:  # a memoized function's files are its caller's too
+            outer.update(into | outer)
+
+
+def note_paths(values: Iterable[Any]) -> None:
+    """Take those of a call's arguments that name a file for read, whatever opens them."""
+    if _recording.opened is not None:
+        for value in values:
+            if isinstance(value, os.PathLike) or (isinstance(value, str) and len(value) < _LONGEST_PATH):
+                _note(value, False)
+
+
+def stamp_of(path: str) -> Stamp | None:
+    """Without its contents. None unless it is an ordinary file."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    settled = time.time_ns() - status.st_mtime_ns > _TOO_RECENT
+    return Stamp(path, status.st_size, status.st_mtime_ns if settled else -1) if stat.S_ISREG(status.st_mode) else None
+
+
+def with_contents(stamp: Stamp, at_any_size: bool = False) -> Stamp:
+    """None are recorded if the file has changed since, so that it then counts as changed."""
+    if stamp.size > _LARGEST_HASHED and not at_any_size:
+        return stamp
+    contents = _hash(stamp) if stamp.modified < 0 else _known_hash(stamp)
+    now = stamp_of(stamp.path)
+    is_same = now is None or (now.size == stamp.size and stamp.modified in (-1, now.modified))
+    return stamp._replace(contents=contents if is_same else None)
+
+
+def refreshed(stamp: Stamp) -> Stamp | None:
+    """The stamp as it would be now, or None if the file has other contents. One that is gone has not changed."""
+    now = stamp_of(stamp.path)
+    if now is None or (now.size == stamp.size and now.modified == stamp.modified >= 0):
+        return stamp
+    if now.size != stamp.size or stamp.contents is None:
+        return None
+    return now if (now := with_contents(now, at_any_size=True)).contents == stamp.contents else None
+
+
+def _hash(stamp: Stamp) -> str | None:
+    state, outer, _recording.opened = xxhash.xxh3_128(), _recording.opened, None
+    try:
+        with open(stamp.path, "rb") as file:
+            for block in iter(functools.partial(file.read, 2**20), b""):
+                state.update(block)
+    except OSError:
+        return None
+    finally:
+        _recording.opened = outer
+    return state.hexdigest()
+
+
+_known_hash = functools.lru_cache(256)(_hash)  # many samples may come from one file
+
+
+@functools.cache
+def _install_hook() -> None:
+    sys.addaudithook(_on_event)
+
+
+def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open" and _recording.opened is not None and not isinstance(arguments[0], int):
+        _note(arguments[0], bool((arguments[2] or 0) & _WRITES))
+
+
+def _note(name: Any, written: bool) -> None:
+    opened, path = _recording.opened, os.fsdecode(name)
+    if opened is None or path.startswith(_NOT_DATA) or path.endswith((".py", ".pyc")):
+        return
+    if written:
+        opened[path] = None
+    elif path not in opened and not any(part in path for part in _NOT_DATA_WITHIN) and (stamp := stamp_of(path)):
+        opened[path] = stamp

@@ -1,0 +1,174 @@
+"""The fixed steps at the start of a `Compose`, which are cached for as long as they do not make the sample larger.
+
+A step is fixed only if its exact class is known to be: a subclass, a lambda or anything else may depend on more than
+its attributes. Each entry records how many steps it has been through.
+"""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from epochless._watch import kinds, libraries
+from epochless._watch.compare import same_value
+from epochless._watch.digest import Digester
+
+_FIXED = {
+    "torchvision": """Resize CenterCrop Pad Grayscale RGB ToTensor PILToTensor ToImage ToPILImage ToPureTensor ToDtype
+        ConvertImageDtype Normalize""",
+    "albumentations": "Resize LongestMaxSize SmallestMaxSize CenterCrop PadIfNeeded Normalize ToFloat ToTensorV2",
+    "timm": "MaybeToTensor MaybePILToTensor",
+}
+_FIXED_NAMES = {package: frozenset(names.split()) for package, names in _FIXED.items()}
+
+Call = tuple[int, tuple[Any, ...], dict[str, Any]]  # the steps that are done, and the arguments for the rest
+
+
+class Outdated(Exception):
+    """An entry has been through steps that the pipeline no longer starts with."""
+
+
+def is_fixed_class(cls: type) -> bool:
+    package = kinds.package_of(cls)
+    if libraries.is_users(cls):
+        return False
+    if package == "monai":
+        bases = {base.__name__ for base in cls.__mro__}
+        return "Transform" in bases and not bases & {
+            "RandomizableTrait",
+            "Lambda",
+            "Lambdad",
+            "TorchVision",
+            "TorchVisiond",
+        }
+    return cls.__name__ in _FIXED_NAMES.get(package, ())
+
+
+def is_fixed(step: Any) -> bool:
+    if not is_fixed_class(type(step)):
+        return False
+    if kinds.package_of(type(step)) != "albumentations":
+        return True
+    chooses = isinstance(getattr(step, "max_size", None), list | tuple) or getattr(step, "position", "") == "random"
+    return hasattr(step, "should_apply") and step.p >= 1 and not chooses  # older versions draw whatever p is
+
+
+def steps_inside(value: Any) -> list[Any] | None:
+    """Of a library's container that only applies them in turn."""
+    cls = type(value)
+    if libraries.is_users(cls):
+        return None
+    if cls is torch.nn.Sequential:
+        return list(value)
+    if cls.__name__ == "Lambda" and kinds.package_of(cls) == "torchvision":
+        return [value.lambd]
+    if cls.__name__ == "Compose" and isinstance(steps := kinds.attributes(value).get("transforms"), list | tuple):
+        return list(steps) if getattr(value, "p", 1) >= 1 else None
+    return None
+
+
+def fixed_start(pipeline: Any) -> list[Any]:
+    """Nothing, unless it is a `Compose` that can be resumed after them."""
+    package, steps = kinds.package_of(type(pipeline)), steps_inside(pipeline)
+    if (
+        type(pipeline).__name__ != "Compose"
+        or steps is None
+        or package not in ("torchvision", "albumentations", "monai")
+    ):
+        return []
+    if any(getattr(pipeline, name, None) for name in ("processors", "save_applied_params", "lazy", "overrides")):
+        return []
+    if package == "monai" and (pipeline.lazy is None or pipeline.unpack_items):
+        return []
+    count = next((at for at, step in enumerate(steps) if not is_fixed(step)), len(steps))
+    return steps[:count]
+
+
+class FixedSteps:
+    """Some steps at the start of one pipeline."""
+
+    def __init__(self, pipeline: Any, name: str, earlier: Sequence[bytes] | None) -> None:
+        """With `earlier`, the digests of the steps that entries have been through, only as far as they are the same."""
+        steps = fixed_start(pipeline)
+        digests = [_digest_of(step) for step in steps]
+        count = len(steps)
+        if earlier is not None:
+            count = next(
+                (at for at, pair in enumerate(zip(digests, earlier, strict=False)) if pair[0] != pair[1]),
+                min(count, len(earlier)),
+            )
+        self.pipeline, self.name, self.steps, self.digests = pipeline, name, steps[:count], digests[:count]
+        self.latest_count = count  # of the steps that the latest sample went through
+        self._package = kinds.package_of(type(pipeline))
+        self._equal: list[Any] = self.steps  # a later pipeline's, which were found to be
+
+    def run(self, /, *args: Any, **kwargs: Any) -> Call:
+        done, size = 0, size_of((args, kwargs))
+        for at in range(len(self.steps)) if self._takes(args, kwargs) else ():
+            if self._package == "albumentations":
+                further = args, self.steps[at](**kwargs)
+            elif self._package == "monai":
+                further = (self.pipeline(*args, start=at, end=at + 1),), kwargs
+            else:
+                result = self.steps[at](*args)
+                further = tuple(result) if len(args) > 1 else (result,), kwargs
+            if 0 < size < size_of(further):
+                break
+            (args, kwargs), done, size = further, done + 1, size_of(further)
+        self.latest_count = done
+        return done, args, kwargs
+
+    def resume(self, pipeline: Any, call: Call) -> Any:
+        done, args, kwargs = call
+        if pipeline is None or (done and not self.starts(pipeline)):
+            raise Outdated
+        if not done:
+            return pipeline(*args, **kwargs)
+        rest = pipeline.transforms[done:]
+        if self._package == "albumentations":
+            shorter = copy.copy(pipeline)
+            shorter.transforms = rest
+            return shorter(**kwargs)
+        if self._package == "monai" and rest:
+            return pipeline(*args, start=done)
+        unpacks, result = len(args) > 1, args if len(args) > 1 else args[0]
+        for step in rest:
+            result = step(*result) if unpacks else step(result)
+        return result
+
+    def starts(self, pipeline: Any) -> bool:
+        """Whether a pipeline begins with these steps."""
+        if type(pipeline) is not type(self.pipeline):
+            return False
+        steps = list(pipeline.transforms[: len(self.steps)])
+        if not kinds.same_objects(steps, self._equal):
+            if len(fixed_start(pipeline)) < len(self.steps) or not same_value(steps, self.steps):
+                return False
+            self._equal = steps
+        return True
+
+    def _takes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if self._package == "albumentations":
+            return not args and all(isinstance(value, np.ndarray) for value in kwargs.values())
+        return not kwargs and (len(args) == 1 or (len(args) > 1 and isinstance(self.pipeline, torch.nn.Module)))
+
+
+def _digest_of(step: Any) -> bytes:
+    def visible(value: Any, path: Any) -> dict[str, Any]:
+        return libraries.traits_of(type(value)).visible(kinds.attributes(value))
+
+    return Digester(visible, lenient=True, settled=True).digest(step)
+
+
+def size_of(value: Any) -> int:
+    """The bytes of the arrays and images in a sample."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return int(value.nbytes)
+    if isinstance(value, list | tuple | Mapping):
+        return sum(map(size_of, value.values() if isinstance(value, Mapping) else value))
+    if hasattr(value, "getbands"):
+        depth = {"I": 4, "F": 4, "I;16": 2}.get(value.mode, 1)
+        return int(value.width * value.height * len(value.getbands()) * depth)
+    return 0
