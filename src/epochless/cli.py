@@ -89,8 +89,8 @@ def _seconds(text: str) -> float:
     units = [
         seconds for unit, seconds in _UNITS.items() if match and unit.startswith(match[2].removesuffix("s") or "s")
     ]
-    if not match or not units:
-        raise argparse.ArgumentTypeError(f'{text!r} is not a length of time, such as 30d, 12h or "2 weeks"')
+    if not match or len(set(units)) != 1:  # an m may be minutes or months
+        raise argparse.ArgumentTypeError(f'{text!r} is not a length of time, such as 30d, 12h, 5min or "2 weeks"')
     return float(match[1]) * units[0]
 
 

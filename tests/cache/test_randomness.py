@@ -12,7 +12,7 @@ from torch.utils.data import ConcatDataset, Subset
 from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
-from epochless import DataLoader, cached
+from epochless import DataLoader, EpochlessWarning, cached
 
 AUGMENT = transforms.Compose([transforms.RandomCrop(6), transforms.RandomHorizontalFlip(), transforms.ToTensor()])
 
@@ -173,31 +173,18 @@ DRAWS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:Drawing draws")
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("draw", DRAWS)
-def test_a_random_source_is_refused(draw, workers):
+def test_a_source_that_is_random_throughout_is_served_uncached(draw, workers):
+    def two_passes(dataset, loader_class):
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        loader = loader_class(dataset, 20, **with_workers(workers))
+        return [*loader, *loader]
+
     cache = cached(Drawing(draw))
-    with pytest.raises(ValueError, match=r"cached\(Drawing\(...\), after=augment\)"):
-        list(DataLoader(cache, 20, **with_workers(workers)))
-
-
-def test_a_subclass_with_its_own_getitem_is_not_lifted(tmp_path):
-    class Own(datasets.ImageFolder):
-        def __getitem__(self, index):
-            return super().__getitem__(index)[0] * 2
-
-    with pytest.raises(ValueError, match="after="):
-        three_passes(cached(Own(image_folder(tmp_path).root, transform=AUGMENT)))
-
-
-@pytest.mark.parametrize("draw", DRAWS[:4])
-def test_jitter_is_accepted_and_does_not_shift_the_augmentation(draw):
-    cache = cached(Drawing(draw, keep=False), after=lambda index: (index, torch.rand(()), random.random()))
-    loader = DataLoader(cache, 4, seed=0)
-    misses = list(loader)
-    loader.set_epoch(0)
-    assert_same(list(loader), misses)
-    assert cache.stats().hits == 40
+    assert_same(two_passes(cache, DataLoader), two_passes(Drawing(draw), torch.utils.data.DataLoader))
+    assert cache.stats().entries == 0
 
 
 def test_allow_random_keeps_one_draw(log):
@@ -211,7 +198,7 @@ def test_the_check_starts_again_after_an_edit():
     cache = cached(Drawing(lambda self: 0))
     cache.__getitems__(range(40))
     cache.draw = DRAWS[0]
-    with pytest.raises(ValueError, match="after="):
-        cache[0]
+    with pytest.warns(EpochlessWarning, match="draws random numbers"):
+        assert cache[0] != cache[0]
     cache.draw = lambda self: 1
     assert cache[0] == (0, 1)

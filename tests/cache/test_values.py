@@ -130,7 +130,8 @@ def test_a_hit_equals_a_miss(value):
     cache, function = constant(lambda _: value), memoize(lambda: 0, key=lambda: 0)
     for read in cache[0], cache[0], SharedDict({0: value})[0], SharedList([value])[0]:
         assert_same(read, value)
-    assert (cache.stats().hits, cache.stats().misses, function()) == (1, 1, 0)
+    is_kept = value is not None and not (type(value) is tuple and value and value[0] is None)
+    assert (cache.stats().hits, cache.stats().misses, function()) == (is_kept, 2 - is_kept, 0)
 
 
 @pytest.mark.parametrize("wrap", [lambda value: value, Record], ids=["flat", "pickled"])
@@ -308,10 +309,10 @@ def test_samples_decoded_together_are_equal_and_separate(make):
 
 def test_a_short_sample_at_the_very_end_of_the_mapping(monkeypatch):
     monkeypatch.setattr("epochless._store.shm.cache_store._SMALLEST_WINDOW", 2**21)
-    cache = constant(lambda index: {"a rather long name for a field" * 3: index} if index < 9 else None, 10)
+    cache = constant(lambda index: {"a rather long name for a field" * 3: index} if index < 9 else True, 10)
     cache.__getitems__(range(9))
     store = cache._epochless_.tiered.store
     store.segment.words[DATA_END] = len(store.window()) - 16
-    assert cache[9] is None
-    assert cache.__getitems__(range(10))[9] is None
+    assert cache[9] is True
+    assert cache.__getitems__(range(10))[9] is True
     assert cache.stats().misses == 10

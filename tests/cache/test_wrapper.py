@@ -31,10 +31,10 @@ def photos(tmp_path):
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_shallow_copy_takes_another_transform_and_shares_the_entries(method, photos):
-    full = cached(ImageFolder(photos, transform=crop(2)))
+    full = cached(ImageFolder(photos, transform=v2.Compose([v2.RandomCrop(2), v2.PILToTensor()])))
     train, validation = random_split(full, [2, 2])
     validation.dataset = copy.copy(full)
-    validation.dataset.transform = crop(4)
+    validation.dataset.transform = v2.Compose([v2.RandomCrop(4), v2.PILToTensor()])
     loader = DataLoader(train + validation + validation.dataset + full, **with_workers(1, method))
     assert [images.shape[-1] for images, _ in loader] == [2] * 2 + [4] * 6 + [2] * 4
     assert (full.stats().misses, full.stats().hits) == (4, 8)

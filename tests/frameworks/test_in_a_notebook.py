@@ -126,6 +126,40 @@ def test_workers_follow_a_function_that_a_transform_calls(notebook):
     assert notebook.run("list(loader)") == [0, 3, 6]
 
 
+OWN = """
+import numpy as np, random
+
+for number in range(4):
+    np.save(f"{number}.npy", np.arange(1000) + 1000 * number)
+
+class Clips(torch.utils.data.Dataset):
+    def __init__(self, transform):
+        self.transform = transform
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        wave = np.load(f"{index}.npy")
+        return self.transform(wave)
+
+def crop(wave):
+    return int(wave[random.randrange(1000)])
+
+train = cached(Clips(crop))
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_class_from_a_cell_is_split(notebook, method):
+    notebook.run(OWN)
+    first = notebook.run(LOADER.format("train, seed=0", method))
+    notebook.run("for number in range(4): os.remove(f'{number}.npy')")
+    second = notebook.run("list(loader)")
+    assert first != second and [value // 1000 for value in first + second] == [0, 1, 2, 3] * 2
+    assert notebook.run("train.transform = lambda wave: int(wave[0])\nlist(loader)") == [0, 1000, 2000, 3000]
+
+
 STUCK = """
 class Gated(torch.utils.data.Dataset):
     def __len__(self):

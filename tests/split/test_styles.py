@@ -63,6 +63,36 @@ def test_epochs_equal_the_plain_datasets_and_need_the_files_once(style, workers,
     check(style, root, loader_class, **with_workers(workers))
 
 
+def batches_of_every_style(root, make_cache, loader_class, method):
+    """All in one dataset, since each spawned worker takes seconds to start."""
+    members = [make_cache(make(root, first())) for make, _, first, _ in STYLES.values()]
+    seed_all(0)
+    options = {"shuffle": True, "collate_fn": listed, **with_workers(2, method, persistent=True)}
+    loader = loader_class(torch.utils.data.ConcatDataset(members), 8, **options)
+    epochs = [list(loader)]
+    with hidden(root) if make_cache is cached else contextlib.nullcontext():
+        return [*epochs, list(loader), list(loader)], members
+
+
+@pytest.mark.parametrize("loader_class", [DataLoader, torch.utils.data.DataLoader], ids=["ours", "torch"])
+def test_every_style_in_spawned_workers(loader_class, root):
+    expected, _ = batches_of_every_style(root, lambda dataset: dataset, torch.utils.data.DataLoader, "spawn")
+    epochs, caches = batches_of_every_style(root, cached, loader_class, "spawn")
+    assert_same(epochs, expected)
+    assert {(cache.stats().misses, cache.stats().hits) for cache in caches} == {(COUNT, 2 * COUNT)}
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_running_workers_follow_a_new_transform_and_keep_the_cache(method, root):
+    cache = cached(styles.Frame(root, styles.flips()))
+    with DataLoader(cache, 4, **with_workers(2, method, persistent=True)) as loader:
+        assert {images.shape[-1] for images, _ in loader} == {16}
+        cache.tfms = styles.jitters()
+        with hidden(root):
+            assert {images.shape[-1] for images, _ in loader} == {12}
+        assert loader.stats().restarts == 0
+
+
 @every_style
 def test_each_file_is_decoded_once_but_for_the_check_of_the_split(style, root, monkeypatch):
     reads = collections.Counter()

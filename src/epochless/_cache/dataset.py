@@ -13,7 +13,7 @@ from epochless._cache import warm as warming
 from epochless._cache.guard import Guard
 from epochless._cache.keys import key_of, listed_indices, normalised
 from epochless._cache.options import Directory, Options, Storage
-from epochless._cache.owner import CacheOwner, first_plan, make_plan
+from epochless._cache.owner import CacheOwner, first_plan
 from epochless._cache.read import Read
 from epochless._cache.source_tracker import HANDLE
 from epochless._cache.split.plan import Choices, Plan
@@ -110,7 +110,7 @@ class CacheHandle:
     def make_plan(self, source: Any) -> bool:
         """As the process that this came from made it. False if that gives entries of another form here."""
         digest, choices = self.planned or (b"", {"only_if_random": True})
-        self.plan = make_plan(source, self.options, Choices(**choices), has_entries=True)
+        self.plan = Plan(source, self.options, Choices(**choices), has_entries=True)
         return self.plan.digest == digest
 
     def active_owner(self) -> CacheOwner | None:

@@ -50,8 +50,9 @@ def draws(plan: Plan, source: Any) -> str:
     function, node = plan.first_draw or (_getitem_of(source), None)
     where = "" if function is None else f" at {explain.place_of(function, node)}"
     where += "" if node is None else f" ({explain.first_line(node)})"
+    what = "draws random numbers" + " or counts its calls" * plan.draws_unseen
     return (
-        f"{type(source).__name__} draws random numbers{where}, and cached() found no costly, fixed part before that. "
+        f"{type(source).__name__} {what}{where}, and cached() found no costly, fixed part before that. "
         f"Samples that draw are served uncached, so that none is frozen. {_REMEDY} To keep one draw of each sample on "
         "purpose, pass allow_random=True."
     )

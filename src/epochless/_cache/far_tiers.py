@@ -69,10 +69,15 @@ class FarTiers:
         known = {key: name for key in keys if remember and (name := self._recall(key)) is not None}
         names, replaced = self._names([key for key in keys if key not in known], origin)
         names = {key: known.get(key) or names[key] for key in keys}
+        # Before the entries: another job may remove an outdated one and its record in between.
+        wanted = [name + _FILES for key, name in names.items() if key not in known]
+        records = self._records.get(wanted) if self._records is not None and wanted else {}
         answers = dict(zip(keys, self._tiers.fetch(list(names.values())), strict=True))
         try:
             found = {key: value for key, value in answers.items() if isinstance(value, bytes | memoryview)}
-            for key in self._outdated({key: (names[key], value) for key, value in found.items() if key not in known}):
+            for key in self._outdated(
+                {key: (names[key], value) for key, value in found.items() if key not in known}, records
+            ):
                 del found[key]
             if self.inherited is not None:
                 older = {_plain(key): key for key, value in answers.items() if value is None and key not in replaced}
@@ -128,10 +133,10 @@ class FarTiers:
         self._records.put(updates)
         return names, replaced
 
-    def _outdated(self, found: dict[Key, tuple[bytes, bytes]]) -> list[Key]:
+    def _outdated(self, found: dict[Key, tuple[bytes, bytes]], records: dict[bytes, bytes]) -> list[Key]:
         if self._records is None or not found:
             return []
-        records, outdated, updates = self._records.get([name + _FILES for name, _ in found.values()]), [], []
+        outdated, updates = [], []
         for key, (name, value) in found.items() if records else ():
             if name + _FILES in records:
                 checksum, *listed = json.loads(records[name + _FILES])

@@ -22,7 +22,7 @@ from epochless._cache import diagnostics, probes
 from epochless._cache.split.pipelines import Outdated
 from epochless._cache.split.plan import Plan
 from epochless._cache.split.readers import Failed, is_no_sample
-from epochless._cache.split.statements import CannotKeep
+from epochless._cache.split.runtime import CannotKeep
 from epochless._cache.tiered import TieredCache, Unstored
 from epochless._codec import images
 from epochless._signals import ignoring_failure
@@ -111,7 +111,11 @@ class Guard:
         )
         if values and isinstance(values[0], Unstored) and values[0].value is PLAIN:
             _rewind(generators, before)
-        elif plan.draws_unseen or is_new or (after != before and not self._is_self_seeded(fetch, before, after)):
+        elif (
+            plan.draws_unseen
+            or is_new
+            or (after != before and not self._is_self_seeded(plan, source, fetch, before, after))
+        ):
             return self._random(plan, source, values, before)
         elif plan.reader.is_split and self._compared < _COMPARED and (plan.cuts_code or plan.steps):
             return self._compare(plan, source, indices[0], values)
@@ -119,13 +123,14 @@ class Guard:
 
     def _random(self, plan: Plan, source: Any, values: list[Any], before: list[Any]) -> list[Any]:
         self._tiered.segment.set_flag(_DRAWS)
+        self._self_seeded.clear()
         self._tiered.warn_once("random", diagnostics.draws(plan, source))
         if plan.reader.is_split:  # the samples before it must draw first
             _rewind(self._generators, before)
             return [Unstored(PLAIN)]
         return [value if isinstance(value, Unstored) else Unstored(value) for value in values]
 
-    def _is_self_seeded(self, fetch: Fetch, before: list[Any], after: list[Any]) -> bool:
+    def _is_self_seeded(self, plan: Plan, source: Any, fetch: Fetch, before: list[Any], after: list[Any]) -> bool:
         """Whether the generators that moved end in the same states from another start. A miss then leaves them as a
         hit does."""
         generators = self._generators
@@ -143,7 +148,8 @@ class Guard:
                 _rewind(generators, after)
                 return False
             self._proofs += 1
-            self._self_seeded.update(map(id, moved) if self._proofs >= _PROOFS else ())
+            if self._proofs >= _PROOFS and len({type(each) for _, each in plan.reader.leaves(source)}) == 1:
+                self._self_seeded.update(map(id, moved))
         _rewind(generators, before)
         return True
 
@@ -151,8 +157,9 @@ class Guard:
         if not _may_rewind() or isinstance(values[0], Unstored):
             return values
         self._compared += 1
-        generators = [*rng.GLOBAL, *Graph(Roots(dataset=source)).generators().values()]
-        before = rng.mark(generators)
+        graph = Graph(Roots(dataset=source))
+        generators = [*rng.GLOBAL, *graph.generators().values()]
+        before, counters = rng.mark(generators), probes.counters(graph)
 
         def outcome(read: Callable[[], Any]) -> Any:
             try:
@@ -161,6 +168,8 @@ class Guard:
                 return None
             finally:
                 rng.rewind(generators, before)
+                for attributes, counted in counters:
+                    attributes.update(counted)
 
         def from_the_cache() -> Any:
             try:

@@ -23,17 +23,13 @@ from epochless._watch.paths import ROOT, Path, name_to_exclude
 from epochless._watch.readings import Scan
 
 
-def make_plan(source: Any, options: Options, choices: Choices, has_entries: bool) -> Plan:
-    return Plan(source, options.encoded, not options.allow_random, choices, has_entries)
-
-
 def first_plan(source: Any, options: Options, scan: Scan) -> Plan:
     """A source that needs no split stays whole if its tiers hold whole samples of it, as format 1 stored them."""
-    plan, tiers = make_plan(source, options, Choices(), False), options.storage.tiers
+    plan, tiers = Plan(source, options, Choices(), False), options.storage.tiers
     if not plan.is_optional or tiers is None:
         return plan
     whole, length = (
-        make_plan(source, options, Choices(only_if_random=True), False),
+        Plan(source, options, Choices(only_if_random=True), False),
         len(source) if isinstance(source, Sized) else 0,
     )
     with contextlib.suppress(TypeError):  # then it could not be stored whole
@@ -130,7 +126,7 @@ class CacheOwner:
 
     def _plan_again(self, source: Any) -> None:
         has_entries = self.tiered is not None and self.stats().hits + self.stats().misses > 0
-        plan = make_plan(source, self.options, self.plan.choices, has_entries)
+        plan = Plan(source, self.options, self.plan.choices, has_entries)
         if (plan.digest, plan.shape) != (self.plan.digest, self.plan.shape):
             self.outdate()
         self.plan = plan

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from epochless._store.shm.segment import Segment
-from epochless._watch import buffers
+from epochless._watch import buffers, kinds
 from epochless._watch.bindings import Bindings
 from epochless._watch.buffers import Place
 from epochless._watch.kinds import Kind
@@ -43,6 +43,16 @@ def watching(graph: Graph, segment: Segment) -> Iterator[None]:
             if name in code.writes.assigned | code.writes.perhaps_assigned or name in code.library_stores():
                 segment.set_flag(self_rebound(Path(node.path, name)))
         segment.set_flag(FINISHED)
+
+
+def counters(graph: Graph) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    """Each object's attributes, and the numbers among them that its own code assigns, as they are now."""
+    names = graph.code.writes.assigned | graph.code.writes.perhaps_assigned
+    dicts = (kinds.instance_dict(node.value) for node in graph.objects)
+    found = [
+        (each, {name: each[name] for name in names & each.keys() if type(each[name]) in (int, float)}) for each in dicts
+    ]
+    return [pair for pair in found if pair[1]]
 
 
 def _shared_contents(graph: Graph) -> dict[Path, Any]:

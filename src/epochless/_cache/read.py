@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from epochless._cache.far_tiers import Origin
-from epochless._cache.guard import PLAIN, Guard, Redo
+from epochless._cache.guard import FLAGS, PLAIN, Guard, Redo
 from epochless._cache.keys import key_of, normalised
 from epochless._cache.owner import CacheOwner
 from epochless._cache.split import known
@@ -67,6 +67,8 @@ class Read:
         indices, keys = self._keys(indices)
         if self.tiered is None or keys is None:
             return self._after(self._uncached(indices), indices)
+        if self.plan.first_draw is not None and len(indices) > 1 and _must_keep_order(self.tiered, keys):
+            return [sample for index in indices for sample in self.samples([index])]
         untouched = allocate is not None and self.after is None and self.plan.reader.is_idle(self.source)
         values = self._cached(self.tiered, indices, keys, allocate if untouched else None)
         if isinstance(values, Gathered):
@@ -192,6 +194,11 @@ class Read:
                 "in collate_fn."
             )
         return list(samples)
+
+
+def _must_keep_order(tiered: TieredCache, keys: Any) -> bool:
+    """Loads that draw must come in the batch's order, once for each place in it, whoever else is loading them."""
+    return len(set(keys)) < len(keys) or not tiered.stats().entries or any(map(tiered.segment.has_flag, FLAGS))
 
 
 def _listed(samples: list[Any] | SampleChunks) -> list[Any]:

@@ -19,6 +19,7 @@ from epochless._signals import ignoring_failure
 # Attributes that a library fills or changes as it is used.
 _INNER_STATE = {
     "albumentations.BasicTransform": {"params", "applied_config"},
+    "monai.TraceableTransform": {"_tracing"},
     "requests.HTTPAdapter": {"poolmanager", "proxy_manager"},
     "torch_geometric.InMemoryDataset": {"_data_list"},
     "torch_geometric.BaseStorage": {"_parent", "_cached_attr"},

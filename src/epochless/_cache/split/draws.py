@@ -5,6 +5,7 @@ import inspect
 import random
 import re
 import types
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,10 @@ from epochless._watch.kinds import MISSING, Kind
 METHODS = frozenset({"uniform_", "normal_", "bernoulli_", "random_", "exponential_"})
 GENERATOR_MAKERS = frozenset({"default_rng", "RandomState", "Random", "Generator"})
 
-_FUNCTIONS = re.compile(r"rand(n|int|perm)?(_like)?|random_.*|bernoulli|multinomial|poisson|normal|dropout.*|urandom")
+_FUNCTIONS = re.compile(
+    r"rand(n|int|perm)?(_like)?|random_.*|bernoulli|multinomial|poisson|normal|dropout.*|urandom"
+    r"|[gs]et_rng_state|(initial_|manual_)?seed"
+)
 _RANDOM_NAMES = re.compile(r"Rand|Mask|Jitter|Aug|OneOf|SomeOf|Noise|Shuffle|Drop|Sampl|Perturb")
 _FIXED_BY_EXCEPTION = frozenset({"torchvision", "albumentations", "imgaug", "audiomentations"})  # most of these draw
 _RANDOM_BY_NAME = frozenset({"torchaudio", "torch_geometric", "timm", "kornia", "torchio"})
@@ -57,59 +61,84 @@ def is_a_dataset(value: Any) -> bool:
     return reads and (libraries.is_users(cls) or any(base.__name__ == "Dataset" for base in cls.__mro__[1:]))
 
 
-def may_draw(value: Any, seen: set[Any] | None = None) -> bool:
-    seen = set() if seen is None else seen
+@dataclass
+class _Search:
+    """The state of one question."""
+
+    pipelines_too: bool
+    seen: set[Any] = field(default_factory=set)
+    reached: list[tuple[types.FunctionType, Any]] | None = None  # if they are wanted, the search never ends early
+
+
+def may_draw(value: Any, pipelines_too: bool = False) -> bool:
+    """With `pipelines_too`, also whether it may apply a `Compose` that starts with fixed steps."""
+    return _draws(value, _Search(pipelines_too))
+
+
+def functions_behind(value: Any) -> list[tuple[types.FunctionType, Any]]:
+    """Those of the user's that calling it may run, each with its `self`."""
+    search = _Search(False, reached=[])
+    _draws(value, search)
+    return search.reached or []
+
+
+def _draws(value: Any, search: _Search) -> bool:
+    return _value_draws(value, search) and search.reached is None
+
+
+def _value_draws(value: Any, search: _Search) -> bool:
     key = (id(value.__func__), id(value.__self__)) if isinstance(value, types.MethodType) else id(value)
-    if kinds.kind_of(type(value)) is Kind.ATOM or key in seen:
+    if kinds.kind_of(type(value)) is Kind.ATOM or key in search.seen:
         return False
-    seen.add(key)
+    search.seen.add(key)
     if is_a_source(value) or (
         isinstance(value, types.MethodType | types.BuiltinMethodType) and is_a_source(value.__self__)
     ):
         return True
     if type(value) in (list, tuple, dict):
         items = list(value.values() if type(value) is dict else value) if len(value) <= _LONGEST_LIST else []
-        return any(may_draw(item, seen) for item in items if callable(item) or type(item) in (list, tuple, dict))
+        return any(_draws(item, search) for item in items if callable(item) or type(item) in (list, tuple, dict))
     if isinstance(value, functools.partial):
-        return may_draw([value.func, *value.args, *value.keywords.values()], seen)
+        return _draws([value.func, *value.args, *value.keywords.values()], search)
     if isinstance(value, types.MethodType):
-        return _method_draws(value.__func__, value.__self__, seen)
+        return _method_draws(value.__func__, value.__self__, search)
     if isinstance(value, type):
-        return _is_of_a_library_that_draws(value) or _calls_draw(value, None, seen)
+        return _is_of_a_library_that_draws(value) or _calls_draw(value, None, search)
     if isinstance(value, types.FunctionType) and any(map(libraries.is_users, code.functions_in(value))):
-        return any(_function_draws(function, None, seen) for function in code.functions_in(value))
+        return any(_function_draws(function, None, search) for function in code.functions_in(value))
     if inspect.isroutine(value) or hasattr(value, "__self__"):
         return is_a_source(getattr(value, "__self__", None)) or bool(
             _FUNCTIONS.fullmatch(getattr(value, "__name__", ""))
         )
-    return callable(value) and _object_draws(value, seen)
+    return callable(value) and _object_draws(value, search)
 
 
-def _method_draws(function: Any, receiver: Any, seen: set[Any]) -> bool:
+def _method_draws(function: Any, receiver: Any, search: _Search) -> bool:
     if not isinstance(function, types.FunctionType):
         return False  # a memoized one, whose result is kept anyway
     if not libraries.is_users(function) and not is_a_dataset(receiver):
         return _is_of_a_library_that_draws(receiver if isinstance(receiver, type) else type(receiver))
-    return any(_function_draws(inner, receiver, seen) for inner in code.functions_in(function))
+    return any(_function_draws(inner, receiver, search) for inner in code.functions_in(function))
 
 
-def _object_draws(value: Any, seen: set[Any]) -> bool:
+def _object_draws(value: Any, search: _Search) -> bool:
     cls = type(value)
     if hasattr(cls, "_epochless_handle_"):
         return False
     if (inside := pipelines.steps_inside(value)) is not None:
-        return any(may_draw(step, seen) for step in inside)
+        wanted = search.pipelines_too and bool(pipelines.fixed_start(value))
+        return wanted or any(_draws(step, search) for step in inside)
     if pipelines.is_fixed(value):
         return False
     if (wrapped := kinds.instance_dict(value).get("__wrapped__")) is not None:
-        return may_draw(wrapped, seen)
-    return _is_of_a_library_that_draws(cls) or _calls_draw(cls, value, seen)
+        return _draws(wrapped, search)
+    return _is_of_a_library_that_draws(cls) or _calls_draw(cls, value, search)
 
 
-def _calls_draw(cls: type, instance: Any, seen: set[Any]) -> bool:
+def _calls_draw(cls: type, instance: Any, search: _Search) -> bool:
     methods = (inspect.getattr_static(cls, name, None) for name in ("__call__", "forward"))
     functions = (function for method in methods for function in code.functions_in(method))
-    return any(libraries.is_users(function) and _function_draws(function, instance, seen) for function in functions)
+    return any(libraries.is_users(function) and _function_draws(function, instance, search) for function in functions)
 
 
 def _is_of_a_library_that_draws(cls: type) -> bool:
@@ -126,15 +155,17 @@ def _is_of_a_library_that_draws(cls: type) -> bool:
     return cls.__name__ in (*GENERATOR_MAKERS, "SystemRandom") and not libraries.is_users(cls)
 
 
-def _function_draws(function: types.FunctionType, receiver: Any, seen: set[Any]) -> bool:
+def _function_draws(function: types.FunctionType, receiver: Any, search: _Search) -> bool:
     parts, accesses = function.__code__, accesses_of(function.__code__)
+    if search.reached is not None:
+        search.reached.append((function, receiver))
     known = dict(zip(parts.co_freevars, map(kinds.cell_value, function.__closure__ or ()), strict=True))
     known |= kinds.defaults(function) | (
         {parts.co_varnames[0]: receiver} if receiver is not None and parts.co_argcount else {}
     )
     if accesses.uses_super and "__class__" in known and receiver is not None:
         inherited = [attribute_of(receiver, name, known["__class__"]) for name in sorted(accesses.names)]
-        if any(may_draw(method, seen) for method in inherited if isinstance(method, types.MethodType)):
+        if any(_draws(method, search) for method in inherited if isinstance(method, types.MethodType)):
             return True
     for chain in accesses.chains:
         value = (function.__globals__ if chain.scope is Scope.GLOBAL else known).get(chain.name, MISSING)
@@ -146,6 +177,6 @@ def _function_draws(function: types.FunctionType, receiver: Any, seen: set[Any])
             value = attribute_of(value, step)
         if value is MISSING or chain.name == "__class__" or value is receiver:
             continue
-        if may_draw(attribute_of(value, "__getitem__") if is_a_dataset(value) else value, seen):
+        if _draws(attribute_of(value, "__getitem__") if is_a_dataset(value) else value, search):
             return True
     return not METHODS.isdisjoint(accesses.names)

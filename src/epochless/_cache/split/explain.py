@@ -1,6 +1,7 @@
 """A plan in words, with the user's own lines and names."""
 
 import ast
+import copy
 import os
 import re
 import types
@@ -11,7 +12,7 @@ from epochless._cache.split import pipelines
 from epochless._cache.split.pipelines import FixedSteps
 from epochless._cache.split.plan import Plan
 from epochless._cache.split.readers import KnownReader, Reader, SplitReader
-from epochless._cache.split.statements import Split
+from epochless._cache.split.runtime import Split
 from epochless._cache.split.syntax import RUNTIME
 
 _MOST_DATASETS = 4
@@ -23,7 +24,8 @@ def stages(plan: Plan, source: Any, after: Any) -> list[str]:
     for reader, dataset in plan.reader.leaves(source):
         cached, uncached, why = _stages_of(plan, reader, dataset)
         uncached += [] if after is None else [f"after={_name_of(after)}"]
-        lines = [type(dataset).__name__, "  loaded once:", *(f"    {line}" for line in cached), f"  [cache] {why}"]
+        once = "  loaded once:" if reader.is_split or plan.first_draw is None else "  loaded once, unless it draws:"
+        lines = [type(dataset).__name__, once, *(f"    {line}" for line in cached), f"  [cache] {why}"]
         described[(*lines, *(["  on every read:", *(f"    {line}" for line in uncached)] if uncached else []))] = None
     return [line for lines in list(described)[:_MOST_DATASETS] for line in lines]
 
@@ -85,7 +87,9 @@ def _lines(split: Split, head: bool, sources: Any) -> Iterator[str]:
     yield from () if head else inner
     shown = set()
     for node in (node for statement in block for node in ast.walk(statement) if isinstance(node, ast.stmt)):
-        if not isinstance(node, ast.Pass | ast.Raise) and not isinstance(getattr(node, "value", None), ast.Constant):
+        if not isinstance(node, ast.Pass | ast.Raise) and not (
+            isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+        ):
             shown.add((node.lineno, _hoisted(node) if head else None))
     for number, hoisted in sorted(shown, key=lambda each: (each[0], each[1] or "")):
         if hoisted != "" and 0 <= number - parts.co_firstlineno < len(text):
@@ -94,8 +98,18 @@ def _lines(split: Split, head: bool, sources: Any) -> Iterator[str]:
     yield from inner if head else ()
 
 
+class _Unwrap(ast.NodeTransformer):
+    """Takes off the calls that a head has put around the user's expressions."""
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        self.generic_visit(node)
+        is_ours = ast.unparse(node.func) in (f"{RUNTIME}.{name}" for name in ("required", "path", "strictly"))
+        return node.args[0] if is_ours else node
+
+
 def _hoisted(node: ast.stmt) -> str | None:
     """The user's expression in a statement that the split has made. None for a statement of the user's."""
+    node = _Unwrap().visit(copy.deepcopy(node))
     line = ast.unparse(node).partition("\n")[0]
     if RUNTIME not in line:
         return None

@@ -10,7 +10,7 @@ from typing import Any
 from epochless._cache.split import known
 from epochless._cache.split.known import SplitRule
 from epochless._cache.split.pipelines import FixedSteps
-from epochless._cache.split.statements import RESULT, CannotKeep, Split
+from epochless._cache.split.runtime import RESULT, CannotKeep, Split
 from epochless._signals import pass_on_interruption
 
 _STEPS = (

@@ -19,19 +19,17 @@ import inspect
 import itertools
 import types
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeGuard
 
-from epochless._cache.split import draws, pipelines, syntax
+from epochless._cache.split import draws, failures, pipelines, syntax
 from epochless._cache.split.pipelines import FixedSteps
-from epochless._cache.split.syntax import RUNTIME
-from epochless._codec import images
+from epochless._cache.split.runtime import RESULT, Split
+from epochless._cache.split.syntax import RUNTIME, last_name
 from epochless._watch import kinds, libraries
 from epochless._watch.kinds import MISSING
 
-RESULT = "return"  # the key under which a head that has returned early gives the whole sample
-
 _DEEPEST_CALL = 4
+_VOLATILE = {"initial_seed", "get_worker_info", "time", "time_ns", "now", "getpid", "urandom", "uuid4"}
 _CHEAP = {"len", "int", "float", "str", "min", "max", "abs", "round", "range", "size"}
 _CONDITIONAL = (
     ast.IfExp,
@@ -61,10 +59,6 @@ _FILE_CONTEXTS = {
 Block = list[ast.stmt]
 
 
-class CannotKeep(Exception):
-    """The tail needs something that no cache can hold, such as an open file."""
-
-
 class Planner(Protocol):
     """What a split needs of the plan that it is made for."""
 
@@ -75,51 +69,13 @@ class Planner(Protocol):
     def fixed_steps(self, pipeline: Any, name: str) -> FixedSteps: ...
 
 
-@dataclass
-class Split:
-    """The two halves of one function. The head's code refers to this object for the `parts` that it calls."""
-
-    function: types.FunctionType
-    head_code: Block = field(default_factory=list)
-    tail_code: Block = field(default_factory=list)
-    parts: list[Any] = field(default_factory=list)  # other splits, readers and fixed steps
-    kept: tuple[str, ...] = ()
-    receivers: frozenset[str] = frozenset()  # the names under which it knows the dataset
-    loads_images: bool = True
-    head: Any = None
-    tail: Any = None
-
-    def keep(self, variables: dict[str, Any]) -> dict[str, Any]:
-        state = {name: variables[name] for name in self.kept if name in variables}
-        for name, value in state.items():
-            if kinds.is_handle(value):
-                raise CannotKeep(f"the part that runs on every read uses {name}, a {type(value).__name__}")
-        self.load_images(state)
-        return state
-
-    def load_images(self, variables: dict[str, Any]) -> None:
-        """While their files are open, and so that they are decoded only once."""
-        for image in images.unloaded_in([variables.get(name) for name in self.kept]) if self.loads_images else ():
-            if not getattr(image, "is_animated", False):
-                image.load()
-
-    def finish(self, state: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-        return state[RESULT] if RESULT in state else self.tail(*args, **kwargs, **{RUNTIME + "state": state})
-
-    def within(self) -> Iterator["Split"]:
-        yield self
-        for part in self.parts:
-            if isinstance(part, Split):
-                yield from part.within()
-
-
 class Splitter:
     """Reads one function, with the values that some of its arguments are known to have."""
 
     def __init__(self, function: Any, known: dict[str, Any], planner: Planner, depth: int = 0) -> None:
         self._function, self._known, self._planner, self._depth = function, known, planner, depth
         self._tree = syntax.definition_of(function, planner.sources)
-        self._pipelines_too, self._with_steps = False, True
+        self._pipelines_too, self._with_steps, self._notes_paths = False, True, True
         self._split = Split(function)
         self._numbers = itertools.count()
         self._touched: set[str] | None = None  # by the live calls of the statement that is being cut
@@ -127,6 +83,7 @@ class Splitter:
         if self._tree is not None:
             parts = function.__code__
             self._arguments = {node.arg for node in ast.walk(self._tree.args) if isinstance(node, ast.arg)}
+            self._counters = syntax.counters_in(self._tree.body, next(iter(parts.co_varnames), ""))
             self._locals = {*parts.co_varnames, *parts.co_cellvars}
             self._cells = dict(zip(parts.co_freevars, map(kinds.cell_value, function.__closure__ or ()), strict=True))
 
@@ -134,22 +91,22 @@ class Splitter:
         """The first statement that may draw, leaving out the branches that the dataset's settings switch off."""
         return None if self._tree is None else next(self._live_statements(self._tree.body), None)
 
-    def makes_its_own_generator(self) -> bool:
-        """Such a one's draws cannot be noticed."""
+    def draws_unseen(self) -> bool:
+        """Whether it differs from call to call in a way that no generator of the program's shows."""
         calls = (node for node in syntax.own_nodes(self._tree.body if self._tree else ()) if isinstance(node, ast.Call))
-        return any(
-            _last_name(call.func) in {"default_rng", "RandomState", "Random", "SystemRandom"}
-            and not call.args
-            and not call.keywords
-            for call in calls
-        )
+        for call in calls:
+            name, seeds = last_name(call.func), [*call.args, *(keyword.value for keyword in call.keywords)]
+            if name in (*draws.GENERATOR_MAKERS, "SystemRandom", "seed", "manual_seed") and not self._are_fixed(seeds):
+                return name != "Generator"  # torch's starts from a fixed seed
+        return self._tree is not None and bool(self._counters)
 
-    def without_failure_handlers(self) -> Split | None:
-        """The whole function as a head, if it has any."""
-        tree = self._tree
-        if tree is None or not any(self._failure_handlers(tree.body)):
+    def as_a_head(self, notes_paths: bool) -> Split | None:
+        """The whole function, if it or a helper hides failures, or with `notes_paths` if it reads files."""
+        if self._tree is None:
             return None
-        return self._assemble(tree.body, [])
+        body, self._notes_paths = self._tree.body, notes_paths
+        wanted = failures.are_hidden_in(body, self._arguments) or (notes_paths and any(_reads_in(body)))
+        return self._assemble(body, []) if self._make_helpers_strict(body) or wanted else None
 
     def split(self) -> Split | None:
         """None if there is nothing worth caching before the cut."""
@@ -163,9 +120,15 @@ class Splitter:
             return again.split()
         calls = syntax.called_in(*head)
         does_work = calls or any(isinstance(node, ast.Subscript) for node in syntax.own_nodes(head))
-        reads = self._split.parts or any(map(syntax.is_a_read, calls))
+        splits = list(self._split.within())
+        reads = any(not isinstance(part, Split) for each in splits for part in each.parts) or any(
+            map(
+                syntax.is_a_read, calls.union(*(syntax.called_in(*each.head_code) for each in splits)) - {"load_images"}
+            )
+        )
         if not does_work or (not reads and any(map(syntax.is_a_read, syntax.called_in(*tail)))):
             return None
+        self._make_helpers_strict(head)
         return self._assemble(head, tail)
 
     # Which code may draw
@@ -183,9 +146,17 @@ class Splitter:
         owner = self._resolve(node.value)
         return owner if owner is MISSING or draws.is_a_source(owner) else draws.attribute_of(owner, node.attr)
 
+    def _are_fixed(self, seeds: list[ast.expr]) -> bool:
+        assert self._tree is not None
+        return bool(seeds) and self._resolve(seeds[0]) is not None and not syntax.called_in(self._tree) & _VOLATILE
+
     def _is_live(self, node: ast.AST) -> bool:
-        if isinstance(node, ast.Call) and _last_name(node.func) in draws.GENERATOR_MAKERS and node.args:
+        if isinstance(node, ast.Call) and last_name(node.func) in draws.GENERATOR_MAKERS and self._are_fixed(node.args):
             return any(map(self._is_live, node.args))  # one that is seeded by the index gives the same every time
+        if isinstance(node, ast.Call) and last_name(node.func) == "sample" and self._resolve(node.func) is MISSING:
+            return True  # of a DataFrame or a distribution
+        if isinstance(node, ast.Attribute) and node.attr in self._counters:
+            return True
         if (indexed := self._indexed(node)) is not None:
             dataset = self._resolve(indexed[0])
             reader = None if any(dataset is value for value in self._known.values()) else self._reader(indexed[0])
@@ -196,8 +167,8 @@ class Splitter:
             return True
         children = ast.iter_child_nodes(node)
         if isinstance(node, ast.Try):
-            failures = list(self._failure_handlers([node]))
-            children = (child for child in children if child not in failures)
+            handlers = list(failures.handlers_in([node], self._arguments))
+            children = (child for child in children if child not in handlers)
         return any(map(self._is_live, children))
 
     def _live_statements(self, statements: Block) -> Iterator[ast.AST]:
@@ -227,7 +198,7 @@ class Splitter:
         """The dataset and the index of `dataset[index]` or `dataset.__getitem__(index)`."""
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
             found = node.value, node.slice
-        elif isinstance(node, ast.Call) and _last_name(node.func) == "__getitem__" and len(node.args) == 1:
+        elif isinstance(node, ast.Call) and last_name(node.func) == "__getitem__" and len(node.args) == 1:
             found = getattr(node.func, "value", node.func), node.args[0]
         else:
             return None
@@ -235,11 +206,6 @@ class Splitter:
 
     def _reader(self, dataset: ast.expr) -> Any:
         return self._planner.reader_for(self._resolve(dataset), ast.unparse(dataset))
-
-    def _failure_handlers(self, statements: Block) -> Iterator[ast.ExceptHandler]:
-        for node in syntax.own_nodes(statements):
-            if isinstance(node, ast.Try):
-                yield from (each for each in node.handlers if syntax.hides_a_failure(each, node, self._arguments))
 
     # Where the cut lies
 
@@ -289,7 +255,7 @@ class Splitter:
         """So that the tail need not be inside it, as it must be inside `torch.no_grad()`."""
         context = item.context_expr
         return (
-            isinstance(context, ast.Call) and _last_name(context.func) in _FILE_CONTEXTS and not self._is_live(context)
+            isinstance(context, ast.Call) and last_name(context.func) in _FILE_CONTEXTS and not self._is_live(context)
         )
 
     def _can_move(self, statement: ast.stmt, tail: Block) -> bool:
@@ -299,6 +265,10 @@ class Splitter:
         ):
             return False
         leaves = any(isinstance(node, ast.Return | ast.Raise | ast.Try) for node in syntax.own_nodes(tail))
+        stored = {node.attr for node in syntax.own_nodes(tail) if _is_stored_attribute(node)}
+        for node in ast.walk(statement) if stored else ():
+            if last_name(node) in stored or isinstance(self._resolve(node), types.MethodType):
+                return False
         shared = syntax.names_in(statement) & syntax.names_in(*tail) & self._locals
         is_free = not (shared - self._arguments or shared & syntax.assigned_in(statement, *tail))
         return (
@@ -448,11 +418,26 @@ class Splitter:
 
     # The two functions
 
+    def _make_helpers_strict(self, head: Block) -> bool:
+        """Whether there are any that need it."""
+        calls = [node for node in syntax.own_nodes(head) if isinstance(node, ast.Call)]
+        for call in calls if self._depth < _DEEPEST_CALL else ():
+            callee: Any = self._resolve(call.func)
+            function = callee.__func__ if isinstance(callee, types.MethodType) else callee
+            if isinstance(function, types.FunctionType) and libraries.is_users(function):
+                known = {} if function is callee else dict.fromkeys(function.__code__.co_varnames[:1], callee.__self__)
+                helper = Splitter(function, known, self._planner, self._depth + 1).as_a_head(self._notes_paths)
+                if helper is not None:
+                    self._split.helpers[function] = helper
+                    call.func = syntax.parse(f"{RUNTIME}.strictly(callee)", call, callee=call.func).value
+        return bool(self._split.helpers)
+
     def _assemble(self, head: Block, tail: Block) -> Split:
         assert self._tree is not None
         split, tree = self._split, self._tree
-        for handler in list(self._failure_handlers(head)):
-            handler.body = [syntax.parse("raise", handler)]
+        for call in list(_reads_in(head)) if self._notes_paths else ():
+            call.args[0] = syntax.parse(f"{RUNTIME}.path(value)", call, value=call.args[0]).value
+        failures.expose(head, self._arguments)
         for node in list(syntax.own_nodes(head)) if tail and not libraries.is_users(self._function) else ():
             if isinstance(node, ast.If):  # MONAI and PyG return a part of the dataset for a slice or a list
                 for branch in node.body, node.orelse:
@@ -484,13 +469,24 @@ class Splitter:
         return split
 
 
-def _last_name(node: ast.AST) -> str:
-    return getattr(node, "attr", None) or getattr(node, "id", "")
+def _reads_in(statements: Block) -> Iterator[ast.Call]:
+    """The calls whose first argument may be the path of a file that they read."""
+    for node in syntax.own_nodes(statements):
+        if isinstance(node, ast.Call) and node.args and not isinstance(node.args[0], ast.Starred):
+            name = last_name(node.func)
+            if (syntax.is_a_read(name) or name.endswith(("File", "Capture"))) and RUNTIME not in syntax.names_in(
+                node.func
+            ):
+                yield node
+
+
+def _is_stored_attribute(node: Any) -> TypeGuard[ast.Attribute]:
+    return isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load)
 
 
 def _is_a_lookup(node: ast.AST) -> bool:
-    return isinstance(node, ast.Subscript) and _last_name(node.value) not in ("shape", "size")
+    return isinstance(node, ast.Subscript) and last_name(node.value) not in ("shape", "size")
 
 
 def _is_super(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call) and _last_name(node.func) == "super"
+    return isinstance(node, ast.Call) and last_name(node.func) == "super"

@@ -15,7 +15,6 @@ RUNTIME = "_epochless_"  # the name under which a made function finds its helper
 Sources = dict[tuple[str, int, str], str | None]  # by file, line and name; they travel to workers, which may lack them
 
 _SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
-_ORDINARY_ERRORS = {"KeyError", "IndexError", "AttributeError", "TypeError", "StopIteration", "ImportError"}
 
 
 def definition_of(function: Any, sources: Sources) -> ast.FunctionDef | None:
@@ -131,7 +130,7 @@ def assigned_in(*nodes: ast.AST) -> set[str]:
 def called_in(*nodes: ast.AST) -> set[str]:
     """The last name of each thing that is called."""
     calls = (node.func for tree in nodes for node in ast.walk(tree) if isinstance(node, ast.Call))
-    return {getattr(function, "attr", None) or getattr(function, "id", "") for function in calls}
+    return set(map(last_name, calls))
 
 
 def needed_by(statements: Sequence[ast.stmt], assigned: set[str] | None = None) -> set[str]:
@@ -159,17 +158,35 @@ def needed_by(statements: Sequence[ast.stmt], assigned: set[str] | None = None) 
     return needed
 
 
-def hides_a_failure(handler: ast.ExceptHandler, attempt: ast.Try, arguments: set[str]) -> bool:
-    """Whether it goes on with something in place of a sample that could not be read. A second try is not that."""
-    caught = set() if handler.type is None else names_in(handler.type)
-    if (caught and caught <= _ORDINARY_ERRORS) or isinstance(handler.body[-1], ast.Raise):
-        return False
-    calls, nodes = called_in(*handler.body), list(own_nodes(handler.body))
-    recurs = "__getitem__" in calls or any(
-        isinstance(node, ast.Subscript) and getattr(node.value, "id", "") == "self" for node in nodes
-    )
-    reads_again = any(map(is_a_read, calls & called_in(*attempt.body)))
-    return recurs or bool(assigned_in(*handler.body) & arguments) or not reads_again
+def last_name(node: ast.AST) -> str:
+    return getattr(node, "attr", None) or getattr(node, "id", "")
+
+
+def counters_in(statements: Sequence[ast.stmt], receiver: str) -> set[str]:
+    """The attributes that `self.count += 1` changes from call to call, and that do more than get printed."""
+
+    def attribute(node: ast.AST) -> str:
+        return node.attr if isinstance(node, ast.Attribute) and last_name(node.value) == receiver else ""
+
+    def read_in(node: ast.AST) -> set[str]:
+        return {attribute(each) for each in ast.walk(node) if isinstance(getattr(each, "ctx", None), ast.Load)}
+
+    def only_reports(node: ast.AST) -> bool:
+        if isinstance(node, ast.If):
+            return all(map(only_reports, node.body + node.orelse))
+        return isinstance(node, ast.Expr) and bool(called_in(node) & {"print", "info", "debug", "warning", "write"})
+
+    counted, used, pending = set[str](), set[str](), list[ast.AST](statements)
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.AugAssign):
+            counted.add(attribute(node.target))
+        if isinstance(node, ast.Assign) and attribute(node.targets[0]) in read_in(node.value) - {""}:
+            counted.add(attribute(node.targets[0]))
+        elif not only_reports(node):
+            used.add(attribute(node) if isinstance(getattr(node, "ctx", None), ast.Load) else "")
+            pending += ast.iter_child_nodes(node)
+    return (counted & used) - {""}
 
 
 def is_a_read(name: str) -> bool:
