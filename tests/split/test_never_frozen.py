@@ -3,7 +3,9 @@
 import random
 import re
 import textwrap
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -115,6 +117,20 @@ def test_a_sample_that_seeds_its_own_draws_is_cached():
     cache = cached(Synthetic())
     assert_same(passes(cache, 0), passes(Synthetic(), 0))
     assert cache.stats().hits == 50
+
+
+def test_a_load_in_a_background_thread_is_not_blamed_for_the_main_threads_draw():
+    class Waits(Arrays):
+        def __getitem__(self, index):
+            loading.set(), drawn.wait()
+            return index
+
+    loading, drawn = threading.Event(), threading.Event()
+    cache = cached(Waits(), ignore=["loading", "drawn"])
+    with ThreadPoolExecutor(1) as pool:
+        read = pool.submit(cache.__getitem__, 3)
+        loading.wait(), torch.rand(()), drawn.set()
+        assert (read.result(), cache.stats().entries) == (3, 1)
 
 
 def test_a_hugging_face_row_does_not_depend_on_the_rows_loaded_with_it():

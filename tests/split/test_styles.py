@@ -74,12 +74,13 @@ def batches_of_every_style(root, make_cache, loader_class, method):
         return [*epochs, list(loader), list(loader)], members
 
 
-@pytest.mark.parametrize("loader_class", [DataLoader, torch.utils.data.DataLoader], ids=["ours", "torch"])
-def test_every_style_in_spawned_workers(loader_class, root):
+@pytest.mark.timeout(300)
+def test_every_style_in_spawned_workers(root):
     expected, _ = batches_of_every_style(root, lambda dataset: dataset, torch.utils.data.DataLoader, "spawn")
-    epochs, caches = batches_of_every_style(root, cached, loader_class, "spawn")
-    assert_same(epochs, expected)
-    assert {(cache.stats().misses, cache.stats().hits) for cache in caches} == {(COUNT, 2 * COUNT)}
+    for loader_class in DataLoader, torch.utils.data.DataLoader:
+        epochs, caches = batches_of_every_style(root, cached, loader_class, "spawn")
+        assert_same(epochs, expected)
+        assert {(cache.stats().misses, cache.stats().hits) for cache in caches} == {(COUNT, 2 * COUNT)}
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

@@ -36,9 +36,9 @@ class SameDrawsForTheMask(Points):
 class TwoNames(Points):
     def __getitem__(self, i):
         points = np.load(self.paths[i])
-        same = points
-        same += np.random.rand()
-        return points
+        target = {"points": points}
+        points += np.random.rand()
+        return target
 
 
 class WarmsUp(Points):
@@ -53,6 +53,12 @@ class SeededByTheWorker(Points):
     def __getitem__(self, i):
         points = np.load(self.paths[i])
         return points + np.random.RandomState((torch.initial_seed() + i) % 2**32).rand()
+
+
+class SeededByWorkerInfo(Points):
+    def __getitem__(self, i):
+        points, info = np.load(self.paths[i]), get_worker_info()
+        return points + np.random.default_rng(info.seed + i if info else i).random()
 
 
 class MaskFollowsADraw(Points):
@@ -111,7 +117,9 @@ def three_epochs(dataset, loader_class, workers):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("make", [SameDrawsForTheMask, TwoNames, WarmsUp, SeededByTheWorker, MaskFollowsADraw])
+@pytest.mark.parametrize(
+    "make", [SameDrawsForTheMask, TwoNames, WarmsUp, SeededByTheWorker, SeededByWorkerInfo, MaskFollowsADraw]
+)
 def test_these_are_cached_and_right(make, workers, root):
     cache = cached(make(root))
     assert_same(

@@ -31,6 +31,7 @@ from epochless._watch.walk import Graph
 
 _WATCHED = 8  # loads in each process
 _COMPARED = 2  # of those, with the user's own function
+_REPEATS = 2  # of a load that another thread's draws may have been blamed on
 _PROOFS = 4  # that a load seeds a generator itself, after which that is taken for granted
 FLAGS = _DRAWS, _SPLIT_FAILED = "loads draw random numbers", "the split failed"
 
@@ -104,6 +105,8 @@ class Guard:
             with probes.watching(graph, self._tiered.segment):
                 values = self.unchecked(source, fetch)
         after = rng.mark(generators)
+        if after != before and plan.first_draw is None and self._another_thread_drew(fetch):
+            before = after
         is_new = (
             self._watched == 1
             and generators
@@ -129,6 +132,16 @@ class Guard:
             _rewind(self._generators, before)
             return [Unstored(PLAIN)]
         return [value if isinstance(value, Unstored) else Unstored(value) for value in values]
+
+    def _another_thread_drew(self, fetch: Fetch) -> bool:
+        """Whether a load in a background thread moves no generator when it is repeated."""
+        for _ in range(_REPEATS if not _may_rewind() else 0):
+            before = rng.mark(self._generators)
+            with ignoring_failure():
+                fetch()
+                if rng.mark(self._generators) == before:
+                    return True
+        return False
 
     def _is_self_seeded(self, plan: Plan, source: Any, fetch: Fetch, before: list[Any], after: list[Any]) -> bool:
         """Whether the generators that moved end in the same states from another start. A miss then leaves them as a
@@ -169,7 +182,7 @@ class Guard:
             finally:
                 rng.rewind(generators, before)
                 for attributes, counted in counters:
-                    attributes.update(counted)
+                    attributes.update({name: counted[name] for name in counted.keys() & attributes.keys()})
 
         def from_the_cache() -> Any:
             try:

@@ -5,12 +5,13 @@ take it for an edit.
 """
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 from epochless._store.shm.segment import Segment
 from epochless._watch import buffers, kinds
-from epochless._watch.bindings import Bindings
+from epochless._watch.bindings import NEAREST, Bindings
 from epochless._watch.buffers import Place
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import Path
@@ -48,11 +49,13 @@ def watching(graph: Graph, segment: Segment) -> Iterator[None]:
 def counters(graph: Graph) -> list[tuple[dict[str, Any], dict[str, Any]]]:
     """Each object's attributes, and the numbers among them that its own code assigns, as they are now."""
     names = graph.code.writes.assigned | graph.code.writes.perhaps_assigned
-    dicts = (kinds.instance_dict(node.value) for node in graph.objects)
-    found = [
-        (each, {name: each[name] for name in names & each.keys() if type(each[name]) in (int, float)}) for each in dicts
-    ]
-    return [pair for pair in found if pair[1]]
+    found = []
+    for node in graph.objects[:NEAREST]:
+        held = kinds.instance_dict(node.value)
+        values = {name: held.get(name, inspect.getattr_static(type(node.value), name, None)) for name in names}
+        if numbers := {name: value for name, value in values.items() if type(value) in (int, float)}:
+            found.append((held, numbers))
+    return found
 
 
 def _shared_contents(graph: Graph) -> dict[Path, Any]:

@@ -7,7 +7,7 @@ import bisect
 from collections.abc import Iterator
 from typing import Any
 
-from epochless._cache.split import known
+from epochless._cache.split import draws, known
 from epochless._cache.split.known import SplitRule
 from epochless._cache.split.pipelines import FixedSteps
 from epochless._cache.split.runtime import RESULT, CannotKeep, Split
@@ -40,6 +40,12 @@ class Reader:
     def is_idle(self, dataset: Any) -> bool:
         """Whether `finish` would change no sample of the dataset as it is now."""
         return not self.is_split
+
+    def may_draw(self, dataset: Any) -> bool:
+        return any(
+            known.transforms_batches(leaf) or draws.may_draw(draws.attribute_of(leaf, "__getitem__"))
+            for _, leaf in self.leaves(dataset)
+        )
 
     def locate(self, dataset: Any, index: Any) -> tuple["Reader", Any, Any]:
         """The innermost reader and dataset that hold a sample, and its index there."""

@@ -17,7 +17,6 @@ from epochless._watch import buffers, kinds
 
 RESULT = "return"  # the key under which a head that has returned early gives the whole sample
 
-_SAME = "="  # the key of the variables that are other names for one object
 _LONGEST_SEARCHED = 16  # items of a container whose arrays are checked for overlaps
 
 
@@ -41,25 +40,16 @@ class Split:
     tail: Any = None
 
     def keep(self, variables: dict[str, Any]) -> dict[str, Any]:
-        state, names, same = dict[str, Any](), dict[int, str](), {}
-        for name in filter(variables.__contains__, self.kept):
-            value = variables[name]
+        state = {name: variables[name] for name in self.kept if name in variables}
+        for name, value in state.items():
             if kinds.is_handle(value):
                 raise CannotKeep(f"the part that runs on every read uses {name}, a {type(value).__name__}")
-            if type(value) in kinds.BASIC or names.setdefault(id(value), name) == name:
-                state[name] = value
-            else:
-                same[name] = names[id(value)]
         _refuse_views(state)
         self.load_images(state)
-        return {**state, _SAME: same} if same else state
+        return state
 
     def finish(self, state: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-        if RESULT in state:
-            return state[RESULT]
-        if _SAME in state:
-            state = state | {name: state[other] for name, other in state[_SAME].items()}
-        return self.tail(*args, **kwargs, **{RUNTIME + "state": state})
+        return state[RESULT] if RESULT in state else self.tail(*args, **kwargs, **{RUNTIME + "state": state})
 
     def load_images(self, variables: dict[str, Any]) -> None:
         """While their files are open, and so that they are decoded only once."""
@@ -96,10 +86,10 @@ class Split:
 
 
 def _refuse_views(state: dict[str, Any]) -> None:
-    """They would come back as copies, so that an edit of one no longer showed in the other."""
+    """They would come back as copies, so that an edit of one no longer showed in the other. One object stays one."""
     found = [(name, array) for name, value in state.items() for array in _arrays_in(value, 3)]
     for (name, this), (other, that) in itertools.combinations(found, 2):
-        if name != other and np.shares_memory(_as_numpy(this), _as_numpy(that)):
+        if name != other and this is not that and np.shares_memory(_as_numpy(this), _as_numpy(that)):
             shown = ["an argument" if each.startswith(RUNTIME) else each for each in (name, other)]
             raise CannotKeep(
                 f"{' and '.join(shown)} share memory, which a cache cannot keep (copy one, if they need not)"

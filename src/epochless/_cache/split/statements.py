@@ -29,6 +29,7 @@ from epochless._watch import kinds, libraries
 from epochless._watch.kinds import MISSING
 
 _DEEPEST_CALL = 4
+_SEEDING = {*draws.GENERATOR_MAKERS, "SystemRandom", "seed", "manual_seed"}
 _VOLATILE = {"initial_seed", "get_worker_info", "time", "time_ns", "now", "getpid", "urandom", "uuid4"}
 _CHEAP = {"len", "int", "float", "str", "min", "max", "abs", "round", "range", "size"}
 _CONDITIONAL = (
@@ -84,6 +85,7 @@ class Splitter:
             parts = function.__code__
             self._arguments = {node.arg for node in ast.walk(self._tree.args) if isinstance(node, ast.arg)}
             self._counters = syntax.counters_in(self._tree.body, next(iter(parts.co_varnames), ""))
+            self._seeds = bool(syntax.called_in(self._tree) & _SEEDING)
             self._locals = {*parts.co_varnames, *parts.co_cellvars}
             self._cells = dict(zip(parts.co_freevars, map(kinds.cell_value, function.__closure__ or ()), strict=True))
 
@@ -96,7 +98,7 @@ class Splitter:
         calls = (node for node in syntax.own_nodes(self._tree.body if self._tree else ()) if isinstance(node, ast.Call))
         for call in calls:
             name, seeds = last_name(call.func), [*call.args, *(keyword.value for keyword in call.keywords)]
-            if name in (*draws.GENERATOR_MAKERS, "SystemRandom", "seed", "manual_seed") and not self._are_fixed(seeds):
+            if name in _SEEDING and not self._are_fixed(seeds):
                 return name != "Generator"  # torch's starts from a fixed seed
         return self._tree is not None and bool(self._counters)
 
@@ -155,12 +157,15 @@ class Splitter:
             return any(map(self._is_live, node.args))  # one that is seeded by the index gives the same every time
         if isinstance(node, ast.Call) and last_name(node.func) == "sample" and self._resolve(node.func) is MISSING:
             return True  # of a DataFrame or a distribution
+        if isinstance(node, ast.Call) and last_name(node.func) in _VOLATILE and self._seeds:
+            return True
         if isinstance(node, ast.Attribute) and node.attr in self._counters:
             return True
         if (indexed := self._indexed(node)) is not None:
             dataset = self._resolve(indexed[0])
             reader = None if any(dataset is value for value in self._known.values()) else self._reader(indexed[0])
-            return reader is None or reader.is_split or self._is_live(indexed[1])
+            is_random = reader is None or (reader.is_split and (self._pipelines_too or reader.may_draw(dataset)))
+            return is_random or self._is_live(indexed[1])
         if isinstance(node, ast.Name | ast.Attribute) and (value := self._resolve(node)) is not MISSING:
             return self._planner.runs_every_time(value, ast.unparse(node), self._pipelines_too)
         if isinstance(node, ast.Attribute) and node.attr in draws.METHODS:
