@@ -26,7 +26,8 @@ run() {
 }
 
 core=(tests/cache/test_{values,identity,randomness,inputs,large_samples,memoize,containers}.py
-      tests/loader/test_{parity,batches,edits,seeds,steps,schedule}.py tests/cache/test_wrapper.py tests/watch)
+      tests/loader/test_{parity,batches,edits,seeds,steps,schedule}.py tests/cache/test_wrapper.py tests/watch
+      tests/split/test_{tangled,never_frozen}.py)
 arguments=("$@")
 run 3.10 "torch==2.6.*"
 run 3.14 torch

@@ -10,6 +10,7 @@ from torch.utils.data import ConcatDataset, Subset
 from epochless._cache.options import Options
 from epochless._cache.split import draws, known, pipelines, syntax
 from epochless._cache.split.folders import Folders
+from epochless._cache.split.liveness import Liveness
 from epochless._cache.split.mentions import Halves
 from epochless._cache.split.pipelines import FixedSteps
 from epochless._cache.split.readers import KnownReader, NestReader, Reader, SplitReader
@@ -154,7 +155,7 @@ class Plan:
             self.first_draw = self.first_draw or (function, draw)
             for called, receiver in draws.functions_behind(types.MethodType(function, dataset)):
                 known_values = {} if receiver is None else dict.fromkeys(called.__code__.co_varnames[:1], receiver)
-                self.draws_unseen |= Splitter(called, known_values, self).draws_unseen()
+                self.draws_unseen |= Liveness(called, known_values, self).draws_unseen()
         readers = (reader for key, reader in self._readers.items() if key[0].startswith(self._places[-1] + " "))
         if any(reader is not None and reader.is_split for reader in readers):  # those datasets are read whole after all
             self.left_out, self.steps, self._salt = before
