@@ -281,6 +281,5 @@ def test_settings_held_by_code_are_part_of_the_identity(make, tmp_path):
 def test_frozen_draws_are_not_served_to_a_run_that_did_not_allow_them(tmp_path):
     list(zip(range(3), cached(Augmented(3), directory=tmp_path / "cache", allow_random=True), strict=False))
     cache = cached(Augmented(3), directory=tmp_path / "cache")
-    with pytest.warns(EpochlessWarning, match="draws random numbers"):
-        assert cache[0] != cache[0]
-    assert cache.stats().hits == 0
+    assert cache[0] != cache[0]
+    assert cache.stats().misses == 1

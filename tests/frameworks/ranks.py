@@ -85,6 +85,7 @@ def _rank(case, folder, arguments, rank, world):
     faulthandler.register(signal.SIGALRM, chain=True)
     signal.alarm(LIMIT)
     warnings.simplefilter("error", EpochlessWarning)
+    warnings.filterwarnings("ignore", "Looking for edits took")  # which depends on how busy the machine is
     if world > 1:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")

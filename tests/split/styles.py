@@ -203,7 +203,7 @@ def jitter_points(amount=0.1):
 
 
 def graphs(root, transform):
-    from graphs import Graphs
+    from pyg_dataset import Graphs
 
     return Graphs(array_paths(root), transform)
 

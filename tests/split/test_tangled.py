@@ -11,6 +11,7 @@ from PIL import Image
 from styles import COUNT
 from support import assert_same, with_workers
 from torch.utils.data import ConcatDataset, get_worker_info
+from torchvision import transforms
 
 from epochless import DataLoader, EpochlessWarning, cached
 
@@ -31,6 +32,13 @@ class SameDrawsForTheMask(Points):
         image = self.transform(image)
         torch.set_rng_state(state)
         return image, self.transform(mask)
+
+
+class SameCropForTheMask(Points):
+    def __getitem__(self, i):
+        image, mask = Image.open(self.images[i]), Image.open(self.images[i]).convert("L")
+        box = transforms.RandomCrop.get_params(image, (8, 8))
+        return [np.array(transforms.functional.crop(each, *box)) for each in (image, mask)]
 
 
 class TwoNames(Points):
@@ -118,7 +126,16 @@ def three_epochs(dataset, loader_class, workers):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
-    "make", [SameDrawsForTheMask, TwoNames, WarmsUp, SeededByTheWorker, SeededByWorkerInfo, MaskFollowsADraw]
+    "make",
+    [
+        SameDrawsForTheMask,
+        SameCropForTheMask,
+        TwoNames,
+        WarmsUp,
+        SeededByTheWorker,
+        SeededByWorkerInfo,
+        MaskFollowsADraw,
+    ],
 )
 def test_these_are_cached_and_right(make, workers, root):
     cache = cached(make(root))

@@ -22,6 +22,7 @@ _FUNCTIONS = re.compile(
     r"rand(n|int|perm)?(_like)?|random_.*|bernoulli|multinomial|poisson|normal|dropout.*|urandom"
     r"|[gs]et_rng_state|(initial_|manual_)?seed"
 )
+_PRIMITIVES = METHODS | {"rand", "randn", "randint", "randperm", "random"}
 _RANDOM_NAMES = re.compile(r"Rand|Mask|Jitter|Aug|OneOf|SomeOf|Noise|Shuffle|Drop|Sampl|Perturb")
 _FIXED_BY_EXCEPTION = frozenset({"torchvision", "albumentations", "imgaug", "audiomentations"})  # most of these draw
 _RANDOM_BY_NAME = frozenset({"torchaudio", "torch_geometric", "timm", "kornia", "torchio"})
@@ -106,6 +107,8 @@ def _value_draws(value: Any, search: _Search) -> bool:
         return _is_of_a_library_that_draws(value) or _calls_draw(value, None, search)
     if isinstance(value, types.FunctionType) and any(map(libraries.is_users, code.functions_in(value))):
         return any(_function_draws(function, None, search) for function in code.functions_in(value))
+    if isinstance(value, types.FunctionType) and not _PRIMITIVES.isdisjoint(value.__code__.co_names):
+        return True  # a library's, such as `RandomCrop.get_params`
     if inspect.isroutine(value) or hasattr(value, "__self__"):
         return is_a_source(getattr(value, "__self__", None)) or bool(
             _FUNCTIONS.fullmatch(getattr(value, "__name__", ""))

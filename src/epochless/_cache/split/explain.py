@@ -13,7 +13,7 @@ from epochless._cache.split.pipelines import FixedSteps
 from epochless._cache.split.plan import Plan
 from epochless._cache.split.readers import KnownReader, Reader, SplitReader
 from epochless._cache.split.runtime import Split
-from epochless._cache.split.syntax import RUNTIME
+from epochless._cache.split.syntax import RUNTIME, source_key
 
 _MOST_DATASETS = 4
 _WIDEST = 100
@@ -81,7 +81,7 @@ def _why(steps: FixedSteps | None) -> str:
 def _lines(split: Split, head: bool, sources: Any) -> Iterator[str]:
     """Each line of the user's that one half runs, with what runs inside the calls that are cut."""
     parts = split.function.__code__
-    text = (sources.get((parts.co_filename, parts.co_firstlineno, parts.co_name)) or "").splitlines()
+    text = (sources.get(source_key(split.function)) or "").splitlines()
     block = split.head_code if head else split.tail_code
     inner = [line for part in split.parts for line in _part_lines(part, head, sources)]
     yield from () if head else inner

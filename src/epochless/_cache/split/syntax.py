@@ -9,10 +9,11 @@ from typing import Any
 
 from epochless._signals import ignoring_failure
 from epochless._watch.bytecode import codes_within
+from epochless._watch.code import code_digest
 
 RUNTIME = "_epochless_"  # the name under which a made function finds its helpers
 
-Sources = dict[tuple[str, int, str], str | None]  # by file, line and name; they travel to workers, which may lack them
+Sources = dict[tuple[str, int, Any], str | None]  # by `source_key`; they travel to workers, which may lack them
 
 _SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
 
@@ -26,11 +27,16 @@ def definition_of(function: Any, sources: Sources) -> ast.FunctionDef | None:
     ):
         return None
     parts = function.__code__
-    key = parts.co_filename, parts.co_firstlineno, parts.co_name
+    key = source_key(function)
     if key not in sources:
         sources[key] = _source_of(parts)
     text = sources[key]
     return None if text is None or not _matches(text, parts, _class_name(function)) else _parse(text, parts)
+
+
+def source_key(function: types.FunctionType) -> tuple[str, int, Any]:
+    """Without the file's name, which a function loses when it is pickled by value."""
+    return function.__code__.co_name, function.__code__.co_firstlineno, code_digest(function)
 
 
 @functools.lru_cache(1024)
@@ -181,7 +187,11 @@ def counters_in(statements: Sequence[ast.stmt], receiver: str) -> set[str]:
         node = pending.pop()
         if isinstance(node, ast.AugAssign):
             counted.add(attribute(node.target))
-        if isinstance(node, ast.Assign) and attribute(node.targets[0]) in read_in(node.value) - {""}:
+        if (
+            isinstance(node, ast.Assign)
+            and isinstance(node.value, ast.BinOp)
+            and attribute(node.targets[0]) in read_in(node.value) - {""}
+        ):
             counted.add(attribute(node.targets[0]))
         elif not only_reports(node):
             used.add(attribute(node) if isinstance(getattr(node, "ctx", None), ast.Load) else "")
