@@ -9,7 +9,7 @@ from typing import Any
 
 from epochless._signals import ignoring_failure
 from epochless._watch.bytecode import codes_within
-from epochless._watch.code import code_digest
+from epochless._watch.code import own_digest
 
 RUNTIME = "_epochless_"  # the name under which a made function finds its helpers
 
@@ -36,7 +36,7 @@ def definition_of(function: Any, sources: Sources) -> ast.FunctionDef | None:
 
 def source_key(function: types.FunctionType) -> tuple[str, int, Any]:
     """Without the file's name, which a function loses when it is pickled by value."""
-    return function.__code__.co_name, function.__code__.co_firstlineno, code_digest(function)
+    return function.__code__.co_name, function.__code__.co_firstlineno, own_digest(function)
 
 
 @functools.lru_cache(1024)
