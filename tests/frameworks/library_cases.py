@@ -1,8 +1,11 @@
 """Run by test_with_libraries.py."""
 
 import http.server
+import itertools
 import threading
+import time
 import warnings
+from unittest import mock
 
 import h5py
 import numpy as np
@@ -208,7 +211,12 @@ def session(folder):
             (session, server.server_port), lambda held, at: held[0].get(f"http://127.0.0.1:{held[1]}/{at}").text
         )
 
+    def use_an_hour_later(source):
+        with mock.patch("time.time", return_value=time.time() + 3600 * next(hours)):
+            source[0]
+
+    hours = itertools.count(1)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Echo) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        check(folder, make, lambda source: source[0], lambda source: source.held[0].headers.update(Language="fr"))
+        check(folder, make, use_an_hour_later, lambda source: source.held[0].headers.update(Language="fr"))
         server.shutdown()

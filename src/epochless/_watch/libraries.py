@@ -19,6 +19,8 @@ from epochless._signals import ignoring_failure
 # Attributes that a library fills or changes as it is used.
 _INNER_STATE = {
     "albumentations.BasicTransform": {"params", "applied_config"},
+    "http.CookieJar": {"_now"},  # the second of the latest request
+    "http.CookiePolicy": {"_now"},
     "monai.TraceableTransform": {"_tracing"},
     "requests.HTTPAdapter": {"poolmanager", "proxy_manager"},
     "torch_geometric.InMemoryDataset": {"_data_list"},
