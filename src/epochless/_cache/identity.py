@@ -44,6 +44,7 @@ def identify(source: SourceTracker, plan: Plan, options: Options, length: int, s
     lenient = lenient_digester(source, scan)
     read = sorted(variable_digests(source, lenient).items()) + code_digests(source, lenient, digester.functions)
     identity = digest((base, read)) if read else base
+    identity = digest((identity, "packed images")) if plan.packs_images else identity  # which format 1 cannot read
     identity = on_disk = digest((identity, plan.digest)) if plan.digest else identity
     if plan.folders is not None and options.storage.keeps_files:
         on_disk = digest(("by file", settings[:-1], read, plan.folders.recipes()))

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from epochless._cache.batches import AsTheyAre, Transformed
 from epochless._cache.far_tiers import Origin
 from epochless._cache.guard import FLAGS, PLAIN, Guard, Redo
 from epochless._cache.keys import key_of, normalised
@@ -18,9 +19,10 @@ from epochless._cache.owner import CacheOwner
 from epochless._cache.split import known
 from epochless._cache.split.pipelines import Outdated
 from epochless._cache.split.plan import Plan
-from epochless._cache.tiered import Gathered, SampleChunks, TieredCache
+from epochless._cache.tiered import Gather, Gathered, SampleChunks, TieredCache
 from epochless._codec.batch.chunked_collate import collate_chunks
 from epochless._codec.batch.gather import Allocate
+from epochless._fast import catalogue
 from epochless._store.shm.cache_store import Key
 
 _VECTORISED_FROM = 8  # indices; fewer are looked up faster one by one
@@ -39,6 +41,7 @@ class Read:
     with_index: bool
     batched: bool  # through __getitems__
     _vouch: Callable[[], None] | None = None
+    _defer: bool = False
 
     def samples(self, indices: Sequence[Any]) -> list[Any]:
         samples: Any = self._samples(indices, None)
@@ -49,10 +52,10 @@ class Read:
         samples = self._samples(indices, allocate)
         if isinstance(samples, Gathered):
             return samples
-        batch = (
-            collate(samples) if isinstance(samples, list) else collate_chunks(samples, len(indices), collate, allocate)
-        )
-        return Gathered(batch, warm=False)
+        if isinstance(samples, list) and not (samples and self.plan.pipelines):
+            return Gathered(collate(samples), warm=False)
+        chunks = iter([samples]) if isinstance(samples, list) else samples
+        return Gathered(collate_chunks(chunks, len(indices), collate, allocate), warm=False)
 
     def fill(self, indices: Sequence[int]) -> None:
         if self.tiered is not None:
@@ -69,10 +72,13 @@ class Read:
             return self._after(self._uncached(indices), indices)
         if self.plan.first_draw is not None and len(indices) > 1 and _must_keep_order(self.tiered, keys):
             return [sample for index in indices for sample in self.samples([index])]
-        untouched = allocate is not None and self.after is None and self.plan.reader.is_idle(self.source)
-        values = self._cached(self.tiered, indices, keys, allocate if untouched else None)
+        if not self.plan.is_plain:
+            catalogue.refresh()
+        gather = None if allocate is None or self.after is not None else self._gather(allocate)
+        self._defer = allocate is not None and self.after is None and bool(self.plan.pipelines)
+        values = self._cached(self.tiered, indices, keys, gather)
         if isinstance(values, Gathered):
-            return values
+            return Gathered(values.batch(), warm=False) if isinstance(gather, Transformed) else values
         if self.batched and self.plan.reader.is_split and known.transforms_batches(self.source):
             rows = _listed(values)
             is_plain = any(row is PLAIN for row in rows)
@@ -80,6 +86,11 @@ class Read:
                 self._together(indices) if is_plain else known.transform_batch(self.source, rows), indices
             )
         return self._finished(values, indices) if isinstance(values, list) else self._finished_chunks(values, indices)
+
+    def _gather(self, allocate: Allocate) -> Gather | None:
+        if self.plan.reader.is_idle(self.source):
+            return AsTheyAre(allocate)
+        return Transformed.of(self.plan.reader, self.source, allocate) if self.plan.pipelines else None
 
     def _finished_chunks(self, chunks: SampleChunks, indices: list[Any]) -> SampleChunks:
         """Each is changed in place, so that its reader can empty it."""
@@ -99,7 +110,7 @@ class Read:
     def _finish(self, index: Any, value: Any) -> Any:
         if value is not PLAIN:
             with contextlib.suppress(Outdated):
-                return self.plan.reader.finish(self.source, index, value)
+                return self.plan.reader.finish(self.source, index, value, self._defer)
         return self.source[index]
 
     def _after(self, samples: Iterable[Any], indices: list[Any]) -> list[Any]:
@@ -134,7 +145,7 @@ class Read:
         return self._together(indices) if together else [self.source[index] for index in indices]
 
     def _cached(
-        self, tiered: TieredCache, indices: list[Any], keys: Any, allocate: Allocate | None
+        self, tiered: TieredCache, indices: list[Any], keys: Any, gather: Gather | None
     ) -> list[Any] | SampleChunks | Gathered:
         if not indices:
             return []
@@ -142,9 +153,9 @@ class Read:
         source = None if self.owner is None else self.owner.source
         disturbances = source and source.disturbances
         try:
-            found = tiered.read(keys, origin, allocate)
+            found = tiered.read(keys, origin, gather)
         except Redo:
-            found = tiered.read(keys, origin, allocate)
+            found = tiered.read(keys, origin, gather)
         if source is not None and source.disturbances != disturbances:
             tiered.invalidate(keys.tolist() if isinstance(keys, np.ndarray) else keys, origin)
         return found

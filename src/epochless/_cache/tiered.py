@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -14,8 +14,7 @@ from epochless._cache.far_tiers import FarTiers, Loaded, Origin
 from epochless._cache.inherited import EarlierEntries
 from epochless._cache.options import Storage
 from epochless._cache.stats import CacheStats
-from epochless._codec.batch import columns, gather
-from epochless._codec.batch.gather import Allocate
+from epochless._codec.batch import columns
 from epochless._codec.batch.rows import Rows, ScatteredRows, WindowRows
 from epochless._os import Buffer
 from epochless._signals import ignoring_failure, pass_on_interruption
@@ -49,6 +48,14 @@ class Gathered:
     warm: bool  # all of it came from memory
 
 
+class Gather(Protocol):
+    """Makes a batch of encoded samples, or None. It copies what it needs, and may be called on torn ones."""
+
+    @property
+    def takes_large(self) -> bool: ...
+    def __call__(self, rows: Rows) -> Any: ...
+
+
 class TieredCache:
     """The one read path: finds values in the nearest tier that has them, and loads each missing one once."""
 
@@ -80,10 +87,10 @@ class TieredCache:
         return attach_cache, (self.segment, self.store.dense, self.storage, self.identity, self.label, earlier, checked)
 
     def read(
-        self, keys: Sequence[Key] | Offsets, origin: Origin, allocate: Allocate | None = None
+        self, keys: Sequence[Key] | Offsets, origin: Origin, gather: Gather | None = None
     ) -> list[Any] | SampleChunks | Gathered:
-        """The keys' values, in chunks if there are several large ones. With `allocate`, their default batch instead
-        where it can be gathered directly."""
+        """The keys' values, in chunks if there are several large ones. With `gather`, what that makes of them instead,
+        if it can."""
         store = self.store
         if not self.segment.joined:
             self.segment.join()
@@ -102,10 +109,10 @@ class TieredCache:
                     loaded += self._fill(missing, origin, found, fresh)
                 values = {**dict(zip(found, store.values(list(found.values())), strict=True)), **fresh}
                 rows = [values[key] for key in keys]
-            if allocate is None and len(keys) > 1 and _are_large(rows):
+            if not (gather and gather.takes_large) and len(keys) > 1 and _are_large(rows):
                 return self._in_chunks(keys, rows, fresh, generation, len(keys) - loaded, origin)
             try:
-                result, failure = _build(rows, allocate), None
+                result, failure = _build(rows, gather), None
             except Exception as error:  # an invalidation may have zeroed the entry, which `confirm` tells
                 pass_on_interruption(error)
                 result, failure = [], error
@@ -328,11 +335,11 @@ def _decoded(row: Buffer | Unstored) -> Any:
     return row.value if isinstance(row, Unstored) else codec.decode(row)
 
 
-def _build(rows: Rows | list[Buffer | Unstored], allocate: Allocate | None) -> list[Any] | Gathered:
+def _build(rows: Rows | list[Buffer | Unstored], gather: Gather | None) -> list[Any] | Gathered:
     if isinstance(rows, list):
-        if allocate is None or Unstored in map(type, rows):
+        if gather is None or Unstored in map(type, rows):
             return list(map(_decoded, rows))
         rows = ScatteredRows(rows)  # type: ignore[arg-type]
-    if allocate is not None and (batch := gather.gather(rows, allocate)) is not None:
+    if gather is not None and (batch := gather(rows)) is not None:
         return Gathered(batch, warm=isinstance(rows, WindowRows))
     return columns.decode_all(rows)

@@ -27,14 +27,17 @@ def reduce(image: Any, out_of_band: Callable[[memoryview], object]) -> Any:
     palette = None
     if image.mode in ("P", "PA") and image.palette is not None:
         palette = image.palette.mode, bytes(image.getpalette(image.palette.mode))
+    return rebuild_image, (out_of_band(memoryview(pixels)), image.mode, image.size, palette, *besides_pixels(image))
+
+
+def besides_pixels(image: Any) -> tuple[dict[str, Any], Any, type | None]:
+    """The last arguments of `rebuild_image`."""
     attributes = {name: value for name, value in vars(image).items() if name not in _NOT_CARRIED}
     if hasattr(image, "tile"):  # from a file: its plugin leaves decoders and streams among the metadata
         attributes = {name: value for name, value in attributes.items() if _picklable(value)}
     if attributes.get("info") == {}:
         del attributes["info"]
-    cls = None if type(image).__module__ == "PIL.Image" else type(image)
-    arguments = out_of_band(memoryview(pixels)), image.mode, image.size, palette, attributes, _exif(image), cls
-    return rebuild_image, arguments
+    return attributes, _exif(image), None if type(image).__module__ == "PIL.Image" else type(image)
 
 
 def rebuild_image(

@@ -139,6 +139,15 @@ def transform_batch(dataset: Any, rows: list[Any]) -> list[Any]:
     return _format_rows(under_subsets(dataset), rows)
 
 
+def transforms_the_image(rule: SplitRule) -> bool:
+    """Whether `transform` is given the first field of a sample, and nothing else."""
+    return rule.width == 1
+
+
+def transforms_the_image_alone(dataset: Any, rule: SplitRule) -> bool:
+    return transforms_the_image(rule) and all(getattr(dataset, name) is None for name in rule.used[1:])
+
+
 def is_one_row(rule: SplitRule, index: Any) -> bool:
     """Hugging Face takes a column's name as an index too."""
     return rule is not _FORMATTED or isinstance(index, Integral)

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from epochless._fast import pipeline as fast
+from epochless._fast import pixels
 from epochless._watch import kinds, libraries
 from epochless._watch.compare import same_value
 from epochless._watch.digest import Digester
@@ -118,12 +120,18 @@ class FixedSteps:
                 break
             (args, kwargs), done, size = further, done + 1, size_of(further)
         self.latest_count = done
-        return done, args, kwargs
+        return (
+            done,
+            (pixels.pack(*args),) if self._package == "torchvision" and len(args) == 1 and not kwargs else args,
+            kwargs,
+        )
 
-    def resume(self, pipeline: Any, call: Call) -> Any:
+    def resume(self, pipeline: Any, call: Call, defer: bool = False) -> Any:
         done, args, kwargs = call
         if pipeline is None or (done and not self.starts(pipeline)):
             raise Outdated
+        if self._package == "torchvision" and len(args) == 1 and not kwargs:
+            return fast.run(pipeline.transforms[done:] if done else [pipeline], pixels.unpack(*args), defer)
         if not done:
             return pipeline(*args, **kwargs)
         rest = pipeline.transforms[done:]

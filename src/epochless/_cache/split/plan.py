@@ -15,6 +15,7 @@ from epochless._cache.split.mentions import Halves
 from epochless._cache.split.pipelines import FixedSteps
 from epochless._cache.split.readers import KnownReader, NestReader, Reader, SplitReader
 from epochless._cache.split.statements import Splitter
+from epochless._fast import pipeline as fast
 from epochless._watch.bindings import Bindings
 from epochless._watch.digest import digest
 from epochless._watch.paths import Roots
@@ -49,6 +50,7 @@ class Plan:
         self._earlier_steps = earlier.steps if has_entries else None
         self._places, self._readers = [""], dict[tuple[str, int], Reader | None]()
         self._salt: list[Any] = []
+        self._pipelines: list[Any] = []
         self._to_keep_uncached: set[str] = set()  # if the split that is being tried is made
         self.reader = self._reader(source)
         leaves = [reader for reader, _ in self.reader.leaves(source)]
@@ -57,6 +59,10 @@ class Plan:
         self.digest = digest(self._salt) if self._salt else b""  # of what an entry is, beyond what format 1 knew
         self.shape = digest([type(reader).__name__ for reader in leaves])
         self.folders = Folders.of(self.reader, source)
+        self.packs_images = any(isinstance(each, KnownReader) and each.rule.width == 1 for each in leaves)
+        self.pipelines = [each for each in self._pipelines if fast.may_be_fast(each)]
+        for pipeline in self.pipelines:
+            fast.prepare(pipeline)
         steps = [each.steps for each in self.steps]
         self._bindings = Bindings(Graph(Roots(steps=steps), follows_code=False)) if steps else None
 
@@ -119,6 +125,7 @@ class Plan:
         if rule.width and not self._encoded and pipelines.fixed_start(pipeline):
             steps = self.fixed_steps(pipeline, rule.used[0])
             steps = self._add_steps(steps) if steps.steps else None
+        self._pipelines += [pipeline] * known.transforms_the_image(rule)
         strict = self._splitter(dataset).as_a_head(False) if rule.width else None
         return KnownReader(rule, steps, self._encoded, strict)
 
@@ -146,9 +153,10 @@ class Plan:
             self.is_optional |= draw is None
             for each in split.within():
                 self.heads.setdefault(each.function, []).append(each.head)
+                self._pipelines += each.pipelines.values()
                 self._salt.append((self._places[-1], each.kept, list(map(ast.dump, each.head_code))))
             for part in steps:
-                self._add_steps(part)
+                self._pipelines.append(self._add_steps(part).pipeline)
             return SplitReader(split)
         self.heads.setdefault(function, []).append(function)
         if draw is not None:

@@ -4,18 +4,20 @@ A reader holds no dataset. It is given one with each call, so it serves an edite
 """
 
 import bisect
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 from epochless._cache.split import draws, known
 from epochless._cache.split.known import SplitRule
 from epochless._cache.split.pipelines import FixedSteps
-from epochless._cache.split.runtime import RESULT, CannotKeep, Split
+from epochless._cache.split.runtime import DEFER, RESULT, CannotKeep, Split
+from epochless._fast import pipeline as fast
+from epochless._fast import pixels
 from epochless._signals import pass_on_interruption
 
-_STEPS = (
-    "epochless: fixed steps"  # the key of an entry that has been through some; any other entry has been through none
-)
+# The key of an entry that has been through some. Any other entry has been through none.
+STEPS = "epochless: fixed steps"
 
 
 class Failed(Exception):
@@ -34,7 +36,8 @@ class Reader:
     def load(self, dataset: Any, index: Any) -> Any:
         return dataset[index] if self.split is None else _run_head(self.split, dataset, index).get(RESULT)
 
-    def finish(self, dataset: Any, index: Any, value: Any) -> Any:
+    def finish(self, dataset: Any, index: Any, value: Any, defer: bool = False) -> Any:
+        """With `defer`, the sample goes straight into a default batch, and its fields may be `Deferred`."""
         return value
 
     def is_idle(self, dataset: Any) -> bool:
@@ -64,8 +67,8 @@ class SplitReader(Reader):
     def load(self, dataset: Any, index: Any) -> Any:
         return _run_head(self.split, dataset, index)
 
-    def finish(self, dataset: Any, index: Any, value: Any) -> Any:
-        return self.split.finish(value, dataset, index)
+    def finish(self, dataset: Any, index: Any, value: Any, defer: bool = False) -> Any:
+        return self.split.finish(value | {DEFER: True} if defer else value, dataset, index)
 
 
 def _run_head(split: Split, dataset: Any, index: Any) -> dict[str, Any]:
@@ -102,18 +105,24 @@ class KnownReader(Reader):
         if self.encoded and not known.can_decode(dataset, sample[0]):
             raise Failed
         if self.steps is None:
-            return sample
+            is_fast = known.transforms_the_image(self.rule) and fast.may_be_fast(dataset.transform)
+            return (pixels.pack(sample[0]), *sample[1:]) if is_fast else sample
         width = self.rule.width
         done, args, _ = self.steps.run(*sample[:width])
-        return {_STEPS: done, "sample": (*args, *sample[width:])} if done else sample
+        return {STEPS: done, "sample": (*args, *sample[width:])} if done else (*args, *sample[width:])
 
-    def finish(self, dataset: Any, index: Any, value: Any) -> Any:
+    def finish(self, dataset: Any, index: Any, value: Any, defer: bool = False) -> Any:
         if self.encoded:
             value = known.decoder_for(dataset)(value[0]), value[1]
         transform = getattr(dataset, self.rule.used[0])
         if self.steps is not None and type(value) is dict:
-            steps, pipeline, done, value = self.steps, transform, value[_STEPS], value["sample"]
-            return self.rule.finish(dataset, lambda *args: steps.resume(pipeline, (done, args, {})), value)
+            steps, pipeline, done, value = self.steps, transform, value[STEPS], value["sample"]
+            return self.rule.finish(dataset, lambda *args: steps.resume(pipeline, (done, args, {}), defer), value)
+        if known.transforms_the_image(self.rule):
+            image, pipeline = pixels.unpack(value[0]), transform
+            if pipeline is not None:
+                transform = functools.partial(fast.call, pipeline, defer=defer)
+            value = image if pipeline is not None else fast.real(image), *value[1:]
         return self.rule.finish(dataset, transform, value)
 
     def is_idle(self, dataset: Any) -> bool:
@@ -132,9 +141,9 @@ class NestReader(Reader):
         reader, dataset, index = self.locate(dataset, index)
         return reader.load(dataset, index)
 
-    def finish(self, dataset: Any, index: Any, value: Any) -> Any:
+    def finish(self, dataset: Any, index: Any, value: Any, defer: bool = False) -> Any:
         reader, dataset, index = self.locate(dataset, index)
-        return reader.finish(dataset, index, value)
+        return reader.finish(dataset, index, value, defer)
 
     def is_idle(self, dataset: Any) -> bool:
         return not self.is_split or all(reader.is_idle(leaf) for reader, leaf in self.leaves(dataset))

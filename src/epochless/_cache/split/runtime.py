@@ -13,9 +13,13 @@ import torch
 from epochless._cache import files
 from epochless._cache.split.syntax import RUNTIME
 from epochless._codec import images
+from epochless._fast import pipeline as fast
+from epochless._fast import pixels
 from epochless._watch import buffers, kinds
 
 RESULT = "return"  # the key under which a head that has returned early gives the whole sample
+STATE = RUNTIME + "state"  # the tail's argument that holds what the head kept
+DEFER = "defer result"  # a key there: the sample goes straight into a default batch
 
 _LONGEST_SEARCHED = 16  # items of a container whose arrays are checked for overlaps
 
@@ -36,8 +40,12 @@ class Split:
     kept: tuple[str, ...] = ()
     receivers: frozenset[str] = frozenset()  # the names under which it knows the dataset
     loads_images: bool = True
+    images: frozenset[str] = frozenset()  # variables that the tail hands to pipelines with fast steps
+    pipelines: dict[str, Any] = field(default_factory=dict)  # those, by name
     head: Any = None
     tail: Any = None
+
+    call, real = staticmethod(fast.call), staticmethod(fast.real)
 
     def keep(self, variables: dict[str, Any]) -> dict[str, Any]:
         state = {name: variables[name] for name in self.kept if name in variables}
@@ -46,10 +54,24 @@ class Split:
                 raise CannotKeep(f"the part that runs on every read uses {name}, a {type(value).__name__}")
         _refuse_views(state)
         self.load_images(state)
+        for name in self.images & state.keys():
+            others = (part for other in state.keys() - {name} for part in _parts_of(state[other], 3))
+            if hasattr(state[name], "getbands") and not any(part is state[name] for part in others):
+                state[name] = pixels.pack(state[name])
         return state
 
     def finish(self, state: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-        return state[RESULT] if RESULT in state else self.tail(*args, **kwargs, **{RUNTIME + "state": state})
+        if RESULT in state:
+            return state[RESULT]
+        for name, value in state.items():
+            if pixels.kind_in(value):
+                state[name] = pixels.unpack(value) if name in self.images else pixels.unpack(value).real()
+        return self.tail(*args, **kwargs, **{STATE: state})
+
+    @staticmethod
+    def image_of(value: Any) -> Any:
+        """Like `real`, for a variable that may hold a deferred result."""
+        return value.real() if type(value) is pixels.Pixels else value
 
     def load_images(self, variables: dict[str, Any]) -> None:
         """While their files are open, and so that they are decoded only once."""
@@ -87,7 +109,7 @@ class Split:
 
 def _refuse_views(state: dict[str, Any]) -> None:
     """They would come back as copies, so that an edit of one no longer showed in the other. One object stays one."""
-    found = [(name, array) for name, value in state.items() for array in _arrays_in(value, 3)]
+    found = [(name, array) for name, value in state.items() for array in _parts_of(value, 3) if _is_an_array(array)]
     for (name, this), (other, that) in itertools.combinations(found, 2):
         if name != other and this is not that and np.shares_memory(_as_numpy(this), _as_numpy(that)):
             shown = ["an argument" if each.startswith(RUNTIME) else each for each in (name, other)]
@@ -103,12 +125,15 @@ def _as_numpy(value: Any) -> Any:
     return (array.view(torch.int16) if array.dtype is torch.bfloat16 else array).numpy(force=True)
 
 
-def _arrays_in(value: Any, depth: int) -> Iterator[Any]:
-    if isinstance(value, np.ndarray) or (
+def _is_an_array(value: Any) -> bool:
+    return isinstance(value, np.ndarray) or (
         isinstance(value, torch.Tensor) and value.is_cpu and value.layout is torch.strided
-    ):
-        yield value
-    elif depth and not isinstance(value, str | bytes):
+    )
+
+
+def _parts_of(value: Any, depth: int) -> Iterator[Any]:
+    yield value
+    if depth and not isinstance(value, str | bytes | int | float | np.ndarray | torch.Tensor):
         items = value if isinstance(value, list | tuple | dict) else kinds.instance_dict(value)
         for item in (items.values() if isinstance(items, dict) else items) if len(items) <= _LONGEST_SEARCHED else ():
-            yield from _arrays_in(item, depth - 1)
+            yield from _parts_of(item, depth - 1)

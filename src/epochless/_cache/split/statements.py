@@ -21,10 +21,10 @@ import types
 from collections.abc import Iterator
 from typing import Any, TypeGuard
 
-from epochless._cache.split import draws, failures, pipelines, syntax
+from epochless._cache.split import draws, failures, fast_calls, pipelines, syntax
 from epochless._cache.split.liveness import Liveness, Planner, is_super
 from epochless._cache.split.pipelines import FixedSteps
-from epochless._cache.split.runtime import RESULT, Split
+from epochless._cache.split.runtime import RESULT, STATE, Split
 from epochless._cache.split.syntax import RUNTIME, last_name
 from epochless._watch import kinds, libraries
 from epochless._watch.kinds import MISSING
@@ -352,13 +352,17 @@ class Splitter(Liveness):
         split.loads_images = not syntax.called_in(*tail) & {"draft", "seek", "thumbnail"}
         end = syntax.parse(f"return {RUNTIME}.keep(locals())", tree)
         split.head = syntax.make_function(self._function, tree.args, [*head, end], split)
-        state, arguments = RUNTIME + "state", copy.copy(tree.args)
+        state, arguments = STATE, copy.copy(tree.args)
         arguments.kwonlyargs, arguments.kw_defaults = (
             [*arguments.kwonlyargs, ast.arg(state)],
             [*arguments.kw_defaults, None],
         )
         restore = [syntax.parse(f"if {name!r} in {state}: {name} = {state}[{name!r}]", tree) for name in split.kept]
-        body = [*declarations, *restore, *tail] or [syntax.parse("pass", tree)]
+        fast = fast_calls.rewrite([*declarations, *tail], self._resolve)
+        split.images, split.pipelines = fast.images, fast.pipelines
+        body = [*fast.code[: len(declarations)], *restore, *fast.code[len(declarations) :]] or [
+            syntax.parse("pass", tree)
+        ]
         split.tail = syntax.make_function(self._function, arguments, body, split)
         return split
 

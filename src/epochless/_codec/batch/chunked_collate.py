@@ -17,7 +17,32 @@ from epochless._codec.batch import gather
 from epochless._codec.batch.gather import Allocate
 
 _LARGE = 2**15  # bytes
+_CONTAINERS = tuple, list, dict
 _FORM = attrgetter("dtype", "shape")
+
+
+class Deferred:
+    """In a sample, a tensor that has not been made yet, so that it can be made in its place in the batch."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> arrays.Shape:
+        raise NotImplementedError
+
+    @property
+    def may_defer(self) -> bool:
+        """Whether the default batch of such values is a plain tensor."""
+        raise NotImplementedError
+
+    def write(self, out: Any) -> None:
+        """Into a contiguous array, as `arrays.elements_of` gives it."""
+        raise NotImplementedError
+
+    def real(self) -> Any:
+        raise NotImplementedError
 
 
 def collate_chunks(chunks: Iterator[list[Any]], count: int, collate: Callable[[Any], Any], allocate: Allocate) -> Any:
@@ -28,7 +53,7 @@ def collate_chunks(chunks: Iterator[list[Any]], count: int, collate: Callable[[A
         if len(stacks.rests) == count:
             return stacks.batch(collate)
         chunk = next(chunks)
-    return collate([*stacks.samples(), *chunk, *itertools.chain.from_iterable(chunks)])
+    return collate([*stacks.samples(), *map(_made, itertools.chain(chunk, itertools.chain.from_iterable(chunks)))])
 
 
 class _Stacks:
@@ -41,7 +66,7 @@ class _Stacks:
         self._stacks = {
             place: gather.empty((count, *part.shape), part.dtype, allocate)
             for place, part in _parts(first).items()
-            if _are_plain([part]) and part.nbytes >= _LARGE
+            if isinstance(part, Deferred) or (_are_plain([part]) and part.nbytes >= _LARGE)
         }
 
     def take(self, chunk: list[Any]) -> bool:
@@ -55,7 +80,8 @@ class _Stacks:
         for place, stack in self._stacks.items():
             _copy([parts[place] for parts in rests], stack[start : start + len(rests)])
             for row, parts in enumerate(rests, start):
-                originals.append((row, place, weakref.ref(parts[place])))
+                if not isinstance(parts[place], Deferred):
+                    originals.append((row, place, weakref.ref(parts[place])))
                 parts[place] = 0
         chunk.clear()
         self.rests += rests
@@ -65,7 +91,7 @@ class _Stacks:
     def batch(self, collate: Callable[[Any], Any]) -> Any:
         if self._held:
             return collate(self.samples())
-        if self._kind is torch.Tensor:
+        if self._kind not in _CONTAINERS:
             return self._stacks[0]
         batch = collate(list(map(self._whole, self.rests)))
         for place, stack in self._stacks.items():
@@ -80,18 +106,29 @@ class _Stacks:
         return list(map(self._whole, self.rests))
 
     def _whole(self, parts: dict[Any, Any]) -> Any:
-        return parts if self._kind is dict else parts[0] if self._kind is torch.Tensor else self._kind(parts.values())
+        return _made(_joined(self._kind, parts))
 
 
 def _parts(sample: Any) -> dict[Any, Any]:
     kind = type(sample)
     if kind is tuple or kind is list:
         return dict(enumerate(sample))
-    return dict(sample) if kind is dict else {0: sample} if kind is torch.Tensor else {}
+    return dict(sample) if kind is dict else {0: sample} if kind is torch.Tensor or isinstance(sample, Deferred) else {}
+
+
+def _joined(kind: type, parts: dict[Any, Any]) -> Any:
+    return parts if kind is dict else kind(parts.values()) if kind in _CONTAINERS else parts[0]
+
+
+def _made(sample: Any) -> Any:
+    parts = _parts(sample)
+    made = {place: part.real() for place, part in parts.items() if isinstance(part, Deferred)}
+    return _joined(type(sample), parts | made) if made else sample
 
 
 def _fit(parts: list[Any], stack: torch.Tensor) -> bool:
-    return _are_plain(parts) and set(map(_FORM, parts)) == {(stack.dtype, stack.shape[1:])}
+    tensors = [part for part in parts if not isinstance(part, Deferred)]
+    return (not tensors or _are_plain(tensors)) and set(map(_FORM, parts)) == {(stack.dtype, stack.shape[1:])}
 
 
 def _are_plain(parts: list[Any]) -> bool:
@@ -101,9 +138,12 @@ def _are_plain(parts: list[Any]) -> bool:
     return parts[0].ndim <= 3 or all(map(torch.Tensor.is_contiguous, parts))
 
 
-def _copy(tensors: list[torch.Tensor], out: torch.Tensor) -> None:
+def _copy(tensors: list[Any], out: torch.Tensor) -> None:
     """torch's threads would draw the memory that is about to be reused into other cores' caches."""
-    if torch.get_num_threads() == 1 or any(
+    if any(isinstance(tensor, Deferred) for tensor in tensors):
+        for at, (row, tensor) in enumerate(zip(arrays.elements_of(out), tensors, strict=True)):
+            tensor.write(row) if isinstance(tensor, Deferred) else out[at].copy_(tensor)
+    elif torch.get_num_threads() == 1 or any(
         tensor.is_conj() or tensor.is_neg() or not tensor.data_ptr() for tensor in tensors
     ):
         torch.stack(tensors, out=out)

@@ -1,0 +1,152 @@
+"""Which steps have a fast form.
+
+A step is looked up by its exact class and the values of its attributes, each time that it runs, so an edit takes
+effect at once. One whose code has been replaced, or that has a hook, has none.
+"""
+
+import copy
+import enum
+import functools
+import sys
+import threading
+import types
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from epochless import _rng as rng
+from epochless._signals import ignoring_failure
+from epochless._watch import code, kinds, libraries
+
+if TYPE_CHECKING:
+    from epochless._fast.geometry import FastStep
+
+_LOOKUPS = "ToTensor PILToTensor ToImage ToPureTensor ToDtype ConvertImageDtype Normalize"
+_FORMS = {
+    "torchvision": {name: name for name in "Pad CenterCrop RandomCrop Resize RandomResizedCrop RandomErasing".split()}  # noqa: SIM905
+    | dict.fromkeys(("RandomHorizontalFlip", "RandomVerticalFlip"), "Flip")
+    | dict.fromkeys(_LOOKUPS.split(), "Lookup"),
+    "timm": {
+        "RandomResizedCropAndInterpolation": "RandomResizedCrop",
+        "MaybeToTensor": "Lookup",
+        "MaybePILToTensor": "Lookup",
+    },
+}
+# Where the steps find their functions and settings.
+_MODULES = (
+    "torchvision.transforms.functional",
+    "torchvision.transforms._functional_pil",
+    "torchvision.transforms._functional_tensor",
+    "torchvision.transforms.v2.functional",
+    "torchvision.tv_tensors._torch_function_helpers",
+)
+_MODULE_STATE = frozenset(vars(torch.nn.Module())) - {"_forward_hooks", "_forward_pre_hooks"}
+_ATOMS = frozenset({int, float, bool, str, type(None), torch.dtype})
+_MOST_FORMS = 256
+_LOOKUPS_PER_CHECK = 2000  # so that a setting which changes with each sample does not cost a check each time
+_CHECKS_AT_ONCE = 64
+
+
+class _Catalogue:
+    """This process's fast forms, and the state of the libraries that they were checked against."""
+
+    def __init__(self) -> None:
+        self.forms: dict[Any, FastStep | None] = {}
+        self.classes: tuple[type, ...] = ()
+        self.state: list[Any] = []
+        self.is_stock = False
+        self.credit = _CHECKS_AT_ONCE * _LOOKUPS_PER_CHECK
+
+
+_known = _Catalogue()
+
+
+@kinds.per_class
+def name_of_form(cls: type) -> str | None:
+    return None if libraries.is_users(cls) else _FORMS.get(kinds.package_of(cls), {}).get(cls.__name__)
+
+
+@kinds.per_class
+def is_a_compose(cls: type) -> bool:
+    return cls.__name__ == "Compose" and kinds.package_of(cls) == "torchvision" and not libraries.is_users(cls)
+
+
+@functools.cache
+def has_kernels() -> bool:
+    """Compiles them, the first time on a machine."""
+    try:
+        with rng.preserved(rng.GLOBAL):
+            from epochless._fast import kernels  # noqa: F401
+    except ImportError:
+        return False
+    return True
+
+
+def refresh() -> None:
+    """Before each read: forget all forms if the libraries have been patched or set up anew."""
+    state = _state()
+    if not (len(state) == len(_known.state) and all(map(kinds.same_objects, state, _known.state))):
+        _known.forms, _known.state = {}, state
+        functions = (value for values in state[1:] for member in values for value in code.functions_in(member))
+        _known.is_stock = not any(state[0][1:]) and not any(map(libraries.is_users, functions))
+
+
+def is_stock(cls: type) -> bool:
+    """Whether neither this class, nor any other that has been asked about, nor their functions have been patched."""
+    if cls not in _known.classes:
+        _known.classes += tuple(base for base in cls.__mro__ if kinds.package_of(base) in _FORMS)
+        forms = _known.forms if _known.is_stock else {}
+        refresh()
+        _known.forms = forms if _known.is_stock else {}
+    return _known.is_stock
+
+
+def fast_form(step: Any) -> "FastStep | None":
+    if (name := name_of_form(type(step))) is None:
+        return None
+    try:
+        key = type(step), *[_frozen(value) for at, value in vars(step).items() if at not in _MODULE_STATE]
+    except TypeError:
+        return None
+    _known.credit += 1
+    if (fast := _known.forms.get(key, _known)) is not _known:
+        return fast  # type: ignore[return-value]
+    # A check seeds the global generators for a moment, which the main thread must never find them in.
+    if _known.credit < _LOOKUPS_PER_CHECK or threading.current_thread() is not threading.main_thread():
+        return None
+    _known.credit = min(_known.credit, _CHECKS_AT_ONCE * _LOOKUPS_PER_CHECK) - _LOOKUPS_PER_CHECK
+    fast = None
+    if is_stock(type(step)) and has_kernels():
+        from epochless._fast.checks import checked_form
+
+        with ignoring_failure():
+            fast = checked_form(name, copy.deepcopy(step))
+    _known.forms = (_known.forms if len(_known.forms) < _MOST_FORMS else {}) | {key: fast}
+    return fast
+
+
+def _state() -> list[Any]:
+    hooks = torch.nn.modules.module
+    settings = [
+        torch.get_default_dtype(),
+        torch.overrides.has_torch_function((0,)),  # a mode, such as a default device
+        bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks),
+    ]
+    modules = [module for name in _MODULES if isinstance(module := sys.modules.get(name), types.ModuleType)]
+    return [settings, *(list(vars(owner).values()) for owner in (*modules, *_known.classes))]
+
+
+def _frozen(value: Any) -> Any:
+    cls = type(value)
+    if cls in _ATOMS:
+        return cls, value
+    if cls is tuple or cls is list:
+        return cls, *map(_frozen, value)
+    if isinstance(value, dict):
+        return tuple(map(_frozen, value.items())) if value else ()
+    if isinstance(value, enum.Enum | type):
+        return id(value)
+    if isinstance(value, np.generic) or (cls in (np.ndarray, torch.Tensor) and value.nbytes <= 64):
+        return cls, value.dtype, value.shape, getattr(value, "requires_grad", None), *value.reshape(-1).tolist()
+    raise TypeError(cls)

@@ -1,0 +1,81 @@
+"""Comparing a fast form with the user's step, on noise of sizes that take its branches."""
+
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from epochless import _rng as rng
+from epochless._fast import geometry, pixels, values
+from epochless._fast.draws import Draws
+from epochless._fast.geometry import FastStep
+from epochless._fast.picture import Picture, form_of_bytes
+from epochless._signals import ignoring_failure
+
+_FORMS: dict[str, type[FastStep]] = {
+    "Flip": geometry.Flip,
+    "Pad": geometry.Pad,
+    "CenterCrop": geometry.CenterCrop,
+    "RandomCrop": geometry.RandomCrop,
+    "Resize": geometry.Resize,
+    "RandomResizedCrop": geometry.RandomResizedCrop,
+    "RandomErasing": values.RandomErasing,
+    "Lookup": values.Lookup,
+}
+_GENERATORS = torch.default_generator, random
+
+
+def checked_form(name: str, step: Any) -> FastStep | None:
+    """It takes the kinds of image on which it has agreed with the step. A lookup checks each kind as it meets it."""
+    with ignoring_failure(), rng.preserved(rng.GLOBAL):
+        fast = _FORMS[name](step)
+        if isinstance(fast, values.Lookup):
+            return fast
+        for kind in pixels.PIL, pixels.TENSOR:
+            for channels in pixels.MODES:
+                fast.checked.add(key := (kind == pixels.PIL, channels))
+                verdicts = set(_verdicts(fast, kind, channels))
+                if verdicts != {True}:
+                    fast.checked.remove(key)
+        return fast if fast.checked else None
+    return None
+
+
+def _verdicts(fast: FastStep, kind: str, channels: int) -> Iterator[bool]:
+    height, width = np.resize(getattr(fast.step, "size", 12), 2).tolist()
+    sizes = (
+        (height + 7, width + 10),
+        (height, width),
+        (height, width + 3),
+        (height // 2 + 2, width + 1),
+        (40, 3),
+        (9, 9),
+    )
+    noise = np.random.default_rng(0)
+    for seed, size in enumerate(sizes):
+        array = np.frombuffer(noise.bytes(size[0] * size[1] * channels), np.uint8).reshape(*size, channels)
+        picture = Picture(array, form_of_bytes(kind, channels, seed % 2 == 0), None)
+        if not fast.takes(picture):
+            return
+        given = picture.real()
+        if kind == pixels.PIL:
+            given.info["seed"], picture.origin = seed, given
+        if found := _outcome(fast, seed, lambda: fast.apply(picture, Draws()) and picture.real()):  # noqa: B023
+            yield found == _outcome(fast, seed, lambda: fast.step(given))  # noqa: B023
+
+
+def _outcome(fast: FastStep, seed: int, run: Callable[[], Any]) -> Any:
+    """Something unlike all else for an error, and None if the fast form declines."""
+    for generator in _GENERATORS:
+        rng.seed(generator, seed)
+    with ignoring_failure():
+        if (result := run()) is False:
+            return None
+        if isinstance(result, torch.Tensor):
+            seen: Any = result.dtype, result.shape, fast.keeps_layout and result.stride(), result.numpy().tobytes()
+        else:
+            seen = result.mode, result.size, dict(result.info), result.tobytes()
+        return type(result), seen, rng.mark(_GENERATORS)
+    return object()

@@ -1,0 +1,241 @@
+"""The loops over pixels, which Numba compiles when this module is imported and keeps on disk.
+
+Images come as one run of bytes with strides. Indices are unsigned, since Numba would test signed ones for being
+negative, and such a loop does not vectorise.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import float64, int32, int64, uint8, uint16, uint32
+from numba import uint64 as index
+from numba.extending import intrinsic
+
+NEAREST, BILINEAR, BICUBIC = 0, 1, 2  # also the reach of each filter, in pixels
+CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
+
+_BITS = 22  # of Pillow's fixed-point weights
+_BYTES = numba.types.Array(uint8, 1, "C", readonly=True)
+
+
+def _compiled(*signatures: Any) -> Callable[[Any], Any]:
+    def compile(function: Any) -> Any:
+        try:
+            return numba.njit(list(signatures), cache=True, nogil=True, error_model="numpy")(function)
+        except (RuntimeError, OSError):  # no folder can be written to
+            return numba.njit(list(signatures), nogil=True, error_model="numpy")(function)
+
+    return compile
+
+
+@_compiled(float64(float64, int64))
+def _filter(distance: float, method: int) -> float:
+    x = abs(distance)
+    if x >= method:
+        return 0.0
+    if method == BILINEAR:
+        return 1.0 - x
+    return (1.5 * x - 2.5) * x * x + 1 if x < 1.0 else (((x - 5) * x + 8) * x - 4) * -0.5
+
+
+@_compiled(int32[:, ::1](int64, int64, int64))
+def _taps(size: int, wanted: int, method: int) -> Any:
+    """For each new line: its first old line, how many it blends, and their weights, followed by zeros."""
+    scale = size / wanted
+    stretch = max(scale, 1.0)
+    reach, position = method * stretch, scale * 0.5
+    taps = np.zeros((wanted, 2 * int(reach) + 9), np.int32)
+    exact = np.empty(taps.shape[1])
+    for line in range(wanted):
+        if method == NEAREST:
+            taps[line, 0], taps[line, 1], taps[line, 2] = min(int(position), size - 1), 1, 1 << _BITS
+            position += scale  # summed, with the rounding that Pillow has
+            continue
+        centre, total = (line + 0.5) * scale, 0.0
+        first = max(int(centre - reach + 0.5), 0)
+        count = min(int(centre + reach + 0.5), size) - first
+        for at in range(count):
+            exact[at] = _filter((at + first - centre + 0.5) * (1.0 / stretch), method)
+            total += exact[at]
+        taps[line, 0], taps[line, 1] = first, count
+        for at in range(count):
+            weight = exact[at] / total
+            taps[line, 2 + at] = int(weight * (1 << _BITS) + (0.5 if weight >= 0 else -0.5))
+    return taps
+
+
+@_compiled(uint8[::1](_BYTES, int64, int64, int64, int32[:, ::1]))
+def _blend(source: Any, start: int, stride: int, length: int, taps: Any) -> Any:
+    """Resize across lines of `length` bytes."""
+    out, sums = np.empty(len(taps) * length, np.uint8), np.empty(length, np.int32)
+    half, count = int32(1 << (_BITS - 1)), index(length)
+    for line in range(len(taps)):
+        to, first, last = index(line * length), start + taps[line, 0] * stride, taps[line, 1] - 1
+        for tap in range(0, last + 1, 4):
+            a, b = index(first + tap * stride), index(first + min(tap + 1, last) * stride)
+            c, d = index(first + min(tap + 2, last) * stride), index(first + min(tap + 3, last) * stride)
+            p, q, r, s = taps[line, tap + 2], taps[line, tap + 3], taps[line, tap + 4], taps[line, tap + 5]
+            if last < 2:
+                for x in range(count):
+                    total = int32(half + source[a + x] * p + source[b + x] * q)
+                    out[to + x] = min(max(int32(total >> _BITS), int32(0)), int32(255))
+            elif last < 4:
+                for x in range(count):
+                    total = int32(half + source[a + x] * p + source[b + x] * q + source[c + x] * r + source[d + x] * s)
+                    out[to + x] = min(max(int32(total >> _BITS), int32(0)), int32(255))
+            else:
+                for x in range(count):
+                    before = sums[x] if tap else half
+                    sums[x] = before + source[a + x] * p + source[b + x] * q + source[c + x] * r + source[d + x] * s
+        for x in range(count if last >= 4 else index(0)):
+            out[to + x] = min(max(int32(sums[x] >> _BITS), int32(0)), int32(255))
+    return out
+
+
+@intrinsic
+def _block_intrinsic(typing: Any, source: Any, at: Any, stride: Any, out: Any, to: Any, step: Any, depth: Any) -> Any:
+    """Four lines of four pixels, by vector shuffles, which Numba has no words for. It reads 16 bytes of each line."""
+    if not isinstance(depth, numba.types.IntegerLiteral):
+        return None
+    vector, size = ir.VectorType(ir.IntType(8), 16), depth.literal_value
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        def line(first: int, number: int) -> Any:
+            array, start, stride = values[first : first + 3]
+            data = context.make_array(signature.args[first])(context, builder, array).data
+            offset = builder.add(start, builder.mul(stride, stride.type(number)))
+            return builder.bitcast(builder.gep(data, [offset]), vector.as_pointer())
+
+        def pick(pair: list[Any], starts: list[int]) -> Any:
+            lanes = [start + byte for start in starts for byte in range(4)]
+            return builder.shuffle_vector(*pair, ir.VectorType(ir.IntType(32), 16)(lanes))
+
+        lines = [builder.load(line(0, y), align=1) for y in range(4)]
+        for x in 0, 2:
+            starts = [x * size, 16 + x * size, (x + 1) * size, 16 + (x + 1) * size]
+            halves = [pick(lines[:2], starts), pick(lines[2:], starts)]
+            builder.store(pick(halves, [0, 4, 16, 20]), line(3, x), align=1)
+            builder.store(pick(halves, [8, 12, 24, 28]), line(3, x + 1), align=1)
+
+    return numba.void(source, int64, int64, out, int64, int64, depth), generate
+
+
+_transpose_block: Any = _block_intrinsic  # which is called without its first argument
+
+
+@_compiled(uint8[::1](_BYTES, int64, int64, int64, int64, int64))
+def _transposed(source: Any, start: int, stride: int, lines: int, length: int, depth: int) -> Any:
+    """Of `lines` lines of `length` pixels of `depth` bytes. Three bytes become four, the last of them arbitrary."""
+    wide = 1 if depth == 1 else 4
+    out = np.empty(lines * length * wide, np.uint8)
+    in_blocks = max(0, length - 2 if depth == 3 else length) // 4 * 4 if depth > 1 and lines >= 4 else 0
+    for band in range(0, lines, 16):
+        for x in range(0, in_blocks, 4):
+            for top in range(band, min(band + 16, lines), 4):
+                y = min(top, lines - 4)
+                at, to = start + y * stride + x * depth, (x * lines + y) * 4
+                if depth == 3:
+                    _transpose_block(source, at, stride, out, to, lines * 4, 3)
+                else:
+                    _transpose_block(source, at, stride, out, to, lines * 4, 4)
+    for x in range(in_blocks, length):
+        for byte in range(depth):
+            for y in range(lines):
+                out[index((x * lines + y) * wide + byte)] = source[index(start + y * stride + x * depth + byte)]
+    return out
+
+
+@_compiled(numba.typeof((np.empty(0, np.uint8), 0))(_BYTES, *[int64] * 8, numba.boolean, numba.boolean))
+def resize(
+    source: Any,
+    start: int,
+    stride: int,
+    depth: int,
+    height: int,
+    width: int,
+    new_height: int,
+    new_width: int,
+    method: int,
+    vertically_first: bool,
+    mirrored: bool,
+) -> Any:
+    """As Pillow does: in two passes, with rounding between them. Returns the bytes, and how many a pixel has."""
+    wide = 1 if depth == 1 else 4
+    if vertically_first:
+        rows = _blend(source, start, stride, width * depth, _taps(height, new_height, method))
+        columns = _transposed(rows, 0, width * depth, new_height, width, depth)
+    else:
+        columns = _transposed(source, start, stride, height, width, depth)
+    lines = new_height if vertically_first else height
+    start, stride = ((width - 1) * lines * wide, -lines * wide) if mirrored else (0, lines * wide)
+    columns = _blend(columns, start, stride, lines * wide, _taps(width, new_width, method))
+    rows = _transposed(columns, 0, lines * wide, new_width, lines, wide)
+    if not vertically_first:
+        rows = _blend(rows, 0, new_width * wide, new_width * wide, _taps(height, new_height, method))
+    return rows, wide
+
+
+@_compiled(int64(int64, int64, int64))
+def _inside(at: int, size: int, border: int) -> int:
+    """The line that padding shows at this place, or -1 for the fill."""
+    if 0 <= at < size:
+        return at
+    if border == CONSTANT:
+        return -1
+    if border == EDGE or size == 1:
+        return min(max(at, 0), size - 1)
+    period = 2 * size - 2 if border == REFLECT else 2 * size
+    at %= period
+    return at if at < size else period - at - (border == SYMMETRIC)
+
+
+@_compiled(
+    *(
+        numba.void(_BYTES, int64[:, ::1], *[int64] * 6, _BYTES, item[:, ::1], item[:, :, :, ::1])
+        for item in (uint8, uint16, uint32)
+    )
+)
+def paint(
+    source: Any,
+    windows: Any,
+    down: int,
+    right: int,
+    plane: int,
+    height: int,
+    width: int,
+    border: int,
+    fill: Any,
+    table: Any,
+    out: Any,
+) -> None:
+    """Look up a window of each image in the table, into planes. A window is where the image starts, the first row
+    and column, and the direction of each, 1 or -1. What lies beyond `height` and `width` is padding."""
+    _, channels, rows, columns = out.shape
+    for number in range(len(windows)):
+        start, top, left, dy, dx = windows[number]
+        first = min(max(-left if dx > 0 else left - width + 1, 0), columns)
+        end = max(min(width - left if dx > 0 else left + 1, columns), first)
+        for y in range(rows):
+            row = _inside(top + y * dy, height, border)
+            at, step = start + row * down + (left + first * dx) * right, dx * right
+            if row >= 0 and channels == 3:
+                for x in range(index(first), index(end)):
+                    out[number, 0, y, x] = table[0, source[index(at)]]
+                    out[number, 1, y, x] = table[1, source[index(at + plane)]]
+                    out[number, 2, y, x] = table[2, source[index(at + 2 * plane)]]
+                    at += step
+            elif row >= 0:
+                for x in range(index(first), index(end)):
+                    out[number, 0, y, x] = table[0, source[index(at)]]
+                    at += step
+            done = end - first if row >= 0 else 0
+            for rest in range(columns - done):
+                x = rest if rest < first else rest + done
+                column = _inside(left + x * dx, width, border)
+                at = start + row * down + column * right
+                for channel in range(channels):
+                    value = fill[channel] if row < 0 or column < 0 else source[index(at + channel * plane)]
+                    out[number, channel, y, index(x)] = table[channel, value]

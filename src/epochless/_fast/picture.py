@@ -1,0 +1,179 @@
+"""An image with its crops, flips, padding and conversions noted down, so that one pass over the pixels does them all.
+
+The window's corner and directions may be arrays, with a value for each image of a batch.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from epochless._codec import arrays
+from epochless._codec.batch.chunked_collate import Deferred
+from epochless._fast import kernels, passes, pixels
+from epochless._fast.pixels import ARRAY, IMAGE, MODES, PIL, Pixels
+
+_NO_FILL = np.zeros(3, np.uint8)
+_ONE = torch.zeros((), dtype=torch.uint8, device=arrays.CPU)
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """What the user's steps would have in their hands, apart from its size."""
+
+    kind: str
+    channels: int
+    planar: bool
+    dtype: torch.dtype
+    table: Any  # channels × 256: the bits that each byte has become
+    is_bytes: bool  # the table changes nothing
+    may_defer: bool  # such samples collate into a plain tensor
+
+
+@functools.cache
+def form_of_bytes(kind: str, channels: int, planar: bool) -> Form:
+    table = np.tile(np.arange(256, dtype=np.uint8), (channels, 1))
+    return Form(kind, channels, planar, torch.uint8, table, True, kind not in (PIL, ARRAY, IMAGE))
+
+
+class Picture(Deferred):
+    """A window on bytes that nothing else changes."""
+
+    top: Any
+    left: Any
+    dy: Any
+    dx: Any
+    patch: tuple[slice, slice, torch.Tensor] | None = None  # erased last
+    changed = False
+
+    def __init__(self, array: Any, form: Form, origin: Any) -> None:
+        """`array` is dense, and [images ×] height × width × channels. `origin` is what an unchanged picture is."""
+        self.form, self.origin, self.has_info = form, origin, True
+        self.is_batch = array.ndim == 4
+        self._show(array.ravel("K"), *array.strides[-3:], *array.shape[-3:-1])
+        self._start: Any = np.arange(len(array)) * array.strides[0] if self.is_batch else 0
+
+    @classmethod
+    def of(cls, value: Any) -> "Picture | None":
+        if type(value) is Pixels:
+            array = value.array
+            return cls(array, form_of_bytes(value.kind, array.shape[-1], array.strides[-1] != 1), value)
+        if (kind := pixels.kind_of(value)) is None:
+            return None
+        array = pixels.array_of(value, kind)
+        planar = kind not in (PIL, ARRAY) and bool(pixels.is_planar(value))
+        return cls(array, form_of_bytes(kind, array.shape[-1], planar), value)
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether it is still an object of the user's, with which a step's result might share memory."""
+        return not self.changed and type(self.origin) is not Pixels
+
+    @property
+    def is_whole(self) -> bool:
+        return self._is_inside and (self.height, self.width) == self._size
+
+    @property
+    def may_defer(self) -> bool:
+        return self.form.may_defer
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.form.dtype
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.form.channels, self.height, self.width
+
+    def stand_in(self) -> torch.Tensor:
+        """For a step's own code that draws, and looks only at the shape."""
+        return _ONE.expand(self.shape)
+
+    def crop(self, top: Any, left: Any, height: int, width: int) -> None:
+        self.top, self.left = self.top + self.dy * top, self.left + self.dx * left
+        self.height, self.width, self.changed = height, width, True
+
+    def flip(self, horizontally: bool, chosen: Any) -> None:
+        if chosen is False:
+            return
+        if horizontally:
+            self.left, self.dx = self.left + chosen * self.dx * (self.width - 1), self.dx * (1 - 2 * chosen)
+        else:
+            self.top, self.dy = self.top + chosen * self.dy * (self.height - 1), self.dy * (1 - 2 * chosen)
+        self.changed = True
+
+    def pad(self, sides: tuple[int, int, int, int], border: int, fill: Any = _NO_FILL) -> None:
+        """A batch must be whole."""
+        if not self.is_whole:
+            planes = self._bytes()
+            self._show(planes.ravel(), self.width, 1, self.height * self.width, self.height, self.width)
+        left, top, right, bottom = sides
+        self.crop(-top, -left, top + self.height + bottom, left + self.width + right)
+        self._border, self._fill, self._is_inside, self.has_info = border, fill, False, False
+
+    def resize(self, height: int, width: int, resample: int) -> None:
+        """Of one PIL image, with Pillow's number for the filter."""
+        if (height, width) == (self.height, self.width):
+            return
+        method, order = passes.METHODS.get(resample), passes.vertically_first(self.height, self.width, height, width)
+        is_interleaved = self.form.channels == 1 or (self._plane == 1 and self._right >= 3)
+        if method is None or order is None or not (self._is_inside and is_interleaved):
+            array = pixels.array_of(self.real().resize((width, height), resample), PIL)
+            self._show(array.ravel(), array.strides[0], self.form.channels, 1, height, width)
+        else:
+            start = self.top * self._down + min(self.left, self.left + self.dx * (self.width - 1)) * self._right
+            lines = self._source, start, self.dy * self._down, self._right, self.height, self.width
+            resized, right = kernels.resize(*lines, height, width, method, order, self.dx < 0)
+            self._show(resized, width * right, right, 1, height, width)
+        self.changed = True
+
+    def write(self, out: Any) -> None:
+        """Into contiguous [images ×] channels × height × width, of unsigned integers as wide as the dtype."""
+        self._paint(self.form.table, out)
+        if self.patch is not None:
+            rows, columns, value = self.patch
+            torch.frombuffer(out, dtype=self.dtype).view(self.shape)[:, rows, columns] = value
+
+    def real(self) -> Any:
+        if not self.changed and self.origin is not None:
+            return self.origin.real() if type(self.origin) is Pixels else self.origin
+        form = self.form
+        if form.kind == ARRAY:
+            return self._bytes()[0] if form.channels == 1 else self._bytes().transpose(1, 2, 0).copy()
+        if form.kind == PIL:
+            return self._image()
+        tensor = torch.empty(self.shape, dtype=form.dtype, device=arrays.CPU)
+        self.write(arrays.elements_of(tensor))
+        if not form.planar:
+            strides = pixels.strides_of(*self.shape, planar=False)
+            tensor = torch.empty_strided(self.shape, strides, dtype=form.dtype, device=arrays.CPU).copy_(tensor)
+        return pixels.as_kind(tensor, form.kind)
+
+    def _show(self, source: Any, down: int, right: int, plane: int, height: int, width: int) -> None:
+        self._source, self._down, self._right, self._plane, self._size = source, down, right, plane, (height, width)
+        self.top, self.left, self.dy, self.dx, self.height, self.width = 0, 0, 1, 1, height, width
+        self._border, self._fill, self._is_inside = kernels.CONSTANT, _NO_FILL, True
+
+    def _paint(self, table: Any, out: Any) -> None:
+        window = self._start, self.top, self.left, self.dy, self.dx
+        windows = np.stack(np.broadcast_arrays(*window), 1) if self.is_batch else np.array([window])
+        steps, border = (self._down, self._right, self._plane), (self._border, self._fill)
+        kernels.paint(self._source, windows, *steps, *self._size, *border, table, out if self.is_batch else out[None])
+
+    def _bytes(self) -> Any:
+        planes = np.empty(self.shape, np.uint8)
+        self._paint(form_of_bytes(PIL, self.form.channels, False).table, planes)
+        return planes
+
+    def _image(self) -> Any:
+        from PIL import Image
+
+        mode, size = MODES[self.form.channels], (self.width, self.height)
+        if not (self.width and self.height):
+            image = Image.new(mode, size)
+        else:
+            image = Image.merge(mode, [Image.frombytes("L", size, plane) for plane in self._bytes()])
+        image.info = dict(self.origin.info) if self.has_info and self.origin is not None else {}
+        return image
