@@ -18,8 +18,11 @@ check: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
 
-bench: .venv/installed-bench
+bench: .venv/installed-bench .venv/installed-demo
 	$(BIN)/pip install --quiet --no-deps stocaching || true  # its pins on NumPy and Python are needlessly old
+	$(BIN)/pip install --quiet nvidia-dali-cuda120 || true  # Linux only
+	# FFCV asks for packages that only its GPU code uses. It builds against libopencv-dev and libturbojpeg0-dev.
+	$(BIN)/pip install --quiet --no-deps ffcv && $(BIN)/pip install --quiet numba opencv-python-headless || true
 	$(BIN)/python -m benchmarks $(ARGS)
 
 stress: .venv/installed-core

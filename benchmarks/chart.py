@@ -10,6 +10,7 @@ from matplotlib.patches import Patch
 from . import harness
 from .contenders import CONTENDERS, LIMIT, OURS
 from .report import figure, select
+from .suites.peers import medians
 
 TITLES = {
     "small": "32×32×3 images",
@@ -52,7 +53,7 @@ def draw_workload(axes, runs):
 def draw(record):
     chart = Figure(figsize=(11, 8.5), layout="constrained")
     for axes, (workload, title) in zip(chart.subplots(2, 2).flat, TITLES.items(), strict=True):
-        runs = select(record["results"], case="passes", workload=workload)
+        runs = select(medians(record["results"]), case="passes", workload=workload)
         draw_workload(axes, runs)
         axes.set_title(title, loc="left", fontweight="bold")
         axes.set_visible(bool(runs))

@@ -23,8 +23,8 @@ from pathlib import Path
 import psutil
 
 PACKAGES = (
-    *("epochless", "torch", "numpy", "pillow"),
-    *("stocaching", "diskcache", "lmdb", "monai", "tensordict", "spdl", "grain"),
+    *("epochless", "torch", "torchvision", "numpy", "numba", "pillow"),
+    *("stocaching", "diskcache", "lmdb", "monai", "tensordict", "spdl", "grain", "nvidia-dali-cuda120", "ffcv"),
 )
 
 

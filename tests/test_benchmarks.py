@@ -31,16 +31,14 @@ def benchmark(folder, arguments):
 
 
 def test_a_run_saves_results_and_judges_targets(tmp_path):
-    done = benchmark(tmp_path, "peers --scale 0.005 --workload tokens --workers 2 --contender epochless,array")
+    chosen = "epochless-uncached,epochless,array"
+    done = benchmark(tmp_path, f"peers --scale 0.005 --workload tokens --workers 2 --contender {chosen}")
     assert done.returncode == 0, done.stdout + done.stderr
     results = json.loads((tmp_path / "partial" / "peers.json").read_text())["results"]
-    assert [
-        (result["case"], result.get("contender") or result["entrants"], result["status"]) for result in results
-    ] == [
+    assert [(result["case"], result["contender"], result["status"]) for result in results] == 3 * [
+        ("first_pass", "epochless-uncached", "ok"),
         ("passes", "epochless", "ok"),
         ("passes", "array", "ok"),
-        ("first_pass", "epochless", "ok"),
-        ("taking_turns", "epochless:2+array:2", "ok"),
     ]
     assert "against the best peer (multiprocessing.Array)" in done.stdout
     assert ", 0 not measured" in done.stdout
@@ -65,14 +63,14 @@ def test_ratios_are_against_the_best_per_sample_peer(module):
     rates = {("epochless", 2): 600, ("array", 2): 100, ("lmdb", 2): 50, ("monai", 0): 200, ("tensordict", 2): 900}
     common = {"case": "passes", "status": "ok", "workload": "small", "first": 1}
     results = [{**common, "contender": who, "workers": workers, "warm": rate} for (who, workers), rate in rates.items()]
-    targets = module("suites.peers").report(results).targets
+    peers = module("suites.peers")
+    targets = peers.report(results).targets[:3]
     assert [(target.measured, target.verdict) for target in targets] == [(6, "MISSED"), (3, "holds"), (6, "holds")]
 
-    (case,) = module("suites.peers").follow_ups(results, 1)
-    assert case.arguments["entrants"] == "epochless:2+monai:0+array:2+lmdb:2"
-    turns = [{"contender": who, "workers": 2, "warm": rate} for who, rate in [("epochless", 800), ("lmdb", 100)]]
-    results.append({"case": "taking_turns", "status": "ok", "workload": "small", "rates": turns})
-    assert module("suites.peers").report(results).targets[0].measured == 8
+    repeated = [(case.arguments["contender"], case.arguments["workers"]) for case in peers.follow_ups(results, 1)]
+    assert repeated == 2 * [("monai", 0), ("epochless", 2), ("array", 2)]
+    results += [{**common, "contender": "epochless", "workers": 2, "warm": rate} for rate in (5000, 800)]
+    assert peers.report(results).targets[0].measured == 8
 
 
 @pytest.mark.parametrize("name", ["small", "variable", "tokens"])
@@ -89,3 +87,18 @@ def test_the_check_refuses_wrong_and_missing_data(module, name):
     data[0, -1] += 1
     with pytest.raises(AssertionError, match="differs from its source"):
         workload.check(batches)
+
+
+def test_a_recipe_is_measured_against_torch(tmp_path):
+    pytest.importorskip("skimage")
+    done = benchmark(tmp_path, "recipes --scale 0.005 --workload cifar --contender torch,epochless")
+    assert done.returncode == 0, done.stdout + done.stderr
+    (unmeasured,) = [line for line in done.stdout.splitlines() if "| not measured" in line]
+    assert "FFCV" in unmeasured
+
+
+@pytest.mark.parametrize(("name", "package"), [("dali", "nvidia.dali"), ("ffcv", "ffcv")])
+def test_a_missing_peer_is_skipped_with_a_remedy(module, monkeypatch, name, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(module("harness").Skipped, match=r"run `.* install"):
+        module("recipe_loaders").prepare(name)

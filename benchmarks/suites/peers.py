@@ -1,16 +1,16 @@
 """epochless beside every peer on four workloads, and what filling the cache costs the first pass."""
 
-import time
+import statistics
 
-from .. import contenders, workloads
+from .. import workloads
 from ..contenders import BATCHED, CONTENDERS, LIMIT, OURS, PER_SAMPLE
 from ..harness import Case
 from ..report import Report, figure, ratio, select
-from ..throughput import passes, taking_turns
-from ..timing import effort, interleave, time_pass
+from ..throughput import first_pass, passes
 
 WORKERS = (0, 2)
-LEADERS = 2  # the peers that take turns with us, among all and among those with workers
+RUNS = 3  # of each case that decides a target: cases that run minutes apart can differ by a third
+UNCACHED = "epochless-uncached"
 NAMES = ["epochless", *(name for name, contender in CONTENDERS.items() if contender.kind != OURS)]
 # Per workload: 2 workers against the best peer with 2, and our best against the best peer's best.
 TARGETS = {"small": (7, 2.5), "large": (5, 1.5), "variable": (1.5, 0.8), "tokens": (2.5, 0.8)}
@@ -20,41 +20,39 @@ def cases(scale):
     for workload in workloads.NAMES:
         for workers in WORKERS:
             arguments = {"workload": workload, "workers": workers, "scale": scale}
+            yield Case(first_pass, {**arguments, "contender": UNCACHED})
             for name in NAMES:
                 if CONTENDERS[name].kind != LIMIT or workers == 0:
                     yield Case(passes, {**arguments, "contender": name})
-            yield Case(first_pass, {**arguments, "contender": "epochless"})
 
 
 def follow_ups(results, scale):
-    """Cases that run minutes apart can differ by a third, so the leaders meet again."""
-    for workload in workloads.NAMES:
-        runs = sorted(select(results, case="passes", workload=workload), key=lambda run: -run["warm"])
-        ours, peers = ([r for r in runs if CONTENDERS[r["contender"]].kind == kind] for kind in (OURS, PER_SAMPLE))
-        if ours and peers:
-            leaders = [*ours, *peers[:LEADERS], *select(peers, workers=2)[:LEADERS]]
-            entrants = "+".join(dict.fromkeys(f"{run['contender']}:{run['workers']}" for run in leaders))
-            yield Case(taking_turns, {"workload": workload, "entrants": entrants, "scale": scale})
+    """Repeats our cases, those of the best per-sample peer at each worker count, and any that a target names."""
+    deciding = []
+    for case in cases(scale):
+        workload, workers, name = (case.arguments[key] for key in ("workload", "workers", "contender"))
+        runs = select(results, workload=workload, workers=workers)
+        named = (workload, workers, name) == ("small", 2, "array")
+        leads = CONTENDERS[name].title == best(runs, PER_SAMPLE)[1]
+        if select(runs, contender=name) and (CONTENDERS[name].kind == OURS or named or leads):
+            deciding.append(case)
+    return deciding * (RUNS - 1)
 
 
-def first_pass(workload, contender, workers, scale):
-    """A new loader's first pass, with an empty cache and with none. Both include starting the workers."""
-    work = workloads.make(workload, scale)
-
-    def once(name):
-        chosen = contenders.prepare(name)
-        start = time.perf_counter()
-        with chosen.open(work, workers) as loader:
-            time_pass(loader)
-            return time.perf_counter() - start
-
-    plain, filling, speed = interleave(lambda: once("epochless-uncached"), lambda: once(contender), effort(6, scale))
-    return {"uncached": len(work) / plain, "filling": len(work) / filling, "ratio": speed}
+def medians(results):
+    """One result for each case that ran, with the median rates of its runs."""
+    groups = {}
+    for result in select(results):
+        groups.setdefault((result["workload"], result["workers"], result["contender"]), []).append(result)
+    return [
+        runs[0] | {rate: statistics.median(run[rate] for run in runs) for rate in ("first", "warm") if rate in runs[0]}
+        for runs in groups.values()
+    ]
 
 
 def best(results, kind, **wanted):
     """The warm rate and the title of the fastest contender of a kind."""
-    entries = [(result["warm"], CONTENDERS[result["contender"]]) for result in select(results, **wanted)]
+    entries = [(run["warm"], CONTENDERS[run["contender"]]) for run in select(results, case="passes", **wanted)]
     return max(((rate, entry.title) for rate, entry in entries if entry.kind == kind), default=(None, "none ran"))
 
 
@@ -63,19 +61,22 @@ def report(results):
     out.say(
         "Samples/s, shuffled, with persistent workers. A first pass includes the set-up, such as filling a cache in "
         "advance. SPDL's workers are threads, and it has one where the others have none. SPDL and Grain have no "
-        "cache, so they are given the decoded samples, and a function that makes a whole batch."
+        "cache, so they are given the decoded samples, and a function that makes a whole batch. Each case runs in a "
+        f"fresh process. Those that decide a target run {RUNS} times, and the median is shown."
     )
-    for workload in dict.fromkeys(result["workload"] for result in results):
-        _report_workload(out, workload, select(results, case="passes", workload=workload))
-        _judge_workload(out, workload, select(results, workload=workload))
+    runs, names = medians(results), dict.fromkeys(result["workload"] for result in results)
+    for workload in names:
+        _report_workload(out, workload, select(runs, case="passes", workload=workload))
+        _judge_workload(out, workload, select(runs, workload=workload))
 
-    fills = select(results, case="first_pass")
-    if fills:
-        out.say("### First pass\n\nOur loader with an empty cache and with none, taking turns.")
-    rows = [[r["workload"], r["workers"], r["uncached"], r["filling"], r["ratio"]] for r in fills]
-    out.table(["workload", "workers", "no cache", "filling the cache", "median ratio"], rows)
-    for r in fills:
-        out.at_least(f"{r['workload']}: first pass against uncached, {r['workers']} workers", r["ratio"], 0.9)
+    rows = []
+    for workload, workers in dict.fromkeys((result["workload"], result["workers"]) for result in results):
+        own = select(runs, workload=workload, workers=workers)
+        plain, filling = (figure(own, "first", contender=name) for name in (UNCACHED, "epochless"))
+        rows.append([workload, workers, plain, filling, ratio(filling, plain)])
+        out.at_least(f"{workload}: first pass against uncached, {workers} workers", ratio(filling, plain), 0.9)
+    out.say("### First pass\n\nOur loader with no cache and with an empty one.")
+    out.table(["workload", "workers", "no cache", "filling the cache", "ratio"], rows)
     return out
 
 
@@ -96,20 +97,11 @@ def _report_workload(out, workload, runs):
         out.say(f"Our best is {ours / theirs:.2f} times the best of the batched peers ({title}).")
 
 
-def _judge_workload(out, workload, results):
-    runs = select(results, case="passes")
-    turns = [{**rate, "status": "ok"} for rate in figure(results, "rates", case="taking_turns") or ()]
-    if turns:
-        out.say("The leaders again, taking turns in one process. The targets are judged by these figures.")
-    out.table(
-        ["contender", "workers", "warm"], [[CONTENDERS[r["contender"]].title, r["workers"], r["warm"]] for r in turns]
-    )
+def _judge_workload(out, workload, runs):
     for wanted, bound, what in zip(({"workers": 2}, {}), TARGETS[workload], ("2 workers", "best of each"), strict=True):
-        apart = ratio(best(runs, OURS, **wanted)[0], best(runs, PER_SAMPLE, **wanted)[0])
-        ours, _ = best(turns or runs, OURS, **wanted)
-        theirs, title = best(turns or runs, PER_SAMPLE, **wanted)
-        note = f"; {apart:.2f}× apart" if turns and apart else ""
-        out.at_least(f"{workload}: warm, {what}, against the best peer ({title}){note}", ratio(ours, theirs), bound)
+        ours, _ = best(runs, OURS, **wanted)
+        theirs, title = best(runs, PER_SAMPLE, **wanted)
+        out.at_least(f"{workload}: warm, {what}, against the best peer ({title})", ratio(ours, theirs), bound)
     if workload == "small":
         pair = (figure(runs, "warm", contender=name, workers=2) for name in ("epochless", "array"))
         out.at_least("small: warm, 2 workers, against multiprocessing.Array", ratio(*pair), 4)
