@@ -11,6 +11,8 @@ from epochless._cache.options import Options
 from epochless._cache.read import Read
 from epochless._cache.split import explain as stages
 from epochless._cache.stats import CacheStats
+from epochless._fast import catalogue
+from epochless._fast import pipeline as fast
 from epochless._signals import ignoring_failure
 from epochless._sizes import format_size
 
@@ -20,7 +22,22 @@ def explain(read: Read, stats: CacheStats, options: Options) -> str:
     with ignoring_failure(), rng.preserved(rng.GLOBAL), loading:
         size = len(codec.encode(read.plan.reader.load(read.source, 0)))
     lines = stages.stages(read.plan, read.source, read.after)
-    return "\n".join([*lines, *_findings(read), _size(read.source, size, stats, options)])
+    return "\n".join([*lines, *_fast_steps(read), *_findings(read), _size(read.source, size, stats, options)])
+
+
+def _fast_steps(read: Read) -> Iterator[str]:
+    cached = {id(step) for each in read.plan.steps for step in each.steps[: each.latest_count]}
+    steps = [found for each in read.plan.pipelines for found in fast.prepare(each) if id(found[0]) not in cached]
+    known = [(type(step).__name__, is_fast) for step, is_fast in steps if catalogue.name_of_form(type(step))]
+    done, left = (
+        ", ".join(dict.fromkeys(name for name, is_fast in known if is_fast is wanted)) for wanted in (True, False)
+    )
+    if done:
+        yield f"Fast forms, with the same result: {done}."
+    if left and not catalogue.has_kernels():
+        yield f"With Numba, {left} would run several times as fast, with the same result: pip install numba"
+    elif left:
+        yield f"Run as they are, since no fast form matches their settings, hooks or code: {left}."
 
 
 def _findings(read: Read) -> Iterator[str]:

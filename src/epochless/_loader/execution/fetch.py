@@ -12,6 +12,7 @@ from torch.utils.data import Subset, default_collate, get_worker_info
 from epochless import _codec as codec
 from epochless import _rng as rng
 from epochless._cache.dataset import CachedDataset
+from epochless._codec.batch import in_memory
 from epochless._codec.batch.gather import Allocate
 from epochless._loader.ipc.messages import BatchRequest, OpenStream
 from epochless._loader.schedule.cursor import ShardState
@@ -83,11 +84,16 @@ class MapFetcher(Fetcher):
             while type(inner) is Subset:
                 inner = inner.dataset
             # By its real class: a user's wrapper that forwards attributes must not be bypassed.
-            if issubclass(type(inner), CachedDataset) and self._gathers():
+            is_cached = issubclass(type(inner), CachedDataset)
+            if (is_cached or type(inner) in in_memory.KINDS) and self._gathers():
                 while dataset is not inner:
                     dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
-                batch, self.copy_only = inner._epochless_batch_(indices, collate, self._allocate)
-                return batch
+                if is_cached:
+                    batch, self.copy_only = inner._epochless_batch_(indices, collate, self._allocate)
+                    return batch
+                if (batch := in_memory.batch_of(inner, indices, self._allocate)) is not None:
+                    self.copy_only = True
+                    return batch
         if getattr(dataset, "__getitems__", None):
             return collate(dataset.__getitems__(indices))
         return collate([dataset[index] for index in indices])

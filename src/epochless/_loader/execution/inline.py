@@ -9,6 +9,7 @@ from epochless._loader.config import LoaderConfig
 from epochless._loader.execution import pinning
 from epochless._loader.execution.executor import Job, WorkerExit
 from epochless._loader.execution.fetch import END, Fetcher, MapFetcher, StreamFetcher
+from epochless._loader.execution.recycled import RecycledMemory
 from epochless._loader.ipc.messages import OpenStream
 from epochless._signals import is_interruption
 from epochless._watch.compare import Changes
@@ -32,10 +33,11 @@ class InlineExecutor:
         self._pins = config.pin_memory and pinning.can_pin()
         self._job: Job | None = None
         self._private: list[Any] | None = None  # a stream's own states of the global generators
+        self._memory = RecycledMemory()
         self._fetcher: Fetcher = (
             StreamFetcher(self._roots, config.batch_size, config.drop_last)
             if config.stream
-            else MapFetcher(self._roots, config.batched, lambda size: None)
+            else MapFetcher(self._roots, config.batched, self._memory.allocate)
         )
 
     def apply(self, config: LoaderConfig, now: Snapshot | None, changes: Changes, keep_seed: bool) -> None:
@@ -88,6 +90,7 @@ class InlineExecutor:
 
     def close(self) -> None:
         self._job = None
+        self._memory.clear()
 
     @contextlib.contextmanager
     def _own_randomness(self) -> Iterator[None]:

@@ -1,0 +1,66 @@
+"""Random pipelines on random images give what torchvision gives. PIPELINES=5000 makes it a long run."""
+
+import collections
+import os
+import random
+
+import drawn
+import pytest
+import torch
+from drawn import outcome
+from torchvision import transforms
+
+from epochless import DataLoader, cached
+from epochless._fast import catalogue
+
+PIPELINES = int(os.environ.get("PIPELINES", 240))
+PARTS = 4
+
+pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning:torch"), pytest.mark.timeout(180 + PIPELINES)]
+
+
+def compare(seed, calls):
+    """Returns the kernels' calls during the warm reads."""
+    plain, cache = drawn.case(seed), cached(drawn.case(seed))
+    why = f"case {seed}: {type(plain).__name__} with {plain.transform}"
+    for again in range(2):
+        calls.clear()
+        works = []
+        for index in range(len(plain)):
+            expected = outcome(plain.__getitem__, index, seed=again + index)
+            assert outcome(cache.__getitem__, index, seed=again + index) == expected, f"{why}, sample {index}"
+            works += [index] * (expected[0] != "raised")
+    for batch in filter(None, [works, *(works[at : at + 2] for at in range(0, len(works), 2))]):
+        expected = outcome(list, torch.utils.data.DataLoader(plain, batch_sampler=[batch]))
+        assert outcome(list, DataLoader(cache, batch_sampler=[batch])) == expected, f"{why}, batch {batch}"
+    cache.close()
+    return +calls
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_with_the_kernels(part, kernel_calls):
+    seeds = range(part, PIPELINES, PARTS)
+    used = collections.Counter(name for seed in seeds for name in compare(seed, kernel_calls))
+    assert used["paint"] > len(seeds) / 2
+    assert used["resize"] > len(seeds) / 8
+    assert used["batch"] > 0
+
+
+def test_without_numba(monkeypatch, kernel_calls):
+    monkeypatch.setattr(catalogue, "has_kernels", lambda: False)
+    monkeypatch.setattr(catalogue, "_known", catalogue._Catalogue())
+    assert not any(compare(seed, kernel_calls) for seed in range(PIPELINES // 8))
+
+
+def test_resizing_is_pillows_at_every_shape(kernel_calls):
+    """Both orders of the two passes, up and down, from each side of a flip."""
+    draw = random.Random(0)
+    for _ in range(PIPELINES // 20):
+        size = draw.randint(1, 90), draw.randint(1, 90)
+        flips = transforms.RandomHorizontalFlip(), transforms.RandomVerticalFlip()
+        steps = transforms.Compose([*flips, transforms.Resize(size, draw.choice(drawn.FILTERS[:-1]))])
+        images = [drawn.noise(draw.randint(1, 240), draw.randint(3, 160), draw.choice(["RGB", "L"])) for _ in range(40)]
+        plain, cache = drawn.Known(images, steps), cached(drawn.Known(images, steps))
+        kernel_calls.clear()
+        assert outcome(list, cache) == outcome(list, plain), steps
+        assert kernel_calls["resize"] >= 39
