@@ -1,30 +1,33 @@
 """One identity's entries beyond memory: on disk and on a server, with the files that each was made from.
 
-Beside an entry on disk lies a record of those files. An entry whose file has other contents now is not found.
+Beside an entry lies a record of those files. An entry whose file has other contents now is not found.
 A folder dataset's entries are stored under their files' contents instead of their indices, so adding or deleting a
 file moves no other.
 """
 
 import contextlib
+import itertools
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import xxhash
 
 from epochless._cache import files
+from epochless._cache.attribution import Attribution
 from epochless._cache.files import Stamp
 from epochless._cache.inherited import EarlierEntries, Inheritance
+from epochless._cache.records import FILES, Records
+from epochless._cache.split.plan import Plan
 from epochless._store.backoff import WarnOnce
-from epochless._store.disk.tier import Disk
 from epochless._store.shm.budget import Budget
 from epochless._store.shm.cache_store import Key
 from epochless._store.shm.dict_store import FullError, MutableStore
 from epochless._store.shm.segment import Segment
 from epochless._store.tiers import BUSY, TierOptions, Tiers
 
-_FILES, _PATH = b"f", b"p"  # end the keys of records, which are thus longer than any entry's
+_PATH = b"p"  # ends the key of the record of a folder dataset's file
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +38,8 @@ class Origin:
     vouch: Callable[[], None] = lambda: None  # raises unless those that were loaded so far may be stored
     file_of: Callable[[Key], tuple[str, Any] | None] | None = None  # a folder's file, and what else decides its sample
     records_files: bool = True
+    source: Any = None  # what `load` reads, which may keep files from one load to the next
+    plan: Plan | None = None
 
 
 Loaded = tuple[Key, bytes, list[Stamp]]  # with the files that were read for it
@@ -49,13 +54,11 @@ class FarTiers:
         """`checked` holds the entries whose files this run has looked at, for those that memory has no room for."""
         self._options, self._label, self._warn_once = options, label, warn_once
         self._tiers = Tiers(options, identity, label, warn_once)
-        self._records: Disk | None = self._tiers.disk
+        disk = self._disk = self._tiers.disk
+        self._records = None if disk is None else Records(self._tiers, disk, options.remote is not None)
+        self._attribution = Attribution()
         self.inherited: Inheritance | None = None
         self.checked = None if self._records is None else MutableStore(checked or Segment.create(), Budget(None))
-
-    @property
-    def records_files(self) -> bool:
-        return self._records is not None
 
     def inherit(self, earlier: EarlierEntries | None) -> None:
         """Also read what format 1 stored there."""
@@ -69,16 +72,15 @@ class FarTiers:
         known = {key: name for key in keys if remember and (name := self._recall(key)) is not None}
         names, replaced = self._names([key for key in keys if key not in known], origin)
         names = {key: known.get(key) or names[key] for key in keys}
-        # Before the entries: another job may remove an outdated one and its record in between.
-        wanted = [name + _FILES for key, name in names.items() if key not in known]
-        records = self._records.get(wanted) if self._records is not None and wanted else {}
+        unchecked = [name for key, name in names.items() if key not in known]
+        records = {} if self._records is None else self._records.on_disk(unchecked)
         answers = dict(zip(keys, self._tiers.fetch(list(names.values())), strict=True))
         try:
             found = {key: value for key, value in answers.items() if isinstance(value, bytes | memoryview)}
-            for key in self._outdated(
-                {key: (names[key], value) for key, value in found.items() if key not in known}, records
-            ):
-                del found[key]
+            if self._records is not None:
+                entries = {names[key]: value for key, value in found.items() if key not in known}
+                outdated = self._records.outdated(entries, records)
+                found = {key: value for key, value in found.items() if names[key] not in outdated}
             if self.inherited is not None:
                 older = {_plain(key): key for key, value in answers.items() if value is None and key not in replaced}
                 values = self.inherited.fetch(list(older), lambda some: origin.load([older[name] for name in some]))
@@ -91,11 +93,16 @@ class FarTiers:
             raise
         return found, [key for key, value in answers.items() if value is BUSY], names
 
+    def load(self, keys: list[Key], origin: Origin) -> Iterator[tuple[Any, list[Stamp]]]:
+        """Each key's value from its origin, with the files that were opened for it."""
+        if self._records is None or not origin.records_files:
+            return zip(origin.load(keys), itertools.repeat([]))
+        return self._attribution.follow(origin.load(keys), origin.source, origin.plan)
+
     def save(self, items: Sequence[Loaded], names: dict[Key, bytes]) -> None:
-        if self._records is not None:
-            stamped = [(names[key], value, list(map(files.with_contents, stamps))) for key, value, stamps in items]
-            self._records.put([_record(*item) for item in stamped if item[2]])
-        self._tiers.save([(names[key], value) for key, value, _ in items])
+        entries = [(names[key], value, stamps) for key, value, stamps in items]
+        records = [] if self._records is None else self._records.of_new(entries, self._attribution.kept)
+        self._tiers.save([*records, *((name, value) for name, value, _ in entries)])
 
     def abandon(self, names: Iterable[bytes]) -> None:
         self._tiers.abandon(list(names))
@@ -108,16 +115,16 @@ class FarTiers:
         names = None if keys is None else list(self._names(list(keys), origin)[0].values())
         self._tiers.forget(names)
         if names and self._records is not None:
-            self._records.forget([name + _FILES for name in names])
+            self._tiers.forget([name + FILES for name in names])
 
     def _names(self, keys: list[Key], origin: Origin | None) -> tuple[dict[Key, bytes], set[Key]]:
         """Also the keys whose file has been replaced since it was first seen here."""
         names, replaced = {key: _plain(key) for key in keys}, set[Key]()
-        if origin is None or origin.file_of is None or self._records is None or not keys:
+        if origin is None or origin.file_of is None or self._disk is None or not keys:
             return names, replaced
         located = {key: found for key in keys if (found := origin.file_of(key)) is not None}
         places = {key: xxhash.xxh3_128_digest(ascii(path).encode()) + _PATH for key, (path, _) in located.items()}
-        records, updates = self._records.get(list(set(places.values()))), []
+        records, updates = self._disk.get(list(set(places.values()))), []
         for key, (path, rest) in located.items():
             *fields, first = json.loads(records.get(places[key], "[null]"))
             before = Stamp(*fields) if fields else None
@@ -130,26 +137,8 @@ class FarTiers:
             if first not in (None, contents):
                 replaced.add(key)
             names[key] = xxhash.xxh3_128_digest(ascii((contents or path, rest)).encode())
-        self._records.put(updates)
+        self._disk.put(updates)
         return names, replaced
-
-    def _outdated(self, found: dict[Key, tuple[bytes, bytes]], records: dict[bytes, bytes]) -> list[Key]:
-        if self._records is None or not found:
-            return []
-        outdated, updates = [], []
-        for key, (name, value) in found.items() if records else ():
-            if name + _FILES in records:
-                checksum, *listed = json.loads(records[name + _FILES])
-                before = [Stamp(*fields) for fields in listed]
-                now = [stamp for stamp in map(files.refreshed, before) if stamp]
-                if len(now) < len(before) or checksum != xxhash.xxh3_64_hexdigest(value):
-                    outdated.append(key)
-                elif now != before:
-                    updates.append(_record(name, value, now))
-        if outdated:  # or a record would outlive its entry, if the next load reads no file
-            self._records.forget([found[key][0] + end for key in outdated for end in (b"", _FILES)])
-        self._records.put(updates)
-        return outdated
 
     def _recall(self, key: Key) -> bytes | None:
         name = None if self.checked is None else self.checked.get(xxhash.xxh3_128_digest(_plain(key)))
@@ -159,10 +148,6 @@ class FarTiers:
         with contextlib.suppress(FullError):
             if self.checked is not None:
                 self.checked.put(xxhash.xxh3_128_digest(_plain(key)), b"", name, True)
-
-
-def _record(name: bytes, value: bytes, stamps: list[Stamp]) -> tuple[bytes, bytes]:
-    return name + _FILES, json.dumps([xxhash.xxh3_64_hexdigest(value), *stamps]).encode()
 
 
 def _plain(key: Key) -> bytes:

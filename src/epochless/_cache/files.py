@@ -5,6 +5,7 @@ is installed only once a cache with `directory=` has a miss. A library that open
 """
 
 import contextlib
+import fcntl
 import functools
 import os
 import stat
@@ -19,6 +20,7 @@ import xxhash
 _LARGEST_HASHED = 2**28  # bytes; a larger file counts by its size and time alone
 _TOO_RECENT = 50_000_000  # nanoseconds in which a second write may leave the time of modification as it is
 _LONGEST_PATH = 4096
+_DESCRIPTORS = "/proc/self/fd"
 _NOT_DATA = "/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/zoneinfo/"
 _NOT_DATA_WITHIN = "/site-packages/", "/dist-packages/", "/epochless-v"
 _WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -33,17 +35,20 @@ class Stamp(NamedTuple):
     contents: str | None = None  # a hash
 
 
-class _Recording(threading.local):
-    """The files that this thread's load has opened so far. None stands for one that it wrote."""
+Opened = dict[str, Stamp | None]  # None stands for a file that was written
 
-    opened: dict[str, Stamp | None] | None = None
+
+class _Recording(threading.local):
+    """The files that this thread's load has opened so far."""
+
+    opened: Opened | None = None
 
 
 _recording = _Recording()
 
 
 @contextlib.contextmanager
-def recording(into: dict[str, Stamp | None]) -> Iterator[None]:
+def recording(into: Opened) -> Iterator[None]:
     _install_hook()
     outer, _recording.opened = _recording.opened, into
     try:
@@ -58,7 +63,7 @@ def note_paths(values: Iterable[Any]) -> None:
     """Take those of a call's arguments that name a file for read, whatever opens them."""
     if _recording.opened is not None:
         for value in values:
-            if isinstance(value, os.PathLike) or (isinstance(value, str) and len(value) < _LONGEST_PATH):
+            if isinstance(value, os.PathLike | str):
                 _note(value, False)
 
 
@@ -70,6 +75,31 @@ def stamp_of(path: str) -> Stamp | None:
         return None
     settled = time.time_ns() - status.st_mtime_ns > _TOO_RECENT
     return Stamp(path, status.st_size, status.st_mtime_ns if settled else -1) if stat.S_ISREG(status.st_mode) else None
+
+
+def stamp_of_data(path: str) -> Stamp | None:
+    """None also for a file of the system, of a library or of ours."""
+    is_other = len(path) >= _LONGEST_PATH or path.startswith(_NOT_DATA) or path.endswith((".py", ".pyc"))
+    return None if is_other or any(part in path for part in _NOT_DATA_WITHIN) else stamp_of(path)
+
+
+def open_in_this_process() -> set[str]:
+    """The paths behind its descriptors, but for those that only write or append. Nothing where /proc is missing."""
+    found = set()
+    for name in os.listdir(_DESCRIPTORS) if os.path.isdir(_DESCRIPTORS) else ():
+        with contextlib.suppress(OSError):  # it has been closed since
+            if not fcntl.fcntl(int(name), fcntl.F_GETFL) & (os.O_WRONLY | os.O_APPEND):
+                found.add(os.readlink(f"{_DESCRIPTORS}/{name}"))
+    return found
+
+
+def some_with_contents(stamps: Iterable[Stamp]) -> Iterator[Stamp]:
+    """For files that no load has read whole, and that may be a whole dataset: no more is hashed than of one file."""
+    left = _LARGEST_HASHED
+    for stamp in stamps:
+        fits = stamp.size <= left
+        left -= stamp.size * fits
+        yield with_contents(stamp) if fits else stamp
 
 
 def with_contents(stamp: Stamp, at_any_size: bool = False) -> Stamp:
@@ -120,9 +150,9 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
 
 def _note(name: Any, written: bool) -> None:
     opened, path = _recording.opened, os.fsdecode(name)
-    if opened is None or path.startswith(_NOT_DATA) or path.endswith((".py", ".pyc")):
+    if opened is None:
         return
     if written:
         opened[path] = None
-    elif path not in opened and not any(part in path for part in _NOT_DATA_WITHIN) and (stamp := stamp_of(path)):
+    elif path not in opened and (stamp := stamp_of_data(path)):
         opened[path] = stamp

@@ -115,10 +115,15 @@ class Memoized(Generic[_P, _R]):
         files.note_paths((*args, *kwargs.values()))  # for a cached dataset that is calling, even if this is a hit
         self._inherit(tiered, watched)
         disturbances, keys = watched.source.disturbances, [masked(self._digest(args, kwargs), watched.mask)]
-        values: Any = tiered.read(keys, Origin(load))
+        values: Any = tiered.read(keys, Origin(load, source=self._source_of(args)))
         if watched.source.disturbances != disturbances:
             tiered.invalidate(keys)
         return values[0]  # type: ignore[no-any-return]
+
+    def _source_of(self, args: tuple[Any, ...]) -> Any:
+        """What may keep files from one call to the next. For a method, that includes its object."""
+        first = next(iter(self._signature.parameters), "") if self._signature and self._key else ""
+        return types.MethodType(self.__wrapped__, args[0]) if args and first in ("self", "cls") else self.__wrapped__
 
     def _inherit(self, tiered: TieredCache, watched: FunctionTracker) -> None:
         if self._inherits != (tiered, watched.mask):
