@@ -157,12 +157,12 @@ class Read:
 
         folders = self.plan.folders if tiered.storage.keeps_files else None
         if folders is None:
-            return Origin(load, self._before_publishing)
+            return Origin(load, self._before_publishing, source=self.source, plan=self.plan)
 
         def file_of(key: Key) -> tuple[str, Any] | None:
             return folders.file_of(self.source, key if index_of is None else index_of[key])
 
-        return Origin(load, self._before_publishing, file_of, not folders.reads_only_its_files)
+        return Origin(load, self._before_publishing, file_of, not folders.reads_only_its_files, self.source, self.plan)
 
     def _before_publishing(self) -> None:
         if self._vouch is not None:

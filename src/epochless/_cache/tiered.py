@@ -2,14 +2,13 @@
 
 import itertools
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
 
 from epochless import _codec as codec
-from epochless._cache import files
 from epochless._cache.far_tiers import FarTiers, Loaded, Origin
 from epochless._cache.inherited import EarlierEntries
 from epochless._cache.options import Storage
@@ -204,12 +203,9 @@ class TieredCache:
             return
         ready: list[Loaded] = []
         count, published = 0, time.monotonic()
-        values = origin.load(keys)
-        records = self._tiers is not None and self._tiers.records_files and origin.records_files
+        values = self._tiers.load(keys, origin) if self._tiers else zip(origin.load(keys), itertools.repeat([]))
         try:
-            for key, (value, stamps) in zip(
-                keys, _with_files(values) if records else zip(values, itertools.repeat([])), strict=True
-            ):
+            for key, (value, stamps) in zip(keys, values, strict=True):
                 count += 1
                 data = fresh[key] = self._encode(value)  # at once: the source may reuse the value's memory
                 if isinstance(data, bytes):
@@ -304,19 +300,6 @@ def attach_cache(
     tiered = TieredCache(segment, dense, storage, identity, label, checked)
     tiered.inherit(earlier and EarlierEntries(*earlier))
     return tiered
-
-
-def _with_files(values: Iterable[Any]) -> Iterator[tuple[Any, list[files.Stamp]]]:
-    """Each with the files that were read for it. A batch that is loaded at once has read them all for the first."""
-    iterator, stamps = iter(values), list[files.Stamp]()
-    while True:
-        opened: dict[str, files.Stamp | None] = {}
-        with files.recording(opened):
-            found = list(itertools.islice(iterator, 1))
-        if not found:
-            return
-        stamps = [stamp for stamp in opened.values() if stamp] or stamps
-        yield found[0], stamps
 
 
 def _are_large(rows: Rows | list[Buffer | Unstored]) -> bool:
