@@ -23,10 +23,11 @@ def emptied(label: str, edited: dict[str, Path]) -> str:
     names = ", ".join(_shown(label, path) for path in list(edited.values())[:5])
     whose = "its cache" if names.startswith(label + ".") else f"the cache of {label}"
     return (
-        f"{names} changed, so {whose} starts again empty, and stops filling while that happens in every pass. To "
-        "keep the cache through such edits, apply them in after= (with_index=True gives it the index, to look labels "
-        f"up) and pass ignore={json.dumps(list(edited)[:5])}, or @memoize the costly part. ignore= alone is only for "
-        "what does not affect the cached sample."
+        f"{names} changed, so {whose} starts again empty, and stops filling while that happens in every pass. If that "
+        "decides what is read, as a list of paths does, @memoize the reading function, and never ignore it. To keep "
+        "the cache while labels or settings change, first move their use from __getitem__ to after= (with_index=True "
+        f"gives it the index). Only what no longer affects the cached sample may go in "
+        f"ignore={json.dumps(list(edited)[:5])}."
     )
 
 
