@@ -13,6 +13,7 @@ from epochless._sizes import format_size
 from epochless._store.disk import layout
 from epochless._store.shm.segment import BYTES, ENTRIES, Segment
 
+_MOST_SHOWN = 4  # settings in a row of `ls`
 _UNITS = {"second": 1, "minute": 60, "hour": 3600, "hr": 3600, "day": 86400, "week": 604800, "month": 2592000}
 
 
@@ -52,15 +53,26 @@ def _live_caches() -> str:
 
 
 def _stored(directory: str) -> str:
+    sources = layout.list_folder(directory)
     rows = [
         (
             *(source.label, source.identity.hex()[:12], f"{source.entries:,}", format_size(source.bytes)),
             *(time.strftime("%Y-%m-%d %H:%M", time.localtime(source.used)), source.origin or "(not recorded)"),
+            _difference(source, [each for each in sources if each.label == source.label and each is not source]),
         )
-        for source in layout.list_folder(directory)
+        for source in sources
     ]
-    heads = "SOURCE", "IDENTITY", "ENTRIES", "SIZE", "LAST USED", "MADE BY"
+    heads = "SOURCE", "IDENTITY", "ENTRIES", "SIZE", "LAST USED", "MADE BY", "DIFFERS IN" * any(row[-1] for row in rows)
     return _table(heads, rows) or f"{directory} holds no cached samples."
+
+
+def _difference(source: layout.StoredSource, namesakes: list[layout.StoredSource]) -> str:
+    described = [set(each.settings) for each in namesakes if each.settings]
+    if not (source.settings and described):
+        return "(unknown)" if namesakes else ""
+    own = [line for line in source.settings if not all(line in other for other in described)]
+    is_ambiguous = not own or set(source.settings) in described
+    return ", ".join(own[:_MOST_SHOWN] + ["..."] * (len(own) > _MOST_SHOWN) + ["code or data"] * is_ambiguous)
 
 
 def _clear(directory: str, name: str | None, unused: float | None) -> str:

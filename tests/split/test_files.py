@@ -278,3 +278,22 @@ def test_ls_shows_origins_and_clear_removes_one_or_the_unused(root, run, tmp_pat
     assert "no source is called 'Nothing'" in capsys.readouterr().err
     with pytest.raises(SystemExit):
         main(["clear", str(tmp_path / "cache"), "--unused", "3m"])
+
+
+def test_ls_shows_how_sources_of_one_name_differ(root, tmp_path, capsys):
+    def store(size, version, token="first"):
+        source = styles.OneLine(root, transforms.Compose([transforms.Resize(size), transforms.RandomCrop(4)]))
+        source.token = token
+        cache = cached(source, directory=tmp_path / "cache", version=version)
+        cache[0]
+        cache.close()
+
+    store(8, "a"), store(9, "a"), store(9, "b", "hunter2")
+    assert main(["ls", str(tmp_path / "cache")]) == 0
+    head, *rows = capsys.readouterr().out.splitlines()
+    assert sorted(row[head.index("DIFFERS IN") :].partition(", token=#")[0] for row in rows) == [
+        "version='a', Resize.size=8",
+        "version='a', Resize.size=9",
+        "version='b', Resize.size=9",
+    ]
+    assert "hunter2" not in "".join(rows)

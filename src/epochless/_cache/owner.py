@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from epochless._cache import diagnostics, guard, identity
+from epochless._cache import description, diagnostics, guard, identity
 from epochless._cache.inherited import holds_entries
 from epochless._cache.options import Options, open_segment
 from epochless._cache.source_tracker import Edit, SourceTracker
@@ -17,6 +17,7 @@ from epochless._cache.split import known
 from epochless._cache.split.plan import Choices, Plan
 from epochless._cache.stats import CacheStats
 from epochless._cache.tiered import TieredCache
+from epochless._store.disk import layout
 from epochless._store.shm.cache_store import MOST_DENSE, Key
 from epochless._watch import tracker
 from epochless._watch.paths import ROOT, Path, name_to_exclude
@@ -68,6 +69,7 @@ class CacheOwner:
         self._digest = b""  # of the source, when its store was opened
         self._undescribed: list[str] = []  # warnings, for the first scan to give
         self._warned: set[str] = set()
+        self._settings: list[str] = []  # of the source when its store was opened, for `epochless ls`
 
     def open(self, source: Any, scan: Scan) -> TieredCache:
         options, storage, edits = self.options, self.options.storage, self.source.edits
@@ -81,6 +83,7 @@ class CacheOwner:
             is_same, self._digest = bool(edits) and found.digest == self._digest, found.digest
             if is_same and hidden:  # the edit is to something that a digest cannot see
                 found = identity.Identity(unique := secrets.token_bytes(16), unique, None, False, [])
+            self._settings = description.settings(self.source.snapshot.graph, self.plan, options, length)
             if options.version is None:
                 self._undescribed = [diagnostics.undescribed(type(source).__name__, *each) for each in found.handles]
         segment, dense = open_segment("cached", storage.name, found.digest), length if length <= MOST_DENSE else 0
@@ -152,6 +155,7 @@ class CacheOwner:
     def scan_a_last_time(self) -> None:
         """For when the cache is closed or collected, or the program ends."""
         if self.options.storage.portable and self.tiered is not None and self._pid == os.getpid():
+            self._note_settings(self.tiered)
             with tracker.lock:
                 if self.tiered.stats().misses != self._misses_at_scan:
                     self._verify(self.source.roots.dataset, Scan(alone=True))
@@ -193,10 +197,17 @@ class CacheOwner:
         tiered, self.tiered = self.tiered, None
         if tiered is None:
             return CacheStats(0, 0, 0, 0)
+        self._note_settings(tiered)
         lost = tiered.stats()
         self.retired_stats = self.retired_stats[0] + lost.hits, self.retired_stats[1] + lost.misses
         tiered.leave()
         return lost
+
+    def _note_settings(self, tiered: TieredCache) -> None:
+        """At the end, since any worker may be the one that creates the source's folder."""
+        tiers = self.options.storage.tiers
+        if tiers is not None and tiers.directory is not None and self._settings:
+            layout.note_settings(tiers.directory, tiered.identity, self._settings)
 
     def _of_edits(self, edits: list[Edit], label: str, lost_entries: bool) -> list[str]:
         source = self.source.roots.dataset

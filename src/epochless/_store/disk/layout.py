@@ -23,7 +23,7 @@ INDEX, VALUES, LABEL = "index.sqlite", "values", "label"
 _FILES = (VALUES, INDEX, INDEX + "-journal", LABEL)
 _ROOT = re.compile(r"epochless-v([0-9]+)")
 _SOURCE = re.compile(r"([0-9a-f]{32})(?:\.[0-9a-f]{16}\.(new|old))?")
-_LONGEST_LABEL = 1024
+_LONGEST_LABEL = 8192
 
 Directory = str | os.PathLike[str]
 
@@ -38,6 +38,7 @@ class StoredSource:
     bytes: int
     origin: str = ""  # the program that made it
     used: float = 0.0  # when a run last read or wrote it, in seconds since 1970
+    settings: tuple[str, ...] = ()  # each as `name=value`
 
 
 def resolve(directory: Directory) -> str:
@@ -135,6 +136,15 @@ def mark_used(path: str) -> None:
         os.utime(os.path.join(path, LABEL))
 
 
+def note_settings(directory: str, identity: bytes, settings: list[str]) -> None:
+    """Add them to the label of a source that has been stored, unless it has some."""
+    with contextlib.suppress(OSError), open(os.path.join(source_path(directory, identity), LABEL), "r+b") as file:
+        lines = file.read(_LONGEST_LABEL).split(b"\n")
+        if len(lines) <= 2:
+            text = "\n".join([""] * (3 - len(lines)) + settings)
+            file.write(text.encode(errors="replace")[: _LONGEST_LABEL - file.tell()])
+
+
 def _program() -> str:
     """The script, or else the folder of a notebook or a shell."""
     script = getattr(sys.modules.get("__main__"), "__file__", None)
@@ -168,8 +178,9 @@ def list_folder(directory: Directory) -> list[StoredSource]:
                 label, used = file.read(_LONGEST_LABEL).decode(errors="replace"), os.fstat(file.fileno()).st_mtime
             with contextlib.suppress(OSError, index.Damaged):
                 entries = index.Index(os.path.join(path, INDEX)).count()
-            label, _, origin = label.partition("\n")
-            found.append(StoredSource(bytes.fromhex(match[1]), label, entries, _size(path), origin, used))
+            label, origin, *settings = (label + "\n").split("\n")
+            identity, lines = bytes.fromhex(match[1]), tuple(filter(None, settings))
+            found.append(StoredSource(identity, label, entries, _size(path), origin, used, lines))
     return sorted(found, key=lambda source: (-source.bytes, source.identity))
 
 
