@@ -1,6 +1,6 @@
 """Programs that store things, to be run with the first release and opened by every later one.
 
-    PYTHONPATH=<the release's src>:tests python -c "import released_programs as p; p.write()"
+    PYTHONPATH=<the release's src>:tests python -c "import released_programs as p; p.write(); p.write_uncut()"
 
 writes the samples into the current folder. Identities hold this module's name and code, so editing a class or
 function here needs new samples in tests/samples/release-1.
@@ -103,6 +103,63 @@ def open_photo(path):
     return Image.open(path).convert("RGB")
 
 
+class Photos:
+    def __init__(self, transform=None):
+        self.paths, self.transform = sorted(map(str, Path("photos").rglob("*.png"))), transform
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        image = open_photo(self.paths[index])
+        if self.transform:
+            image = self.transform(image)
+        return image, index
+
+
+class PhotosByMethod(Photos):
+    def load(self, index):
+        return self.transform(open_photo(self.paths[index]))
+
+    def __getitem__(self, index):
+        return self.load(index), index
+
+
+class Tolerant(Photos):
+    def __getitem__(self, index):
+        try:
+            return np.array(open_photo(self.paths[index]))
+        except OSError:
+            return None
+
+
+class Noisy(Photos):
+    def __getitem__(self, index):
+        image = np.array(open_photo(self.paths[index]))
+        if self.transform:
+            image = image + np.random.rand()
+        return image
+
+
+class Applies:
+    def __init__(self, transform=None):
+        self.subset = torch.utils.data.Subset(torchvision.datasets.ImageFolder("photos", loader=open_photo), [3, 0, 1])
+        self.transform = transform
+
+    def __len__(self):
+        return len(self.subset)
+
+    def __getitem__(self, index):
+        image, label = self.subset[index]
+        if self.transform:
+            image = self.transform(image)
+        return image, label
+
+
+def fixed_steps():
+    return transforms.Compose([transforms.Resize(4), transforms.ToTensor()])
+
+
 def photos(**options):
     steps = transforms.Compose([transforms.Resize(4), transforms.RandomHorizontalFlip(), transforms.ToTensor()])
     return torchvision.datasets.ImageFolder("photos", transform=steps, **options)
@@ -143,6 +200,17 @@ SOURCES = {
     "memoize reads a global": lambda cached, memoize, **where: Calls(memoize(scaled, **where)),
 }
 
+# What later versions could cut, and must leave whole where whole samples are stored. These are in a folder only.
+UNCUT = {
+    "fixed steps": lambda: Photos(fixed_steps()),
+    "fixed steps in a method": lambda: PhotosByMethod(fixed_steps()),
+    "fixed steps in a wrapper": lambda: Applies(fixed_steps()),
+    "no transform": Photos,
+    "no transform in a wrapper": Applies,
+    "hides failures": Tolerant,
+    "a draw that is switched off": Noisy,
+}
+
 LOADERS = {
     "unseeded": lambda: DataLoader(range(12), 2, shuffle=True),
     "seeded": lambda: DataLoader(Drawing(), 2, shuffle=True, seed=3, unwatched="handle", max_restarts=5),
@@ -153,6 +221,12 @@ LOADERS = {
 def read_all(source):
     torch.manual_seed(0)
     return [source[index] for index in range(len(source))]
+
+
+def write_uncut():
+    for make in UNCUT.values():
+        read_all(cached(make(), directory="uncut"))
+    os.remove("loads")
 
 
 def write():

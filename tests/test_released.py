@@ -11,7 +11,7 @@ import cloudpickle
 import pytest
 import released_programs as programs
 import torch
-from released_programs import LOADERS, SOURCES, Calls, plain, read_all
+from released_programs import LOADERS, SOURCES, UNCUT, Calls, plain, read_all
 from servers import redis_server  # noqa: F401
 from support import ROOT, assert_same, count_ours, environment
 
@@ -32,7 +32,7 @@ def written(tmp_path_factory):
     if archive.returncode:
         pytest.skip("the stored samples are of another Python or torchvision, and git does not have the release")
     subprocess.run(["tar", "-x", "-C", code], input=archive.stdout, check=True)
-    command = [sys.executable, "-c", "import released_programs as p; p.write()"]
+    command = [sys.executable, "-c", "import released_programs as p; p.write(); p.write_uncut()"]
     subprocess.run(command, cwd=folder, env=environment(PYTHONPATH=f"{code}/src:{ROOT}/tests"), check=True)
     return folder
 
@@ -70,6 +70,11 @@ def test_every_entry_still_hits(where):
         assert loads_of(source, expected) == 0, name
         stats = source.stats() if isinstance(source, CachedDataset) else source.function.cache_info()
         assert (stats.hits, stats.misses) == (len(source), 0), name
+
+
+@pytest.mark.parametrize("name", UNCUT)
+def test_whole_samples_of_a_dataset_that_could_be_cut_still_hit(name, samples):
+    assert loads_of(cached(UNCUT[name](), directory="uncut"), read_all(UNCUT[name]())) == 0
 
 
 @pytest.mark.parametrize("name", READ_A_GLOBAL)
