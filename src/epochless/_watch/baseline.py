@@ -60,7 +60,9 @@ class WorkerBaseline:
 
     def _stored(self) -> Iterator[Path]:
         for node, name in self._rebound():
-            if _is_data(kinds.attributes(node.value).get(name)) and _is_empty(node.held.get(name)) and not node.inner:
+            traits = libraries.traits_of(type(node.value))
+            is_inner = node.inner or name in traits.inner_state - traits.derived
+            if _is_data(kinds.attributes(node.value).get(name)) and _is_empty(node.held.get(name)) and not is_inner:
                 yield Path(node.path, name)
         for node, container, before in self._containers():
             now = kinds.contents(container)
