@@ -6,6 +6,7 @@ import signal
 import sys
 
 import pytest
+from support import ROOT
 
 jupyter_client = pytest.importorskip("jupyter_client")
 pytest.importorskip("ipykernel")
@@ -23,12 +24,12 @@ class Notebook:
     def __init__(self, manager, client):
         self._manager, self._client = manager, client
 
-    def run(self, cell, interrupt_at=None):
+    def run(self, cell, interrupt_at=None, wait=WAIT):
         """The value of the cell's last line, or the name of the error that an interruption gave."""
         request, result, trace = self._client.execute(cell, stop_on_error=False), None, None
         while True:
             try:
-                message = self._client.get_iopub_msg(timeout=WAIT)
+                message = self._client.get_iopub_msg(timeout=wait)
             except queue.Empty:
                 self._manager.signal_kernel(signal.SIGABRT)  # its stacks go to the test's output
                 raise
@@ -158,6 +159,21 @@ def test_a_class_from_a_cell_is_split(notebook, method):
     second = notebook.run("list(loader)")
     assert first != second and [value // 1000 for value in first + second] == [0, 1, 2, 3] * 2
     assert notebook.run("train.transform = lambda wave: int(wave[0])\nlist(loader)") == [0, 1000, 2000, 3000]
+
+
+EVERY_STYLE = """
+import pathlib, sys
+sys.path[:0] = {paths!r}
+import together
+
+together.check(write_files(pathlib.Path("styles").absolute()), sys.modules["__main__"], "fork")
+"""
+
+
+def test_every_style_is_split_when_it_comes_from_a_cell(notebook):
+    split = ROOT / "tests" / "split"
+    notebook.run((split / "styles.py").read_text() + "\nloader = DataLoader([])", wait=150)
+    notebook.run(EVERY_STYLE.format(paths=[str(split), str(split.parent)]), wait=150)
 
 
 STUCK = """

@@ -2,37 +2,21 @@
 
 import collections
 import contextlib
-import random
 
 import cv2
 import numpy as np
 import pytest
 import styles
+import together
 import torch
 from PIL import Image
 from styles import COUNT, STYLES
 from support import assert_same, with_workers
+from together import hidden, listed, seed_all
 
 from epochless import DataLoader, cached
 
 every_style = pytest.mark.parametrize("style", STYLES)
-
-
-def listed(samples):
-    return [sample.to_dict() if hasattr(sample, "to_dict") else sample for sample in samples]
-
-
-def seed_all(seed):
-    random.seed(seed), np.random.seed(seed), torch.manual_seed(seed)
-
-
-@contextlib.contextmanager
-def hidden(root):
-    moved = root.rename(root.with_name("hidden"))
-    try:
-        yield
-    finally:
-        moved.rename(root)
 
 
 def train(dataset, style, loader_class, after_the_first, **options):
@@ -63,24 +47,9 @@ def test_epochs_equal_the_plain_datasets_and_need_the_files_once(style, workers,
     check(style, root, loader_class, **with_workers(workers))
 
 
-def batches_of_every_style(root, make_cache, loader_class, method):
-    """All in one dataset, since each spawned worker takes seconds to start."""
-    members = [make_cache(make(root, first())) for make, _, first, _ in STYLES.values()]
-    seed_all(0)
-    options = {"shuffle": True, "collate_fn": listed, **with_workers(2, method, persistent=True)}
-    loader = loader_class(torch.utils.data.ConcatDataset(members), 8, **options)
-    epochs = [list(loader)]
-    with hidden(root) if make_cache is cached else contextlib.nullcontext():
-        return [*epochs, list(loader), list(loader)], members
-
-
 @pytest.mark.timeout(300)
 def test_every_style_in_spawned_workers(root):
-    expected, _ = batches_of_every_style(root, lambda dataset: dataset, torch.utils.data.DataLoader, "spawn")
-    for loader_class in DataLoader, torch.utils.data.DataLoader:
-        epochs, caches = batches_of_every_style(root, cached, loader_class, "spawn")
-        assert_same(epochs, expected)
-        assert {(cache.stats().misses, cache.stats().hits) for cache in caches} == {(COUNT, 2 * COUNT)}
+    together.check(root, styles, "spawn")
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
