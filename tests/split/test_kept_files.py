@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import shutil
 import sqlite3
+import threading
 import zipfile
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -299,6 +300,35 @@ def test_other_ways_to_share_a_file(program, root):
     assert in_a_new_process(program, root) == list(range(COUNT))
     write(root, 100)
     assert in_a_new_process(program, root) == list(range(100, 100 + COUNT))
+
+
+def overtaken(root):
+    """One thread has missed the `lru_cache`, and not yet opened the file, when another finishes a load."""
+    missed, go_on = threading.Event(), threading.Event()
+
+    @functools.cache
+    def slow(name):
+        missed.set()
+        go_on.wait()
+        return np.load(f"{root}/{name}.npy")
+
+    class Shared(Base):
+        def value(self, index):
+            return slow("all")[index] if index else 0
+
+    cache = cached(Shared(root), directory=root.with_name("cache"))
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(cache.__getitem__, 1)
+        first.add_done_callback(lambda _: missed.set())
+        missed.wait()
+        cache[0], go_on.set()
+        return first.result(), cache[2]
+
+
+def test_a_load_that_another_thread_overtakes_still_keeps_its_file(root):
+    assert in_a_new_process(overtaken, root) == (1, 2)
+    write(root, 100)
+    assert in_a_new_process(overtaken, root) == (101, 102)
 
 
 def replaced_after_opening(root):

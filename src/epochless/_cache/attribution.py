@@ -15,10 +15,12 @@ from epochless._cache import files
 from epochless._cache.files import Opened, Stamp
 from epochless._cache.holdings import Holdings
 from epochless._cache.split.plan import Plan
+from epochless._watch import tracker
 
-# Sources and threads may share a store, such as a global reader. So these two cover the whole process.
+# Sources and threads may share a store, such as a global reader. So these cover the whole process, under its lock.
 _kept_by_any: list[Stamp] = []
 _under_way: dict[int, Opened] = {}
+_storing: set[int] = set()  # of those, the loads during which a store has changed: any of them may have done it
 
 
 class Attribution:
@@ -31,11 +33,14 @@ class Attribution:
         self._named: list[str] = []  # to be kept once a load has shown which of them it writes, such as a log
         self._open_before: set[str] = set()
         self._taken = 0  # of those that any source has kept
+        self._stores = False  # the source has been seen to
         self._latest: tuple[Any, Holdings] | None = None
 
     def follow(self, values: Iterable[Any], source: Any, plan: Plan | None) -> Iterator[tuple[Any, list[Stamp]]]:
         """Each value with the files that were opened for it. A batch that is loaded at once opens all for the first."""
-        holdings, iterator, stamps = self._holdings_of(source, plan), iter(values), list[Stamp]()
+        with tracker.lock:
+            holdings = self._holdings_of(source, plan)
+        iterator, stamps = iter(values), list[Stamp]()
         while True:
             with self._loading(holdings) as opened:
                 found = list(itertools.islice(iterator, 1))
@@ -55,7 +60,7 @@ class Attribution:
         self._keep_by_name(holdings.open_files())
         if is_same or holdings.are_warm():  # by a read that was not followed, so any file that it names may be there
             self._taken, self._named = 0, holdings.names()
-            self._keep_what_was_read()
+            self._note_a_change()
         self._latest = source, holdings
         return holdings
 
@@ -68,25 +73,32 @@ class Attribution:
                 yield opened
         finally:  # a load that fails may have stored something too
             try:
-                self._written.update(path for path, stamp in opened.items() if stamp is None)
-                self._keep_by_name(self._named)
-                self._named = []
-                if holdings.have_changed() or holdings.fills:
-                    self._keep_what_was_read()
-                    self._keep_by_name(holdings.likely_names())
+                with tracker.lock:
+                    self._after_a_load(holdings, opened)
             finally:
                 _under_way.pop(id(opened), None)
+                _storing.discard(id(opened))
 
-    def _keep_what_was_read(self) -> None:
-        """By the loads under way, by other sources, and by libraries that have opened a file in C and left it open."""
-        for opened in list(_under_way.values()):
-            self._keep(map(files.with_contents, filter(None, list(opened.values()))))
+    def _note_a_change(self) -> None:
+        self._stores = True
+        _storing.update(list(_under_way))
+
+    def _after_a_load(self, holdings: Holdings, opened: Opened) -> None:
+        self._written.update(path for path, stamp in opened.items() if stamp is None)
+        if holdings.have_changed() or holdings.fills:
+            self._note_a_change()
+        if not self._stores:
+            return
+        named, self._named = self._named, []
+        if storing := [_under_way.get(load, {}) for load in list(_storing)]:
+            for each in storing:
+                self._keep(map(files.with_contents, filter(None, list(each.values()))))
+            before, self._open_before = self._open_before, files.open_in_this_process()
+            named += [*holdings.likely_names(), *(self._open_before - before)]  # a library may open them in C
+        self._keep_by_name(named)
         others = _kept_by_any[self._taken :]
         self._taken += len(others)
         self._keep(others, tell_others=False)
-        now = files.open_in_this_process()
-        self._keep_by_name(now - self._open_before)
-        self._open_before = now
 
     def _keep_by_name(self, paths: Iterable[str]) -> None:
         found = (files.stamp_of_data(path) for path in dict.fromkeys(paths) if path not in self._written)

@@ -23,11 +23,11 @@ def emptied(label: str, edited: dict[str, Path]) -> str:
     names = ", ".join(_shown(label, path) for path in list(edited.values())[:5])
     whose = "its cache" if names.startswith(label + ".") else f"the cache of {label}"
     return (
-        f"{names} changed, so {whose} starts again empty, and stops filling while that happens in every pass. If that "
-        "decides what is read, as a list of paths does, @memoize the reading function, and never ignore it. To keep "
+        f"{names} changed, so {whose} starts again empty, and stops filling while that happens in every pass. To keep "
         "the cache while labels or settings change, first move their use from __getitem__ to after= (with_index=True "
-        f"gives it the index). Only what no longer affects the cached sample may go in "
-        f"ignore={json.dumps(list(edited)[:5])}."
+        f"gives it the index), and only then pass ignore={json.dumps(list(edited)[:5])}. Never ignore what decides "
+        "the cached sample, as a list of paths does: you would get wrong samples. "
+        "@memoize the reading function instead."
     )
 
 

@@ -75,8 +75,8 @@ class Holdings:
         return before != self._sizes or closures or any(_is_data(value) for _, value in rebound)
 
     def are_warm(self) -> bool:
-        """Whether a store holds something already."""
-        return any(map(_is_data, self._stores)) or any(memo.cache_info().currsize for memo in self._memos)
+        """Whether a store holds something already, or is about to."""
+        return any(map(_is_data, self._stores)) or any(memo.cache_info().misses for memo in self._memos)
 
     def open_files(self) -> list[str]:
         """The files behind its handles and mapped arrays."""
