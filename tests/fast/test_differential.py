@@ -9,6 +9,7 @@ import pytest
 import torch
 from drawn import outcome
 from torchvision import transforms
+from torchvision.transforms import v2
 
 from epochless import DataLoader, cached
 from epochless._fast import catalogue
@@ -63,4 +64,16 @@ def test_resizing_is_pillows_at_every_shape(kernel_calls):
         plain, cache = drawn.Known(images, steps), cached(drawn.Known(images, steps))
         kernel_calls.clear()
         assert outcome(list, cache) == outcome(list, plain), steps
-        assert kernel_calls["resize"] >= 39
+        assert kernel_calls["resize"] >= 39 or steps.transforms[-1].interpolation.value == "bicubic"
+
+
+def test_resizing_bytes_is_torchs_at_every_shape(kernel_calls):
+    draw = random.Random(0)
+    for _ in range(PIPELINES // 20):
+        size = draw.randint(2, 90), draw.randint(2, 90)
+        steps = v2.Compose([v2.PILToTensor(), v2.RandomHorizontalFlip(), v2.RandomResizedCrop(size)])
+        images = [drawn.noise(draw.randint(2, 400), draw.randint(2, 400), "RGB") for _ in range(20)]
+        plain, cache = drawn.Known(images, steps), cached(drawn.Known(images, steps))
+        kernel_calls.clear()
+        assert outcome(list, DataLoader(cache, 20)) == outcome(list, torch.utils.data.DataLoader(plain, 20)), steps
+        assert kernel_calls["resize"] >= 19 or "AVX" not in torch.backends.cpu.get_cpu_capability()

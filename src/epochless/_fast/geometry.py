@@ -19,6 +19,7 @@ _BORDERS = {
     "symmetric": kernels.SYMMETRIC,
 }
 _FILTERS = {"nearest": 0, "nearest-exact": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3, "box": 4, "hamming": 5}
+_BILINEAR = _FILTERS["bilinear"]
 
 
 class FastStep:
@@ -140,9 +141,10 @@ class RandomCrop(_Padding):
 
 
 class _Resizing(FastStep):
-    """A step that resizes one PIL image. Tensors have a resize of their own, which is torch's."""
+    """A step that resizes one image."""
 
     reads_layout = True
+    _filters: list[int]
 
     def __init__(self, step: Any) -> None:
         super().__init__(step)
@@ -153,7 +155,8 @@ class _Resizing(FastStep):
         return hasattr(value, "getbands")
 
     def takes(self, picture: Picture) -> bool:
-        return picture.form.kind == PIL and not picture.is_batch and super().takes(picture)
+        is_known = picture.form.kind == PIL or (self.is_v2 and picture.form.is_bytes and self._filters == [_BILINEAR])
+        return is_known and not picture.is_batch and super().takes(picture)
 
 
 class Resize(_Resizing):
@@ -161,7 +164,7 @@ class Resize(_Resizing):
 
     def __init__(self, step: Any) -> None:
         super().__init__(step)
-        self._size, self._filter = _whole(step.size), _filter_of(step.interpolation)
+        self._size, self._filters = _whole(step.size), [_filter_of(step.interpolation)]
 
     def apply(self, picture: Picture, draws: Draws) -> bool:
         size = self._size
@@ -172,7 +175,7 @@ class Resize(_Resizing):
                 size = int(most * size[0] / size[1]), most
             size = size[::-1] if picture.width <= picture.height else size
         if all(size):
-            picture.resize(size[0], size[1], self._filter)
+            picture.resize(size[0], size[1], self._filters[0])
         return all(size)
 
 
@@ -186,6 +189,8 @@ class RandomResizedCrop(_Resizing):
         self._filters = list(map(_filter_of, step.interpolation if self._chooses else [step.interpolation]))
 
     def apply(self, picture: Picture, draws: Draws) -> bool:
+        if min(picture.height * max(self.step.ratio), picture.width / min(self.step.ratio)) < 1:  # the box may be empty
+            return False
         if self.is_v2:
             picture.crop(**self.step.make_params([picture.stand_in()]))
         else:

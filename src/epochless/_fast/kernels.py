@@ -14,7 +14,8 @@ from numba import float64, int32, int64, uint8, uint16, uint32
 from numba import uint64 as index
 from numba.extending import intrinsic
 
-NEAREST, BILINEAR, BICUBIC = 0, 1, 2  # also the reach of each filter, in pixels
+NEAREST, BILINEAR, BICUBIC = 0, 1, 2  # Pillow's filters, numbered by their reach in pixels
+TORCH_BILINEAR = 3  # the same filter, with weights that fit 16 bits
 CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
 
 _BITS = 22  # of Pillow's fixed-point weights
@@ -44,11 +45,12 @@ def _filter(distance: float, method: int) -> float:
 @_compiled(int32[:, ::1](int64, int64, int64))
 def _taps(size: int, wanted: int, method: int) -> Any:
     """For each new line: its first old line, how many it blends, and their weights, followed by zeros."""
-    scale = size / wanted
+    is_coarse, method = method == TORCH_BILINEAR, BILINEAR if method == TORCH_BILINEAR else method
+    scale, largest = size / wanted, 0.0
     stretch = max(scale, 1.0)
     reach, position = method * stretch, scale * 0.5
     taps = np.zeros((wanted, 2 * int(reach) + 9), np.int32)
-    exact = np.empty(taps.shape[1])
+    exact = np.empty(taps.shape)
     for line in range(wanted):
         if method == NEAREST:
             taps[line, 0], taps[line, 1], taps[line, 2] = min(int(position), size - 1), 1, 1 << _BITS
@@ -58,12 +60,19 @@ def _taps(size: int, wanted: int, method: int) -> Any:
         first = max(int(centre - reach + 0.5), 0)
         count = min(int(centre + reach + 0.5), size) - first
         for at in range(count):
-            exact[at] = _filter((at + first - centre + 0.5) * (1.0 / stretch), method)
-            total += exact[at]
+            exact[line, at] = _filter((at + first - centre + 0.5) * (1.0 / stretch), method)
+            total += exact[line, at]
         taps[line, 0], taps[line, 1] = first, count
         for at in range(count):
-            weight = exact[at] / total
-            taps[line, 2 + at] = int(weight * (1 << _BITS) + (0.5 if weight >= 0 else -0.5))
+            exact[line, at] /= total
+            largest = max(largest, exact[line, at])
+    bits = _BITS
+    while is_coarse and int(0.5 + largest * (1 << bits)) >= 1 << 15:
+        bits -= 1
+    for line in range(0 if method == NEAREST else wanted):
+        for at in range(taps[line, 1]):
+            weight = exact[line, at]
+            taps[line, 2 + at] = int(weight * (1 << bits) + (0.5 if weight >= 0 else -0.5)) << (_BITS - bits)
     return taps
 
 
@@ -162,7 +171,7 @@ def resize(
     vertically_first: bool,
     mirrored: bool,
 ) -> Any:
-    """As Pillow does: in two passes, with rounding between them. Returns the bytes, and how many a pixel has."""
+    """As Pillow and torch do, in two passes with rounding between. Returns the bytes, and how many a pixel has."""
     wide = 1 if depth == 1 else 4
     if vertically_first:
         rows = _blend(source, start, stride, width * depth, _taps(height, new_height, method))
@@ -176,6 +185,17 @@ def resize(
     if not vertically_first:
         rows = _blend(rows, 0, new_width * wide, new_width * wide, _taps(height, new_height, method))
     return rows, wide
+
+
+@_compiled(uint8[::1](_BYTES))
+def interleaved(planes: Any) -> Any:
+    """The pixels of three planes."""
+    out, count = np.empty(len(planes), np.uint8), index(len(planes) // 3)
+    for at in range(count):
+        out[index(3) * at] = planes[at]
+        out[index(3) * at + index(1)] = planes[count + at]
+        out[index(3) * at + index(2)] = planes[count + count + at]
+    return out
 
 
 @_compiled(int64(int64, int64, int64))

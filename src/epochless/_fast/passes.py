@@ -1,13 +1,17 @@
 """Which way the installed Pillow resizes first. It rounds between its two passes, so the order shows in the pixels."""
 
 import functools
+import platform
 from collections.abc import Callable
 
 import numpy as np
 
 from epochless._fast import kernels
 
-METHODS = {0: kernels.NEAREST, 2: kernels.BILINEAR, 3: kernels.BICUBIC}  # by Pillow's numbers
+METHODS = {0: kernels.NEAREST, 2: kernels.BILINEAR}  # by Pillow's numbers
+# Elsewhere Pillow may fuse multiplications with additions, which rounds a rare bicubic weight the other way.
+if platform.machine() == "x86_64":
+    METHODS[3] = kernels.BICUBIC
 
 Rule = Callable[[int, int, int, int], bool]
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from epochless._codec import arrays
+from epochless._codec import arrays, images
 from epochless._codec.batch.chunked_collate import Deferred
 from epochless._fast import kernels, passes, pixels
-from epochless._fast.pixels import ARRAY, IMAGE, MODES, PIL, Pixels
+from epochless._fast.pixels import ARRAY, IMAGE, MODES, PIL, TENSOR, Pixels
 
 _NO_FILL = np.zeros(3, np.uint8)
 _ONE = torch.zeros((), dtype=torch.uint8, device=arrays.CPU)
@@ -114,20 +114,39 @@ class Picture(Deferred):
         self._border, self._fill, self._is_inside, self.has_info = border, fill, False, False
 
     def resize(self, height: int, width: int, resample: int) -> None:
-        """Of one PIL image, with Pillow's number for the filter."""
+        """Of one image, with Pillow's number for the filter. For a tensor, that must be the bilinear one."""
         if (height, width) == (self.height, self.width):
             return
         method, order = passes.METHODS.get(resample), passes.vertically_first(self.height, self.width, height, width)
-        is_interleaved = self.form.channels == 1 or (self._plane == 1 and self._right >= 3)
-        if method is None or order is None or not (self._is_inside and is_interleaved):
-            array = pixels.array_of(self.real().resize((width, height), resample), PIL)
-            self._show(array.ravel(), array.strides[0], self.form.channels, 1, height, width)
+        if self.form.kind != PIL:
+            method, order = kernels.TORCH_BILINEAR, False
+        if method is None or order is None:
+            self._show_array(pixels.array_of(self.real().resize((width, height), resample), PIL))
         else:
+            if not (
+                self._is_inside and (self._right == 1 if self.form.channels == 1 else self._plane == 1 < self._right)
+            ):
+                self._show_array(self._pixels())
             start = self.top * self._down + min(self.left, self.left + self.dx * (self.width - 1)) * self._right
             lines = self._source, start, self.dy * self._down, self._right, self.height, self.width
             resized, right = kernels.resize(*lines, height, width, method, order, self.dx < 0)
             self._show(resized, width * right, right, 1, height, width)
         self.changed = True
+
+    def packed(self) -> Any:
+        """What `pixels.pack` would make of the real thing, or None if that must be made for it."""
+        form = self.form
+        if form.kind == PIL and self.changed:
+            return pixels.packed_image(self._pixels(), ({"info": info} if (info := self._info()) else {}, None, None))
+        if (
+            form.kind in (TENSOR, IMAGE)
+            and form.is_bytes
+            and form.channels == 3
+            and not form.planar
+            and self.patch is None
+        ):
+            return {form.kind: self._pixels()}
+        return None
 
     def write(self, out: Any) -> None:
         """Into contiguous [images ×] channels × height × width, of unsigned integers as wide as the dtype."""
@@ -141,9 +160,10 @@ class Picture(Deferred):
             return self.origin.real() if type(self.origin) is Pixels else self.origin
         form = self.form
         if form.kind == ARRAY:
-            return self._bytes()[0] if form.channels == 1 else self._bytes().transpose(1, 2, 0).copy()
+            return self._bytes()[0] if form.channels == 1 else self._pixels().copy()
         if form.kind == PIL:
-            return self._image()
+            mode, size = MODES[form.channels], (self.width, self.height)
+            return images.rebuild_image(self._pixels(), mode, size, None, {"info": self._info()}, None, None)
         tensor = torch.empty(self.shape, dtype=form.dtype, device=arrays.CPU)
         self.write(arrays.elements_of(tensor))
         if not form.planar:
@@ -156,6 +176,10 @@ class Picture(Deferred):
         self.top, self.left, self.dy, self.dx, self.height, self.width = 0, 0, 1, 1, height, width
         self._border, self._fill, self._is_inside = kernels.CONSTANT, _NO_FILL, True
 
+    def _show_array(self, array: Any) -> None:
+        height, width, channels = array.shape
+        self._show(array.ravel(), width * channels, channels, 1, height, width)
+
     def _paint(self, table: Any, out: Any) -> None:
         window = self._start, self.top, self.left, self.dy, self.dx
         windows = np.stack(np.broadcast_arrays(*window), 1) if self.is_batch else np.array([window])
@@ -167,13 +191,14 @@ class Picture(Deferred):
         self._paint(form_of_bytes(PIL, self.form.channels, False).table, planes)
         return planes
 
-    def _image(self) -> Any:
-        from PIL import Image
+    def _pixels(self) -> Any:
+        """Height × width × channels, contiguous, and not to be written to."""
+        channels, height, width = self.shape
+        is_as_it_lies = (self.dy, self.dx, self._down, self._right) == (1, 1, width * channels, channels)
+        if self.is_whole and is_as_it_lies and (channels == 1 or self._plane == 1):
+            return self._source.reshape(height, width, channels)
+        planes = self._bytes().ravel()
+        return (planes if channels == 1 else kernels.interleaved(planes)).reshape(height, width, channels)
 
-        mode, size = MODES[self.form.channels], (self.width, self.height)
-        if not (self.width and self.height):
-            image = Image.new(mode, size)
-        else:
-            image = Image.merge(mode, [Image.frombytes("L", size, plane) for plane in self._bytes()])
-        image.info = dict(self.origin.info) if self.has_info and self.origin is not None else {}
-        return image
+    def _info(self) -> dict[Any, Any]:
+        return dict(self.origin.info) if self.has_info and self.origin is not None else {}

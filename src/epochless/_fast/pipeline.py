@@ -10,7 +10,7 @@ from epochless._codec import arrays
 from epochless._codec.batch import gather
 from epochless._codec.batch.chunked_collate import Deferred
 from epochless._codec.batch.gather import Allocate
-from epochless._fast import catalogue, draws
+from epochless._fast import catalogue, draws, pixels
 from epochless._fast.pixels import PIL, Pixels
 
 if TYPE_CHECKING:
@@ -57,6 +57,12 @@ def call(pipeline: Any, value: Any, defer: bool = False) -> Any:
 
 def run(steps: Iterable[Any], value: Any, defer: bool) -> Any:
     """Each step in turn."""
+    value = begin(steps, value, defer)
+    return value if defer and isinstance(value, Deferred) and value.may_defer else real(value)
+
+
+def begin(steps: Iterable[Any], value: Any, defer: bool = False) -> Any:
+    """The result may be a `Deferred`, which further steps, `real` and `pack` take. One that is given is changed."""
     steps = list(flattened(steps))
     forms = list(map(catalogue.fast_form, steps))
     if type(value) is Pixels and value.made is not None:
@@ -67,7 +73,13 @@ def run(steps: Iterable[Any], value: Any, defer: bool) -> Any:
             value = value if picture.is_foreign else picture
         else:
             value = step(real(value))
-    return value if defer and isinstance(value, Deferred) and value.may_defer else real(value)
+    return value
+
+
+def pack(value: Any) -> Any:
+    """The form in which an entry holds it."""
+    packed: Any = getattr(value, "packed", None) if isinstance(value, Deferred) else None
+    return (packed and packed()) or pixels.pack(real(value))
 
 
 def for_a_batch(steps: Iterable[Any], kind: str, array: Any) -> Callable[[Allocate], torch.Tensor] | None:

@@ -5,7 +5,6 @@
 The array is height × width × channels. "more" holds a PIL image's attributes, EXIF and class, if it has any.
 """
 
-import pickle
 import sys
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 
 from epochless._codec import arrays, images, pickled
+from epochless._signals import ignoring_failure
 
 PIL, TENSOR, IMAGE = KINDS = "epochless:PIL", "epochless:Tensor", "epochless:Image"
 ARRAY = "array"  # which is stored as it is
@@ -74,13 +74,14 @@ def pack(value: Any) -> Any:
         return {kind: array_of(value, kind)}
     if kind != PIL or any(images.unloaded_in(value)) or getattr(value, "is_animated", False):
         return value
-    packed: dict[str, Any] = {PIL: array_of(value, PIL)}
-    if (more := images.besides_pixels(value)) != ({}, None, None):
-        try:
-            packed["more"] = pickled.encode(more)
-        except (TypeError, AttributeError, pickle.PicklingError):  # storing the image will say what it is
-            return value
-    return packed
+    return packed_image(array_of(value, PIL), images.besides_pixels(value)) or value
+
+
+def packed_image(array: Any, more: Any) -> dict[str, Any] | None:
+    """`more` is as `images.besides_pixels` gives it."""
+    with ignoring_failure():  # storing the image itself will say what cannot be pickled
+        return {PIL: array} if more == ({}, None, None) else {PIL: array, "more": pickled.encode(more)}
+    return None
 
 
 def kind_in(value: Any) -> str | None:

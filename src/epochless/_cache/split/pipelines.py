@@ -5,12 +5,14 @@ its attributes. Each entry records how many steps it has been through.
 """
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from epochless._codec.batch.chunked_collate import Deferred
 from epochless._fast import pipeline as fast
 from epochless._fast import pixels
 from epochless._watch import kinds, libraries
@@ -113,16 +115,18 @@ class FixedSteps:
                 further = args, self.steps[at](**kwargs)
             elif self._package == "monai":
                 further = (self.pipeline(*args, start=at, end=at + 1),), kwargs
+            elif len(args) > 1:
+                further = tuple(self.steps[at](*args)), kwargs
             else:
-                result = self.steps[at](*args)
-                further = tuple(result) if len(args) > 1 else (result,), kwargs
+                given = copy.copy(args[0]) if isinstance(args[0], Deferred) else args[0]
+                further = (fast.begin([self.steps[at]], given),), kwargs
             if 0 < size < size_of(further):
                 break
             (args, kwargs), done, size = further, done + 1, size_of(further)
         self.latest_count = done
         return (
             done,
-            (pixels.pack(*args),) if self._package == "torchvision" and len(args) == 1 and not kwargs else args,
+            (fast.pack(*args),) if self._package == "torchvision" and len(args) == 1 and not kwargs else args,
             kwargs,
         )
 
@@ -174,6 +178,8 @@ def size_of(value: Any) -> int:
     """The bytes of the arrays and images in a sample."""
     if isinstance(value, torch.Tensor | np.ndarray):
         return int(value.nbytes)
+    if isinstance(value, Deferred):
+        return math.prod(value.shape) * value.dtype.itemsize
     if isinstance(value, list | tuple | Mapping):
         return sum(map(size_of, value.values() if isinstance(value, Mapping) else value))
     if hasattr(value, "getbands"):
