@@ -22,7 +22,7 @@ bench: .venv/installed-bench .venv/installed-demo
 	$(BIN)/pip install --quiet --no-deps stocaching || true  # its pins on NumPy and Python are needlessly old
 	$(BIN)/pip install --quiet nvidia-dali-cuda120 || true  # Linux only
 	# FFCV asks for packages that only its GPU code uses. It builds against libopencv-dev and libturbojpeg0-dev.
-	$(BIN)/pip install --quiet --no-deps ffcv && $(BIN)/pip install --quiet numba opencv-python-headless || true
+	$(BIN)/pip install --quiet --no-deps ffcv && $(BIN)/pip install --quiet opencv-python-headless || true
 	$(BIN)/python -m benchmarks $(ARGS)
 
 stress: .venv/installed-core
@@ -30,6 +30,7 @@ stress: .venv/installed-core
 	$(BIN)/python scripts/stress_loader.py --kills 200
 	SCENARIOS=1000 $(BIN)/python -m pytest -n $(JOBS) tests/loader/test_parity.py -k same_batches
 	GRAPHS=100 $(BIN)/python -m pytest -n $(JOBS) tests/watch/test_graphs.py
+	PIPELINES=5000 $(BIN)/python -m pytest -n $(JOBS) tests/fast/test_differential.py
 
 matrix:
 	scripts/matrix.sh $(ARGS)
@@ -39,5 +40,5 @@ $(BIN)/python:
 
 .venv/installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet "pip>=25.1"
-	$(BIN)/python -m pip install --editable . --group $*
+	$(BIN)/python -m pip install --editable ".[fast]" --group $*
 	touch $@

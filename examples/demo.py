@@ -1,6 +1,6 @@
-"""Trains a small CNN on a folder of images, with torch's loader and then with epochless, and compares their speed.
+"""Compares epochless with torch's loader on a folder of images: on five common recipes, then training a small CNN.
 
-Both runs get the same model, images, augmentation, steps and workers. Halfway, the augmentation changes: torch's
+Both trainings get the same model, images, augmentation, steps and workers. Halfway, the augmentation changes: torch's
 workers have to be replaced for that, and ours follow while they run.
 """
 
@@ -14,6 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import demo_recipes
 import psutil
 import torch
 from PIL import Image
@@ -28,7 +29,7 @@ PHOTOGRAPHS = ("astronaut.png", "chelsea.png", "coffee.png", "ihc.png", "motorcy
 LAYOUT = "The folder needs one subfolder of images per class, such as cats/1.jpg and dogs/1.jpg."
 WORKERS = 2
 # A folder is sampled down to what one core decodes in this time, so that the demo stays under a minute.
-DECODE_SECONDS = 3
+DECODE_SECONDS = 1
 
 
 class BadImages(Exception):
@@ -55,14 +56,15 @@ def make_photo_crops(root, count):
         folder.mkdir()
         for number in range(count // len(PHOTOGRAPHS)):
             left, top = generator.randint(0, photograph.width - 256), generator.randint(0, photograph.height - 256)
-            photograph.crop((left, top, left + 256, top + 256)).save(folder / f"{number}.jpg", quality=90)
+            size = generator.randint(300, 500), generator.randint(260, 400)
+            crop = photograph.resize(size, Image.Resampling.BILINEAR, (left, top, left + 256, top + 256))
+            crop.save(folder / f"{number}.jpg", quality=90)
 
 
-def load_small(path):
-    """Decoding and resizing are the same on every pass, so they go before the cache."""
+def check_readable(path):
     try:
         with Image.open(path) as image:
-            return image.convert("RGB").resize((48, 48), Image.Resampling.BILINEAR, reducing_gap=2)
+            image.load()
     except OSError as error:
         raise BadImages(f"{path} cannot be read as an image ({error}).") from None
 
@@ -71,7 +73,7 @@ def open_folder(root, most):
     if not root.is_dir():
         raise BadImages(f"{root} {'is not a folder' if root.exists() else 'does not exist'}. {LAYOUT}")
     try:
-        folder = ImageFolder(root, loader=load_small, allow_empty=True)
+        folder = ImageFolder(root, allow_empty=True)
     except FileNotFoundError:
         raise BadImages(f"{root} has no subfolders. {LAYOUT}") from None
     except OSError as error:
@@ -82,19 +84,21 @@ def open_folder(root, most):
     # Reading each chosen file here also finds broken ones, and spares the first run a cold disk.
     chosen, found, start = [], len(folder), time.perf_counter()
     for path, label in random.Random(0).sample(folder.samples, min(most, found)):
-        load_small(path)
+        check_readable(path)
         chosen.append((path, label))
         if time.perf_counter() - start > DECODE_SECONDS:
             break
     folder.samples = folder.imgs = chosen
     folder.targets = [label for _, label in chosen]
-    print(f"Training on {len(chosen):,} of {found:,} images, in {len(set(folder.targets))} classes.")
+    print(f"Using {len(chosen):,} of {found:,} images, in {len(set(folder.targets))} classes.")
     return folder
 
 
 def augmentation(size, smallest_share):
     crop = transforms.RandomResizedCrop(size, scale=(smallest_share, 1))
-    return transforms.Compose([crop, transforms.RandomHorizontalFlip(), transforms.PILToTensor()])
+    return transforms.Compose(
+        [transforms.Resize(48), crop, transforms.RandomHorizontalFlip(), transforms.PILToTensor()]
+    )
 
 
 STRONG, GENTLE = augmentation(24, 0.3), augmentation(32, 0.8)
@@ -170,6 +174,8 @@ def compare(folder, batch_size, passes):
     # torch sets itself up during its first step; neither run should pay for that.
     Trainer(2).step(torch.zeros(2, 3, 32, 32), torch.zeros(2, dtype=torch.long))
     options = {"batch_size": batch_size, "shuffle": True, "num_workers": WORKERS, "persistent_workers": True}
+    demo_recipes.compare(folder, options)
+    print()
     theirs, ours = run_torch(folder, options, passes), run_epochless(folder, options, passes)
 
     print(f"\n{'samples/s':<44}{'torch':>8}{'epochless':>12}")
@@ -178,7 +184,6 @@ def compare(folder, batch_size, passes):
         ("loading alone, one more pass", theirs.loading, ours.loading),
     ):
         print(f"{title:<44}{their_rate:>8,.0f}{our_rate:>12,.0f}{our_rate / their_rate:>8.1f}x")
-    print("\nThe cache saves the decoding. The augmentation and the model cost the same in both runs.")
 
 
 def main():
@@ -188,7 +193,7 @@ def main():
     )
     parser.add_argument("--tiny", action="store_true", help="a few images and steps: too few for a fair comparison")
     arguments = parser.parse_args()
-    images, batch_size, passes = (48, 8, 2) if arguments.tiny else (1_800, 64, 8)
+    images, batch_size, passes = (48, 8, 2) if arguments.tiny else (768, 64, 8)
     try:
         with contextlib.ExitStack() as stack:
             if arguments.folder:

@@ -12,8 +12,9 @@ from PIL import Image
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 LAUNCHER = """
-import multiprocessing, runpy, sys
+import multiprocessing, os, runpy, sys
 _, method, *sys.argv = sys.argv
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
 multiprocessing.set_start_method(method)
 multiprocessing.set_forkserver_preload(["torch", "epochless"])
 runpy.run_path(sys.argv[0], run_name="__main__")
@@ -61,7 +62,7 @@ def run(tmp_path):
 
 
 def test_every_example_is_tested():
-    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*EXPECTED, "demo"}
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*EXPECTED, "demo", "demo_recipes"}
 
 
 @pytest.mark.parametrize(("name", "start_method"), [*((name, "fork") for name in EXPECTED), ("live_edits", "spawn")])
@@ -77,6 +78,7 @@ def test_demo(run):
     assert "from 24 to 32 pixels, made by the same workers" in done.stdout
     assert "decoded 48 images to deliver 96" in done.stdout
     assert len(re.findall(r"^(?:training|loading).* [\d,]+ +[\d,]+ +[\d.]+x$", done.stdout, re.MULTILINE)) == 2
+    assert len(re.findall(r"[\d.]+x +\d+ MB  the same$", done.stdout, re.MULTILINE)) == 5
     assert "epochless: 100%" in done.stderr
 
 
@@ -105,6 +107,7 @@ def test_demo_explains_a_bad_folder(tmp_path, file, message, monkeypatch):
     (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / file).write_text("not an image")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.setattr(sys, "argv", ["demo.py", "photos"])
     monkeypatch.setattr("torch.set_num_threads", lambda count: None)
     with pytest.raises(SystemExit, match=message):

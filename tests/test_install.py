@@ -27,7 +27,7 @@ def test_an_installed_copy_runs_the_examples(source, tmp_path):
     run(*pip, "install", "--no-deps", "--no-build-isolation", "--target", target, requirement)
     assert (target / "epochless" / "py.typed").exists()
     assert (target / "bin" / "epochless").exists()
-    examples = shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("demo.py"))
+    examples = shutil.copytree(ROOT / "examples", tmp_path / "examples", ignore=shutil.ignore_patterns("demo*.py"))
     code = """
 import pathlib, runpy, epochless
 print(epochless.__file__)
