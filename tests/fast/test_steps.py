@@ -4,6 +4,7 @@ import multiprocessing
 import threading
 
 import drawn
+import numpy as np
 import pytest
 import torch
 from drawn import Known, Own, noise, outcome
@@ -12,7 +13,7 @@ from torchvision import transforms
 from torchvision.transforms import functional, v2
 
 from epochless import DataLoader, cached
-from epochless._fast import catalogue
+from epochless._fast import catalogue, draws
 
 every_style = pytest.mark.parametrize("style", [Known, Own])
 
@@ -233,3 +234,11 @@ def test_kept_batches_are_not_written_over():
     torch.manual_seed(0)
     kept = [images[1, 1].numpy() for at, (images, _) in enumerate(DataLoader(cache, 4)) if at % 3 == 0]
     assert all((found == wanted.numpy()).all() for found, wanted in zip(kept, expected, strict=True))
+
+
+@pytest.mark.parametrize("ratio", [(3 / 4, 4 / 3), (1, 1), [0.1, 0.2], (2, 7)])
+def test_boxes_are_torchvisions(ratio):
+    boxes, sizes = draws.Boxes((0.08, 1), ratio), np.random.default_rng(0).integers(10, 5000, (300, 2)).tolist()
+    images = [torch.zeros(()).expand(3, *size) for size in sizes]
+    expected = outcome(lambda: [transforms.RandomResizedCrop.get_params(image, (0.08, 1), ratio) for image in images])
+    assert outcome(lambda: [boxes.draw(*size, draws.Draws()) for size in sizes]) == expected

@@ -7,9 +7,11 @@ effect at once. One whose code has been replaced, or that has a hook, has none.
 import copy
 import enum
 import functools
+import itertools
 import sys
 import threading
 import types
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -48,11 +50,43 @@ _LOOKUPS_PER_CHECK = 2000  # so that a setting which changes with each sample do
 _CHECKS_AT_ONCE = 64
 
 
+class _Lookup:
+    """A step's form, and the objects that the step held then. Comparing those costs less than another lookup."""
+
+    def __init__(self, step: Any, forms: dict[Any, "FastStep | None"], key: Any) -> None:
+        self.form, self._forms, self._cls = forms[key], forms, type(step)
+        self._containers: list[Iterable[Any]] = []  # what can be edited in place
+        self._arrays: list[Any] = []
+        self._note([value for at, value in vars(step).items() if at not in _MODULE_STATE])
+        self._objects, self._numbers = self._objects_of(step), [array.tolist() for array in self._arrays]
+
+    def still_holds(self, step: Any) -> bool:
+        is_current = type(step) is self._cls and self._forms is _known.forms
+        return (
+            is_current
+            and kinds.same_objects(self._objects_of(step), self._objects)
+            and (not self._arrays or [array.tolist() for array in self._arrays] == self._numbers)
+        )
+
+    def _objects_of(self, step: Any) -> list[Any]:
+        return [*vars(step).values(), *itertools.chain(*self._containers)]
+
+    def _note(self, values: Iterable[Any]) -> None:
+        for value in values:
+            if isinstance(value, np.ndarray | torch.Tensor):
+                self._arrays.append(value)
+            elif isinstance(value, list | tuple | dict):
+                items = value.values() if isinstance(value, dict) else value
+                self._containers += [] if isinstance(value, tuple) else [items]
+                self._note(items)
+
+
 class _Catalogue:
     """This process's fast forms, and the state of the libraries that they were checked against."""
 
     def __init__(self) -> None:
         self.forms: dict[Any, FastStep | None] = {}
+        self.latest: dict[int, _Lookup] = {}  # by the step's id
         self.classes: tuple[type, ...] = ()
         self.state: list[Any] = []
         self.is_stock = False
@@ -103,15 +137,16 @@ def is_stock(cls: type) -> bool:
 
 
 def fast_form(step: Any) -> "FastStep | None":
-    if (name := name_of_form(type(step))) is None:
-        return None
-    try:
-        key = type(step), *[_frozen(value) for at, value in vars(step).items() if at not in _MODULE_STATE]
-    except TypeError:
-        return None
     _known.credit += 1
-    if (fast := _known.forms.get(key, _known)) is not _known:
-        return fast  # type: ignore[return-value]
+    if (latest := _known.latest.get(id(step))) is not None and latest.still_holds(step):
+        return latest.form
+    if (name := name_of_form(type(step))) is None or (key := _key_of(step)) is None:
+        return None
+    if key in (forms := _known.forms):
+        latest = _Lookup(step, forms, key)
+        if _key_of(step) == key:  # or another thread has just edited it
+            _known.latest = (_known.latest if len(_known.latest) < _MOST_FORMS else {}) | {id(step): latest}
+        return latest.form
     # A check seeds the global generators for a moment, which the main thread must never find them in.
     if _known.credit < _LOOKUPS_PER_CHECK or threading.current_thread() is not threading.main_thread():
         return None
@@ -124,6 +159,13 @@ def fast_form(step: Any) -> "FastStep | None":
             fast = checked_form(name, copy.deepcopy(step))
     _known.forms = (_known.forms if len(_known.forms) < _MOST_FORMS else {}) | {key: fast}
     return fast
+
+
+def _key_of(step: Any) -> Any:
+    try:
+        return type(step), *[_frozen(value) for at, value in vars(step).items() if at not in _MODULE_STATE]
+    except TypeError:
+        return None
 
 
 def _state() -> list[Any]:

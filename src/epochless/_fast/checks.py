@@ -52,6 +52,7 @@ def _verdicts(fast: FastStep, kind: str, channels: int) -> Iterator[bool]:
         (height // 2 + 2, width + 1),
         (40, 3),
         (9, 9),
+        (3, 40),
     )
     noise = np.random.default_rng(0)
     for seed, size in enumerate(sizes):

@@ -4,12 +4,14 @@ A small `randint` and a float32 `rand` each take one 32-bit word from torch's ge
 their range. So the words of a whole batch can be taken in one call.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 import torch
 
 _FRACTIONS = 2**24  # that `rand` chooses among
+_TRIES = 10  # at a box that fits, after which the largest one in the middle is taken
 
 
 class Draws:
@@ -21,6 +23,28 @@ class Draws:
     def chance(self, probability: float) -> Any:
         """`probability` is rounded to float32."""
         return self.below(_FRACTIONS) < probability * _FRACTIONS
+
+
+class Boxes:
+    """Draws the box of torchvision's RandomResizedCrop, with a third of its calls into torch."""
+
+    def __init__(self, scale: Any, ratio: Any) -> None:
+        self._scale, self._ratio = (scale[0], scale[1]), (min(ratio), max(ratio))
+        self.log_ratio = torch.tensor(ratio).log().tolist()[:2]
+
+    def draw(self, height: int, width: int, draws: Draws) -> tuple[int, int, int, int]:
+        """The top, left, height and width."""
+        number = torch.empty(1)
+        for _ in range(_TRIES):
+            area = height * width * number.uniform_(*self._scale).item()
+            ratio = number.uniform_(*self.log_ratio).exp_().item()
+            down, across = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            if 0 < down <= height and 0 < across <= width:
+                return draws.below(height - down + 1), draws.below(width - across + 1), down, across
+        narrowest, widest = self._ratio
+        down = round(width / narrowest) if width / height < narrowest else height
+        across = round(height * widest) if width / height > widest else width
+        return (height - down) // 2, (width - across) // 2, down, across
 
 
 class Rehearsal(Draws):

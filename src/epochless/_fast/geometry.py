@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from epochless._fast import kernels
-from epochless._fast.draws import Draws
+from epochless._fast.draws import Boxes, Draws
 from epochless._fast.picture import Picture
 from epochless._fast.pixels import ARRAY, PIL
 
@@ -180,19 +180,22 @@ class Resize(_Resizing):
 
 
 class RandomResizedCrop(_Resizing):
-    """torchvision's, and timm's, which may choose a filter. The step's own code draws the box."""
+    """torchvision's, and timm's, which may choose a filter, and whose own code draws the box."""
 
     def __init__(self, step: Any) -> None:
         super().__init__(step)
         self._chooses = isinstance(step.interpolation, list | tuple)
+        self._boxes = Boxes(step.scale, step.ratio) if type(step).__name__ == "RandomResizedCrop" else None
+        if self._boxes and self.is_v2:  # which has worked this out once, whatever `ratio` is now
+            self._boxes.log_ratio = step._log_ratio.tolist()[:2]
         self._height, self._width = _whole(step.size)
         self._filters = list(map(_filter_of, step.interpolation if self._chooses else [step.interpolation]))
 
     def apply(self, picture: Picture, draws: Draws) -> bool:
         if min(picture.height * max(self.step.ratio), picture.width / min(self.step.ratio)) < 1:  # the box may be empty
             return False
-        if self.is_v2:
-            picture.crop(**self.step.make_params([picture.stand_in()]))
+        if self._boxes:
+            picture.crop(*self._boxes.draw(picture.height, picture.width, draws))
         else:
             picture.crop(*self.step.get_params(picture.stand_in(), self.step.scale, self.step.ratio))
         picture.resize(self._height, self._width, random.choice(self._filters) if self._chooses else self._filters[0])

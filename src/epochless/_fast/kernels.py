@@ -212,6 +212,30 @@ def _inside(at: int, size: int, border: int) -> int:
     return at if at < size else period - at - (border == SYMMETRIC)
 
 
+@intrinsic
+def _four_intrinsic(typing: Any, source: Any, at: Any, step: Any, table: Any, out: Any, to: Any) -> Any:
+    """Look up four bytes, and store the results as one vector, which is a third faster than one by one."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        def item(argument: int, offset: Any) -> Any:
+            return builder.gep(
+                context.make_array(signature.args[argument])(context, builder, values[argument]).data, [offset]
+            )
+
+        _, at, step, _, _, to = values
+        results = ir.VectorType(context.get_data_type(out.dtype), 4)(ir.Undefined)
+        for lane in range(4):
+            byte = builder.load(item(0, builder.add(at, builder.mul(step, step.type(lane)))))
+            result = builder.load(item(3, builder.zext(byte, at.type)))
+            results = builder.insert_element(results, result, ir.IntType(32)(lane))
+        builder.store(results, builder.bitcast(item(4, to), results.type.as_pointer()), align=1)
+
+    return numba.void(source, int64, int64, table, out, int64), generate
+
+
+_look_up_four: Any = _four_intrinsic
+
+
 @_compiled(
     *(
         numba.void(_BYTES, int64[:, ::1], *[int64] * 6, _BYTES, item[:, ::1], item[:, :, :, ::1])
@@ -238,19 +262,16 @@ def paint(
         start, top, left, dy, dx = windows[number]
         first = min(max(-left if dx > 0 else left - width + 1, 0), columns)
         end = max(min(width - left if dx > 0 else left + 1, columns), first)
+        step, fours = dx * right, (end - first) // 4 * 4
         for y in range(rows):
             row = _inside(top + y * dy, height, border)
-            at, step = start + row * down + (left + first * dx) * right, dx * right
-            if row >= 0 and channels == 3:
-                for x in range(index(first), index(end)):
-                    out[number, 0, y, x] = table[0, source[index(at)]]
-                    out[number, 1, y, x] = table[1, source[index(at + plane)]]
-                    out[number, 2, y, x] = table[2, source[index(at + 2 * plane)]]
-                    at += step
-            elif row >= 0:
-                for x in range(index(first), index(end)):
-                    out[number, 0, y, x] = table[0, source[index(at)]]
-                    at += step
+            for channel in range(channels if row >= 0 else 0):
+                at, entries = start + row * down + (left + first * dx) * right + channel * plane, table[channel]
+                to = ((number * channels + channel) * rows + y) * columns + first
+                for x in range(0, fours, 4):
+                    _look_up_four(source, at + x * step, step, entries, out, to + x)
+                for x in range(fours, end - first):
+                    out[number, channel, y, index(first + x)] = entries[source[index(at + x * step)]]
             done = end - first if row >= 0 else 0
             for rest in range(columns - done):
                 x = rest if rest < first else rest + done

@@ -20,6 +20,10 @@ from epochless._transfer.pickler import is_shared, memmap_behind
 
 _BLOCK = 2**24  # bytes; the unit of hashing in threads, and of copying a strided array to hash it
 _MOST_THREADS = 8  # more do not help: memory bandwidth is the limit
+_REMEMBERED_FROM = 2**20  # bytes of a transposed array
+_MOST_REMEMBERED = 1024
+
+_hashes_in_order: dict[tuple[Any, ...], bytes] = {}  # by the layout, and the hash of the bytes as they lie
 
 
 Array: TypeAlias = "torch.Tensor | np.ndarray[Any, Any]"
@@ -178,10 +182,34 @@ def content_hash(array: Array) -> bytes:
         return _hash(array)
     if array.flags.c_contiguous:
         return _hash(array)
+    as_it_lies = array.transpose(np.argsort(array.strides)[::-1])
+    if array.nbytes < _REMEMBERED_FROM or not as_it_lies.flags.c_contiguous:
+        return _hash_in_order(array)
+    # Putting it in order costs ten times as much as hashing it, and CIFAR10 holds its images so.
+    key = array.shape, array.strides, array.itemsize, _hash(as_it_lies)
+    if (known := _hashes_in_order.get(key)) is None:
+        known = _hash_in_order(array)
+        if len(_hashes_in_order) >= _MOST_REMEMBERED:
+            _hashes_in_order.clear()
+        if _hash(as_it_lies) == key[-1]:  # or another thread has edited it meanwhile
+            _hashes_in_order[key] = known
+    return known
+
+
+def _hash_in_order(array: "np.ndarray[Any, Any]") -> bytes:
     count = max(1, _BLOCK // array.itemsize)
     if array.size <= count:
         return _hash(np.ascontiguousarray(array))
-    return b"".join(_hash(array.flat[start : start + count]) for start in range(0, array.size, count))
+    return b"".join(_hash(_in_order(array, start, start + count)) for start in range(0, array.size, count))
+
+
+def _in_order(array: "np.ndarray[Any, Any]", start: int, end: int) -> "np.ndarray[Any, Any]":
+    """`array.flat[start:end]`, which is slow, through a copy of the rows that it lies in."""
+    row = array.size // len(array)
+    if row > end - start:
+        return array.flat[start:end]
+    first = start // row
+    return np.ascontiguousarray(array[first : -(-end // row)]).ravel()[start - first * row : end - first * row]
 
 
 def _dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
