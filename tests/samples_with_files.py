@@ -64,6 +64,7 @@ SOURCES = {
     "cut": Cut,
     "folder": lambda: torchvision.datasets.ImageFolder("photos", steps()),
     "keeps a file": Keeps,
+    "plain pixels": lambda: torchvision.datasets.ImageFolder("photos", transforms.RandomCrop(4)),
 }
 
 
