@@ -1,4 +1,4 @@
-"""Images that are downloaded once, whichever worker asks. This replaces a global dict, which each worker loses.
+"""Images that are downloaded once, many at a time. This replaces a global dict, which each worker loses.
 
 The images come from a web server that this script starts on loopback. It needs Pillow.
 """
@@ -12,16 +12,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from epochless import DataLoader, memoize
+from epochless import DataLoader, cached
 
 urlopen = urllib.request.build_opener(urllib.request.ProxyHandler({})).open  # a proxy cannot reach our loopback
 requests_served = []
-
-
-@memoize
-def download(url):
-    with urlopen(url, timeout=30) as response:
-        return Image.open(io.BytesIO(response.read()))
 
 
 class WebImages(torch.utils.data.Dataset):
@@ -32,7 +26,8 @@ class WebImages(torch.utils.data.Dataset):
         return len(self.urls)
 
     def __getitem__(self, index):
-        return np.array(download(self.urls[index]).convert("RGB"))
+        with urlopen(self.urls[index], timeout=30) as response:
+            return np.array(Image.open(io.BytesIO(response.read())).convert("RGB"))
 
 
 class GreySquares(BaseHTTPRequestHandler):
@@ -51,14 +46,15 @@ class GreySquares(BaseHTTPRequestHandler):
 def main():
     with ThreadingHTTPServer(("127.0.0.1", 0), GreySquares) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        dataset = WebImages([f"http://127.0.0.1:{server.server_port}/{level}.png" for level in range(40)])
+        urls = [f"http://127.0.0.1:{server.server_port}/{level}.png" for level in range(40)]
+        dataset = cached(WebImages(urls), threads=16)  # each worker waits for 16 downloads at once
         # The workers are not persistent: each pass has new ones, and the downloads outlive them.
         with DataLoader(dataset, batch_size=8, shuffle=True, num_workers=2) as loader:
             for epoch in range(3):
                 levels = {level for images in loader for level in images[:, 0, 0, 0].tolist()}
                 print(f"pass {epoch}: {len(levels)} different images, {len(requests_served)} requests so far")
         server.shutdown()
-    print(download.cache_info())
+    print(dataset.stats())
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from epochless._cache import diagnostics, explanation, torch_hooks
 from epochless._cache import warm as warming
 from epochless._cache.guard import Guard
 from epochless._cache.keys import key_of, listed_indices, normalised
-from epochless._cache.options import Directory, Options, Storage
+from epochless._cache.options import Directory, Options, Storage, parse_threads
 from epochless._cache.owner import CacheOwner, first_plan
 from epochless._cache.read import Read
 from epochless._cache.source_tracker import HANDLE
@@ -47,6 +47,7 @@ def cached(
     encoded: bool = False,
     ignore: str | Iterable[str] = (),
     allow_random: bool = False,
+    threads: int = 0,
     memory: Size | None = None,
     name: str | None = None,
     version: Any = None,
@@ -68,6 +69,7 @@ def cached(
         encoded: keep an image folder's files, not their pixels.
         ignore: attributes and globals that do not affect the cached sample.
         allow_random: cache a dataset that draws random numbers, keeping one draw of each sample.
+        threads: load this many misses at once in each process, for storage that is slow to answer.
         memory: the budget. By default the cache fills while a quarter of the memory stays available.
         name: share the cache with this user's other processes on this machine.
         version: any plain value that is part of the source's identity.
@@ -76,7 +78,9 @@ def cached(
     """
     _check_source(dataset)
     storage = Storage.parse(memory, name, directory, disk, remote)
-    options = Options(storage, Excluded.parse(ignore, "ignore"), version, encoded, with_index, allow_random)
+    options = Options(
+        storage, Excluded.parse(ignore, "ignore"), version, encoded, with_index, allow_random, parse_threads(threads)
+    )
     return CachedDataset(dataset, after, options)
 
 
@@ -186,7 +190,7 @@ class CachedDataset(Dataset[Any]):
 
     def warm(self, num_workers: int | None = None, progress: bool = True) -> CacheStats:
         """Load every sample now, with one worker per core by default. Stops early when the cache is full."""
-        warming.warm(self, num_workers, progress)
+        warming.warm(self, num_workers, self._epochless_.options.threads, progress)
         return self.stats()
 
     def invalidate(self, indices: Any = None) -> None:
@@ -207,7 +211,9 @@ class CachedDataset(Dataset[Any]):
         """Give the memory back, unless other processes share it by name. Later reads go to the source."""
         handle = self._epochless_
         owner, handle.closed, handle.tiered = handle.active_owner(), True, None
-        handle.guard = None
+        guard, handle.guard = handle.guard, None
+        if guard is not None and guard.threads is not None:
+            guard.threads.close()
         if owner is not None:
             owner.close()
 
@@ -301,6 +307,10 @@ class CachedDataset(Dataset[Any]):
         result = _read(self, batched=True).batch(indices, collate, allocate)
         return result.batch, result.warm
 
+    def _epochless_load_ahead_(self, indices: Sequence[Any], later: Callable[[], list[Any]]) -> None:
+        """A worker's way to say what it will read after `indices`."""
+        _read(self, batched=True).load_ahead(indices, later)
+
     def _epochless_fill_(self, indices: Sequence[int]) -> bool:
         """Load these into the cache. False once it has no room."""
         _read(self, batched=True).fill(indices)
@@ -333,7 +343,7 @@ def _read(cache: CachedDataset, batched: bool) -> Read:
     assert plan is not None
     guard = handle.guard
     if tiered is not None and (guard is None or not guard.serves(tiered)):
-        guard = handle.guard = Guard(tiered, options.allow_random)
+        guard = handle.guard = Guard(tiered, options.allow_random, options.threads)
     return Read(cache.dataset, plan, tiered, guard, owner, cache.after, options.with_index, batched)
 
 

@@ -59,6 +59,14 @@ def draws(plan: Plan, source: Any) -> str:
     )
 
 
+def no_threads(source: Any, why: str) -> str:
+    return (
+        f"{type(source).__name__} is loaded one sample at a time in spite of threads=, because {why}. Loads that run "
+        "together must share nothing that they change: open a handle inside the load or keep it in a "
+        "threading.local(), keep work in local variables, and draw only after the reading."
+    )
+
+
 def split_failed(source: Any, why: str) -> str:
     function = _getitem_of(source)
     where = "" if function is None else f" ({explain.place_of(function)})"

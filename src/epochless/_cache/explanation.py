@@ -44,6 +44,8 @@ def _findings(read: Read) -> Iterator[str]:
     draws, failed = (read.tiered is not None and read.tiered.segment.has_flag(flag) for flag in guard.FLAGS)
     if draws:
         yield "Some loads have drawn random numbers in the part that is loaded once. Those samples are not cached."
+    if read.guard is not None and read.guard.threads is not None and read.guard.threads.have_given_up:
+        yield "Misses are loaded one at a time in spite of threads=, as a warning has said."
     if failed:
         yield "The split has failed its check, so nothing is cached."
 

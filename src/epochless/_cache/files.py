@@ -55,8 +55,17 @@ def recording(into: Opened) -> Iterator[None]:
         yield
     finally:
         _recording.opened = outer
-        if outer is not None:  # a memoized function's files are its caller's too
-            outer.update(into | outer)
+        note_opened(into)  # a memoized function's files are its caller's too
+
+
+def is_recording() -> bool:
+    return _recording.opened is not None
+
+
+def note_opened(opened: Opened) -> None:
+    """Take what another thread has recorded for this one's."""
+    if _recording.opened is not None:
+        _recording.opened.update(opened | _recording.opened)
 
 
 def note_paths(values: Iterable[Any]) -> None:

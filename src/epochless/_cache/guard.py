@@ -23,6 +23,7 @@ from epochless._cache.split.pipelines import Outdated
 from epochless._cache.split.plan import Plan
 from epochless._cache.split.readers import Failed, is_no_sample
 from epochless._cache.split.runtime import CannotKeep
+from epochless._cache.threaded import ThreadedLoads
 from epochless._cache.tiered import TieredCache, Unstored
 from epochless._codec import images
 from epochless._signals import ignoring_failure
@@ -54,7 +55,8 @@ class Redo(Exception):
 class Guard:
     """Checks one process's loads for one store."""
 
-    def __init__(self, tiered: TieredCache, allow_random: bool) -> None:
+    def __init__(self, tiered: TieredCache, allow_random: bool, threads: int = 0) -> None:
+        self.threads = ThreadedLoads(tiered, threads) if threads > 1 else None
         self._tiered, self._allow_random, self._pid = tiered, allow_random, os.getpid()
         self._watched = self._compared = self._proofs = 0
         self._generators: list[Any] = []

@@ -21,7 +21,7 @@ from epochless._watch.bindings import Bindings
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import AttributeFilter, Path, Roots
 from epochless._watch.variables import Anchor, Filled, Use
-from epochless._watch.walk import MOST_WALKED, Graph
+from epochless._watch.walk import MOST_WALKED, Graph, Node
 
 _DEEPEST = 3  # containers in which a path is looked for
 _MOST_NAMES = 4 * MOST_WALKED
@@ -47,6 +47,7 @@ class Holdings:
         self._memos = [node.value for node in graph.nodes.values() if _is_a_memo(node.value)]
         self._containers: list[Any] = []  # which code may fill under another name
         self._stores: list[Any] = []
+        self.assigned: list[tuple[str, Any]] = []  # of those, the ones that loading rebinds, by name
         self.fills = False  # a store that is changed in place, so that any load may have done it
         for name, value, watched, is_assigned in self._places():
             use = watched.use if isinstance(watched, Filled) else None
@@ -57,8 +58,11 @@ class Holdings:
             self.fills |= is_filled
             if is_filled or (is_assigned and self._is_read(name)):
                 self._stores.append(value)
+            if is_assigned and self._is_read(name):
+                self.assigned.append((name, value))
             if kinds.mutable_base(value):
                 self._containers.append(value)
+        self.generators = list(graph.generators().values())
         self._sizes = self._measure()
 
     def have_changed(self) -> bool:
@@ -78,12 +82,16 @@ class Holdings:
         """Whether a store holds something already, or is about to."""
         return any(map(_is_data, self._stores)) or any(memo.cache_info().misses for memo in self._memos)
 
-    def open_files(self) -> list[str]:
-        """The files behind its handles and mapped arrays."""
+    def nodes(self) -> list[Node]:
+        """All that it holds, also inside its stores."""
         filled = [node.value.value for node in self._graph.nodes.values() if isinstance(node.value, Filled)]
         hidden = Graph(Roots(values=[*filled, *self._in_memos()]), follows_code=False)
-        locator, nodes = buffers.Locator(), [*self._graph.nodes.values(), *hidden.nodes.values()]
-        return [path for node in nodes for path in _files_behind(node.value, locator)]
+        return [*self._graph.nodes.values(), *hidden.nodes.values()]
+
+    def open_files(self) -> list[str]:
+        """The files behind its handles and mapped arrays."""
+        locator = buffers.Locator()
+        return [path for node in self.nodes() for path in _files_behind(node.value, locator)]
 
     def names(self) -> list[str]:
         """The text and paths that it holds, any of which may name a file."""

@@ -73,15 +73,26 @@ class Options:
     encoded: bool
     with_index: bool
     allow_random: bool
+    threads: int = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        flags = self.encoded, self.with_index, self.allow_random
+        flags = self.encoded, self.with_index, self.allow_random, self.threads
         return restore_options, (self.storage, sorted(self.ignore.names), self.version, *flags)
 
 
-def restore_options(storage: Storage, ignore: list[tuple[str, ...]], version: Any, *flags: bool) -> Options:
+def restore_options(storage: Storage, ignore: list[tuple[str, ...]], version: Any, *flags: Any) -> Options:
     """What a pickle calls."""
     return Options(storage, Excluded(frozenset(ignore)), version, *flags)
+
+
+def parse_threads(threads: Any) -> int:
+    """Text is taken too, as it comes from the environment."""
+    text = str(threads if threads is not None else 0).strip().removesuffix(".0")
+    if not text.isdecimal():
+        raise ValueError(
+            f"threads={threads!r} is not a number of threads. Give one, such as threads=32, or 0 for none."
+        )
+    return int(text)
 
 
 def parse_name(name: "str | os.PathLike[str] | None") -> str | None:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from epochless._cache import files
 from epochless._cache.batches import AsTheyAre, Transformed
 from epochless._cache.far_tiers import Origin
 from epochless._cache.guard import FLAGS, PLAIN, Guard, Redo
@@ -19,7 +20,8 @@ from epochless._cache.owner import CacheOwner
 from epochless._cache.split import known
 from epochless._cache.split.pipelines import Outdated
 from epochless._cache.split.plan import Plan
-from epochless._cache.tiered import Gather, Gathered, SampleChunks, TieredCache
+from epochless._cache.threaded import ThreadedLoads
+from epochless._cache.tiered import Gather, Gathered, SampleChunks, TieredCache, Unstored
 from epochless._codec.batch.chunked_collate import collate_chunks
 from epochless._codec.batch.gather import Allocate
 from epochless._fast import catalogue
@@ -42,6 +44,7 @@ class Read:
     batched: bool  # through __getitems__
     _vouch: Callable[[], None] | None = None
     _defer: bool = False
+    _is_ahead: bool = False  # so nothing may be loaded alone, which could draw out of turn
 
     def samples(self, indices: Sequence[Any]) -> list[Any]:
         samples: Any = self._samples(indices, None)
@@ -60,6 +63,20 @@ class Read:
     def fill(self, indices: Sequence[int]) -> None:
         if self.tiered is not None:
             self._cached(self.tiered, *self._keys(indices), None)
+
+    def load_ahead(self, indices: Sequence[Any], later: Callable[[], list[Any]]) -> None:
+        """If a batch has a miss, load the misses of later ones in the same wave. What fails is left to its turn."""
+        tiered, guard = self.tiered, self.guard
+        if tiered is None or guard is None or guard.threads is None or self.owner is not None:
+            return
+        keys = self._keys(indices)[1]
+        if keys is None or not (tiered.may_load_ahead(keys) and guard.threads.are_ready and guard.start()):
+            return
+        indices, keys = self._keys([*indices, *later()])
+        if keys is not None:
+            index_of = dict(zip(keys.tolist() if isinstance(keys, np.ndarray) else keys, indices, strict=True))
+            self._is_ahead = True
+            tiered.load_ahead(list(index_of), self._origin(tiered, index_of))
 
     def invalidate(self, indices: Sequence[Any], keys: list[Key]) -> None:
         if self.tiered is not None:
@@ -187,11 +204,36 @@ class Read:
             self._vouch = None if together else guard.start()
             if together:
                 yield from guard.checked(plan, source, indices, functools.partial(self._together, indices))
-            for index in () if together else indices:
-                fetch = functools.partial(self._one, index)
-                yield from (
-                    guard.unchecked(source, fetch) if self._vouch else guard.checked(plan, source, [index], fetch)
-                )
+            elif guard.threads is not None:
+                yield from self._in_threads(guard, guard.threads, indices)
+            else:
+                for index in indices:
+                    yield self._alone(guard, index)
+
+    def _alone(self, guard: Guard, index: Any) -> Any:
+        if self._is_ahead:
+            return Unstored(PLAIN)
+        source, fetch = self.source, functools.partial(self._one, index)
+        return (guard.unchecked(source, fetch) if self._vouch else guard.checked(self.plan, source, [index], fetch))[0]
+
+    def _in_threads(self, guard: Guard, threads: ThreadedLoads, indices: list[Any]) -> Iterator[Any]:
+        """The first loads of a process are made alone, and watched."""
+        source, plan, done = self.source, self.plan, 0
+        while done < len(indices) and not (threads.are_ready and guard.start()):
+            with threads.probing(source, plan):
+                value = self._alone(guard, indices[done])
+            yield value
+            done += 1
+
+        def load(index: Any) -> Any:
+            return guard.unchecked(source, functools.partial(self._one, index))[0]
+
+        rest = indices[done:]
+        loaded = threads.wave(source, plan, rest, load) if len(rest) > 1 else {}
+        for position, index in enumerate(rest):
+            value, opened = loaded.pop(position) if position in loaded else (self._alone(guard, index), {})
+            files.note_opened(opened)
+            yield value
 
     def _one(self, index: Any) -> list[Any]:
         return [self.plan.reader.load(self.source, index)]

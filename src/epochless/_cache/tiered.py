@@ -72,6 +72,7 @@ class TieredCache:
         self.warn_once = _Warner(segment)
         options = storage.tiers
         self._tiers = FarTiers(options, identity, storage.name or label, self.warn_once, checked) if options else None
+        self._ahead: set[Key] = set()  # loaded here for a read that has yet to come, and is then no hit
         segment.users.add(self)
 
     def inherit(self, earlier: EarlierEntries | None) -> None:
@@ -94,7 +95,7 @@ class TieredCache:
         if not self.segment.joined:
             self.segment.join()
         fresh: dict[Key, Buffer | Unstored] = {}
-        loaded = 0
+        loaded = self._take_ahead(keys) if self._ahead else 0
         for _ in range(0 if self.segment.lock_held_here else _TRIES):  # a signal handler must not write under another
             generation, cells = store.find(keys)
             if isinstance(cells, np.ndarray) and cells[cells.argmin()] > 0:
@@ -115,7 +116,7 @@ class TieredCache:
             except Exception as error:  # an invalidation may have zeroed the entry, which `confirm` tells
                 pass_on_interruption(error)
                 result, failure = [], error
-            if store.confirm(generation, 0 if failure else len(keys) - loaded):
+            if store.confirm(generation, 0 if failure else max(0, len(keys) - loaded)):
                 if failure is None:
                     return result
                 self.warn_once(
@@ -127,6 +128,28 @@ class TieredCache:
         store.count_misses(len(keys))
         uncached = origin.load(keys.tolist() if isinstance(keys, np.ndarray) else list(keys))
         return [value.value if isinstance(value, Unstored) else value for value in uncached]
+
+    def may_load_ahead(self, keys: Sequence[Key] | Offsets) -> bool:
+        """Whether one of them is missing from memory, which has room. Entries of format 1 are checked in their turn."""
+        if self._tiers is not None and self._tiers.inherited is not None:
+            return False
+        return self.store.admitting and not self.store.full and min(self.store.find(keys)[1], default=1) <= 0
+
+    def load_ahead(self, keys: list[Key], origin: Origin) -> None:
+        """Those that nobody else is loading. It waits for no one."""
+        claim, fresh = Claim(), dict[Key, Buffer | Unstored]()
+        try:
+            self.store.claim(claim, keys, True)
+            wanted, _, names = self._fetch(claim, fresh, True, origin)
+            self._load(claim, wanted, names, origin, fresh)
+        finally:
+            self.store.release(claim)
+        self._ahead.update(key for key, cell in zip(wanted, self.store.find(wanted)[1], strict=True) if cell > 0)
+
+    def _take_ahead(self, keys: Sequence[Key] | Offsets) -> int:
+        found = self._ahead.intersection(keys.tolist() if isinstance(keys, np.ndarray) else keys)
+        self._ahead -= found
+        return len(found)
 
     def _in_chunks(
         self, keys: Any, rows: Any, fresh: dict[Key, Any], generation: int, hits: int, origin: Origin

@@ -15,6 +15,7 @@ from epochless._watch.paths import Roots
 from epochless._watch.walk import Graph
 
 _LARGEST_CHUNK = 64  # samples per task: few enough for a smooth bar and an even finish
+_LOADS_PER_THREAD = 4  # in a task, so that the slowest holds the others up less
 
 
 class _Fillable(Protocol):
@@ -50,11 +51,11 @@ def _unship(*shipped: tuple[bytes, list[bytearray]]) -> _Chunks:
     return _Chunks(load(*shipped[-1]))
 
 
-def warm(cache: _Fillable, num_workers: int | None, progress: bool) -> None:
+def warm(cache: _Fillable, num_workers: int | None, threads: int, progress: bool) -> None:
     total = len(cache.dataset)
     if num_workers is None:
         num_workers = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    size = max(1, min(_LARGEST_CHUNK, total // (8 * max(1, num_workers))))
+    size = max(1, min(_LARGEST_CHUNK, total // (8 * max(1, num_workers))), _LOADS_PER_THREAD * threads)
     chunks = [range(start, min(start + size, total)) for start in range(0, total, size)]
     loader: Any = torch.utils.data.DataLoader(
         _Chunks(cache),  # type: ignore[arg-type]

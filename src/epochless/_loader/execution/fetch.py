@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,9 @@ class Fetcher:
     def notice_edits(self) -> None:
         self._seeder = None
 
+    def expect(self, request: BatchRequest, later: Callable[[], list[Any]]) -> None:
+        """Before `fetch`, in a worker. `later` gives the indices of the batches that are waiting."""
+
     def open(self, message: OpenStream) -> None:
         raise NotImplementedError
 
@@ -66,6 +69,21 @@ class MapFetcher(Fetcher):
     def notice_edits(self) -> None:
         super().notice_edits()
         self._may_gather = None
+
+    def expect(self, request: BatchRequest, later: Callable[[], list[Any]]) -> None:
+        subsets, dataset = list[Any](), self._roots.dataset
+        while type(dataset) is Subset:
+            subsets, dataset = [*subsets, dataset], dataset.dataset
+
+        def located(batches: list[Any]) -> list[Any]:
+            indices = list(itertools.chain.from_iterable(batches)) if self._batched else batches
+            for subset in subsets:
+                indices = [subset.indices[index] for index in indices]
+            return indices
+
+        if issubclass(type(dataset), CachedDataset) and dataset._epochless_.options.threads:
+            with ignoring_failure():  # it is raised in its turn
+                dataset._epochless_load_ahead_(located([request.indices]), lambda: located(later()))
 
     def fetch(self, load: BatchRequest) -> Any:
         self.copy_only = False

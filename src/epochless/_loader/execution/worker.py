@@ -5,6 +5,7 @@ import contextlib
 import faulthandler
 import fcntl
 import gc
+import itertools
 import os
 import signal
 import socket
@@ -95,6 +96,10 @@ def _die_with_the_trainer(lifeline: socket.socket) -> None:
         os._exit(0)
 
 
+def _request_of(task: Task) -> BatchRequest:
+    return BatchRequest(codec.decode(task.indices) if task.encoded else task.indices, task.seed)
+
+
 class _Worker:
     """The loop of one worker process."""
 
@@ -150,9 +155,9 @@ class _Worker:
             error, self._unopened = self._broken or self._unopened, None
             if error is not None:
                 raise error
-            batch = self._fetcher.fetch(
-                BatchRequest(codec.decode(task.indices) if task.encoded else task.indices, task.seed)
-            )
+            request = _request_of(task)
+            self._fetcher.expect(request, self._waiting_indices)
+            batch = self._fetcher.fetch(request)
             packed = None if batch is END else self._slots.pack(batch)
             copy_only = (
                 self._fetcher.copy_only and packed is not None and sum(size for _, size in packed[1]) <= _SMALL_BATCH
@@ -163,6 +168,11 @@ class _Worker:
             if shard is not None and self._broken is not None:
                 shard = shard._replace(ended=True)
             return Done(task.id, None, Failure.of(error, self._config.id), shard)
+
+    def _waiting_indices(self) -> list[Any]:
+        """Up to the next edit."""
+        tasks = itertools.takewhile(lambda item: isinstance(item[0], Task), self._queue)
+        return [_request_of(task).indices for task, _ in tasks]
 
     def _open(self, message: OpenStream) -> None:
         self._identify(message.base_seed, self._roots.dataset)

@@ -1,0 +1,395 @@
+"""`threads=`: misses load together, batches stay the same, and a source that cannot take it is loaded serially."""
+
+import functools
+import os
+import random
+import signal
+import sqlite3
+import subprocess
+import sys
+import tarfile
+import threading
+import time
+import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.request import ProxyHandler, build_opener
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import assert_same, environment, once_each, wait_until, with_workers, write_script
+from torch.utils.data import Subset
+from torchvision import datasets, transforms
+
+from epochless import DataLoader, EpochlessWarning, cached
+
+ALONE = 16  # samples that the server answers at once, since a process makes its first loads alone
+
+
+class Answer(BaseHTTPRequestHandler):
+    def do_GET(self):
+        index = int(self.path[1:])
+        self.server.asked.append(index)
+        self.server.before_answering(index)
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(bytes([index] * 6))
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Answer)
+        self.asked, self.url = [], f"http://127.0.0.1:{self.server_port}"
+        self.before_answering = lambda index: None
+
+    def answer_only_when_asked_by(self, count):
+        """A time-out breaks the barrier, which the test then sees."""
+        barrier = threading.Barrier(count, timeout=60)
+        self.before_answering = lambda index: index < ALONE or barrier.wait()
+        return barrier
+
+
+@pytest.fixture
+def server():
+    with Server() as running:
+        thread = threading.Thread(target=running.serve_forever, args=(0.01,))
+        thread.start()
+        yield running
+        running.shutdown()
+        thread.join()
+
+
+@pytest.fixture(autouse=True)
+def short_lived_threads(monkeypatch):
+    monkeypatch.setattr("epochless._cache.thread_pool._IDLE_SECONDS", 0.05)
+    yield
+    wait_until(lambda: "epochless-load" not in [thread.name for thread in threading.enumerate()])
+
+
+class Web:
+    def __init__(self, url, length):
+        self.url, self.length = url, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        with build_opener(ProxyHandler({})).open(f"{self.url}/{index}") as response:
+            wave = torch.tensor(list(response.read()), dtype=torch.float32)
+        return wave + torch.rand(6) * random.random(), index
+
+
+def epochs(loader_class, dataset, count=2, **options):
+    torch.manual_seed(0)
+    random.seed(0)
+    loader = loader_class(dataset, **{"batch_size": 16} | options)
+    return [list(loader) for _ in range(count)], random.random()
+
+
+plain = functools.partial(epochs, torch.utils.data.DataLoader)
+
+
+@pytest.mark.parametrize("loader_class", [DataLoader, torch.utils.data.DataLoader], ids=["ours", "torch"])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_misses_load_together_and_give_the_same_batches(server, loader_class, workers):
+    expected = plain(Web(server.url, 64), num_workers=workers)
+    barrier, cache = server.answer_only_when_asked_by(8), cached(Web(server.url, 64), threads=8)
+    assert_same(epochs(loader_class, cache, num_workers=workers), expected)
+    assert not barrier.broken
+    assert (cache.stats().misses, cache.stats().hits) == (64, 64)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_worker_loads_across_the_batches_that_it_was_given(server, method):
+    cache = cached(Web(server.url, 32), threads=16)
+    barrier = server.answer_only_when_asked_by(16)
+    batches = [list(range(ALONE)), *([index, index + 1] for index in range(ALONE, 32, 2))]
+    loader = DataLoader(Subset(cache, range(32)), batch_sampler=batches, prefetch_factor=9, **with_workers(1, method))
+    assert [indices.tolist() for _, indices in loader] == batches
+    assert not barrier.broken
+    assert (cache.stats().misses, cache.stats().hits) == (32, 0)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_warm_uses_them(server, workers):
+    everyone_has_asked = threading.Barrier(4, timeout=60)
+    server.before_answering = lambda index: index not in range(60, 64) or everyone_has_asked.wait()
+    assert cached(Web(server.url, 64), threads=8).warm(workers, progress=False).entries == 64
+    assert not everyone_has_asked.broken
+
+
+class Numbers:
+    def __init__(self, folder):
+        self.path = folder / "numbers"
+        self.path.write_bytes(bytes(range(48)))
+        self.set_up()
+
+    def set_up(self):
+        pass
+
+    def __len__(self):
+        return 48
+
+
+def let_others_run():
+    time.sleep(0.0001)
+
+
+class SharedFile(Numbers):
+    def set_up(self):
+        self.file = self.path.open("rb")
+
+    def __getitem__(self, index):
+        self.file.seek(index)
+        let_others_run()
+        return self.file.read(1)[0]
+
+
+class LazyFile(SharedFile):
+    def set_up(self):
+        self.file = None
+
+    def __getitem__(self, index):
+        if self.file is None:
+            self.file = self.path.open("rb")
+        return super().__getitem__(index)
+
+
+class FilesInADict(Numbers):
+    def set_up(self):
+        self.files = {}
+
+    def __getitem__(self, index):
+        if self.path not in self.files:
+            self.files[self.path] = self.path.open("rb")
+        self.files[self.path].seek(index)
+        let_others_run()
+        return self.files[self.path].read(1)[0]
+
+
+class Tar(Numbers):
+    def set_up(self):
+        with tarfile.open(self.path.with_suffix(".tar"), "w") as archive:
+            archive.add(self.path, "numbers")
+        self.archive = tarfile.open(self.path.with_suffix(".tar"))  # noqa: SIM115
+
+    def __getitem__(self, index):
+        return self.archive.extractfile("numbers").read()[index]
+
+
+class Database(Numbers):
+    def set_up(self):
+        self.connection = sqlite3.connect(":memory:")
+
+    def __getitem__(self, index):
+        return self.connection.execute("SELECT ?", (index,)).fetchone()[0]
+
+
+class CurrentShard(Numbers):
+    def set_up(self):
+        self.number = self.shard = None
+
+    def __getitem__(self, index):
+        if self.number != index // 12:
+            self.number = index // 12
+            let_others_run()
+            self.shard = self.path.read_bytes()[12 * self.number :]
+        return self.shard[index % 12]
+
+
+class Buffer(Numbers):
+    def set_up(self):
+        self.buffer = np.zeros(1, np.uint8)
+
+    def __getitem__(self, index):
+        with self.path.open("rb") as file:
+            file.seek(index)
+            file.readinto(self.buffer)
+        let_others_run()
+        return int(self.buffer[0])
+
+
+class SeedsItself(Numbers):
+    def __getitem__(self, index):
+        random.seed(index)
+        let_others_run()
+        return random.randrange(1000)
+
+
+@pytest.mark.parametrize(
+    ("cls", "why"),
+    [
+        (SharedFile, "share one BufferedReader"),
+        (LazyFile, "share one BufferedReader"),
+        (FilesInADict, "share one BufferedReader"),
+        (Tar, "share one TarFile"),
+        (Database, "share one Connection"),
+        (CurrentShard, "assign `number`"),
+        (Buffer, "all write to .*buffer"),
+        (SeedsItself, "seed a generator"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*cannot tell if you change it", "ignore:.*(files|buffer) changed")
+def test_a_source_that_threads_would_break_is_loaded_serially(cls, why, tmp_path):
+    expected = plain(cls(tmp_path))[0]
+    cache = cached(cls(tmp_path), threads=8)
+    with pytest.warns(EpochlessWarning, match=why) as caught:
+        found = [list(torch.utils.data.DataLoader(cache, 16))]
+    assert_same(found, expected[:1])
+    assert sum("threads=" in str(warning.message) for warning in caught) == 1
+    assert cache.stats().entries == 48
+    assert "one at a time" in cache.explain()
+
+
+class PerThread(Numbers):
+    def set_up(self):
+        self.local = threading.local()
+
+    def __getitem__(self, index):
+        if not hasattr(self.local, "file"):
+            self.local.file = self.path.open("rb")
+        self.local.file.seek(index)
+        return self.local.file.read(1)[0], threading.current_thread().name
+
+
+class Zip(Numbers):
+    def set_up(self):
+        with zipfile.ZipFile(self.path.with_suffix(".zip"), "w") as archive:
+            archive.write(self.path, "numbers")
+        self.archive = zipfile.ZipFile(self.path.with_suffix(".zip"))
+
+    def __getitem__(self, index):
+        return self.archive.read("numbers")[index], threading.current_thread().name
+
+
+class LazySession(Numbers):
+    def set_up(self):
+        self.session, self.calls = None, 0
+
+    def __getitem__(self, index):
+        import requests
+
+        if self.session is None:
+            self.session = requests.Session()
+        self.calls += 1
+        return index, threading.current_thread().name
+
+
+@pytest.mark.parametrize("cls", [PerThread, Zip, LazySession])
+def test_a_handle_that_may_be_shared_keeps_them(cls, tmp_path):
+    cache = cached(cls(tmp_path), threads=8)
+    numbers, names = zip(*cache.__getitems__(range(48)), strict=True)
+    assert numbers == tuple(range(48))
+    assert set(names[ALONE:]) == {"epochless-load"}
+
+
+class RarelyRandom(Numbers):
+    def __getitem__(self, index):
+        return index + (random.random() if index in (30, 40) else 0.0)
+
+
+@pytest.mark.parametrize("allow_random", [False, True])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_draws_in_a_load_come_in_their_turn(tmp_path, allow_random, workers):
+    options = {"count": 1 if allow_random else 2, "batch_size": 4, "num_workers": workers}
+    with pytest.warns(EpochlessWarning):
+        found = epochs(DataLoader, cached(RarelyRandom(tmp_path), threads=8, allow_random=allow_random), **options)
+    assert_same(found, plain(RarelyRandom(tmp_path), **options))
+
+
+class Broken(Numbers):
+    def __getitem__(self, index):
+        if index == 30:
+            raise FileNotFoundError(index)
+        return index
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_error_comes_with_its_own_batch(tmp_path, workers):
+    with DataLoader(cached(Broken(tmp_path), threads=8), 4, num_workers=workers) as loader:
+        batches = iter(loader)
+        assert [next(batches)[0] for _ in range(7)] == list(range(0, 28, 4))
+        with pytest.raises(FileNotFoundError):
+            next(batches)
+        assert next(batches)[0] == 32
+
+
+class Opened:
+    def __init__(self, paths, log):
+        self.paths, self.log = paths, log
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        self.log.add(index)
+        return np.array(Image.open(self.paths[index]))
+
+
+def test_a_folder_records_each_loads_own_files(tmp_path, log):
+    paths = [tmp_path / "photos" / "cats" / f"{index:02}.png" for index in range(40)]
+    paths[0].parent.mkdir(parents=True)
+    for index, path in enumerate(paths):
+        Image.new("RGB", (8, 6), index).save(path)
+    list(DataLoader(cached(Opened(paths, log), threads=8, directory=tmp_path / "cache"), 4, num_workers=1))
+    assert log.counts() == once_each(40)
+    Image.new("RGB", (8, 6), 99).save(paths[25])
+    log.clear()
+    later = torch.cat(
+        list(DataLoader(cached(Opened(paths, log), threads=8, directory=tmp_path / "cache"), 4, num_workers=1))
+    )
+    assert (log.events(), later[25, 0, 0, 0]) == (["25"], 99)
+
+    steps = [transforms.Resize(5), transforms.RandomResizedCrop(4), transforms.ToTensor()]
+    folder = datasets.ImageFolder(tmp_path / "photos", transforms.Compose(steps))
+    options = {"shuffle": True, "num_workers": 2, "batch_size": 4}
+    assert_same(epochs(DataLoader, cached(folder, threads=8), **options), plain(folder, **options))
+
+
+STUCK = """
+import sys
+from test_threaded import Web
+from epochless import DataLoader, cached
+
+loader = DataLoader(cached(Web(sys.argv[1], 64), threads=8), 16, num_workers=int(sys.argv[2]))
+try:
+    list(loader)
+except KeyboardInterrupt:
+    loader.close()
+    loader.dataset.close()
+    print("closed")
+"""
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_ctrl_c_and_close_do_not_wait_for_a_stuck_thread(server, tmp_path, workers):
+    release = threading.Event()
+    server.before_answering = lambda index: index != 40 or release.wait()
+    settings = environment()
+    settings["PYTHONPATH"] += os.pathsep + os.path.dirname(__file__)
+    command = [sys.executable, write_script(tmp_path, STUCK), server.url, str(workers)]
+    with subprocess.Popen(command, env=settings, stdout=subprocess.PIPE, text=True, start_new_session=True) as program:
+        try:
+            wait_until(lambda: 40 in server.asked, 120)
+            os.killpg(program.pid, signal.SIGINT)
+            assert program.communicate(timeout=50)[0] == "closed\n"
+        finally:
+            release.set()
+            program.kill()
+
+
+@pytest.mark.parametrize("threads", [-1, 2.5, "many", True])
+def test_a_bad_number_is_refused(threads):
+    with pytest.raises(ValueError, match="such as threads=32"):
+        cached([1], threads=threads)
+
+
+@pytest.mark.parametrize("threads", [None, "4", 4.0, np.int64(4)])
+def test_numbers_as_people_give_them(threads):
+    assert cached([1], threads=threads)[0] == 1
