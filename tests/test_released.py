@@ -12,7 +12,7 @@ import pytest
 import released_programs as programs
 import torch
 from released_programs import LOADERS, SOURCES, UNCUT, Calls, plain, read_all
-from servers import redis_server  # noqa: F401
+from servers import SECRET, Cluster, redis_server  # noqa: F401
 from support import ROOT, assert_same, count_ours, environment
 
 from epochless import CachedDataset, DataLoader, EpochlessWarning, SharedDict, SharedList, cached, memoize
@@ -70,6 +70,17 @@ def test_every_entry_still_hits(where):
         assert loads_of(source, expected) == 0, name
         stats = source.stats() if isinstance(source, CachedDataset) else source.function.cache_info()
         assert (stats.hits, stats.misses) == (len(source), 0), name
+
+
+def test_values_of_a_single_server_hit_in_a_cluster_that_imported_them(samples, tmp_path, monkeypatch):
+    monkeypatch.setenv("EPOCHLESS_SECRET", SECRET)
+    with Cluster(tmp_path) as cluster:
+        expected = {name: read_all(make(plain, plain)) for name, make in SOURCES.items() if name not in READ_A_GLOBAL}
+        cluster.ready()
+        for name, value in json.loads(Path("server.json").read_text()).items():
+            cluster.command("SET", name, bytes.fromhex(value))
+        for name, values in expected.items():
+            assert loads_of(SOURCES[name](cached, memoize, remote=cluster.url), values) == 0, name
 
 
 @pytest.mark.parametrize("name", UNCUT)

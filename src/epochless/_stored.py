@@ -14,7 +14,7 @@ from epochless._loader import dataloader, pickling
 from epochless._loader.schedule import cursor, sampler_chain
 from epochless._loader.stats import LoaderStats
 from epochless._store import tiers
-from epochless._store.remote import client
+from epochless._store.remote import address
 from epochless._store.shm import budget, segment
 from epochless._watch import paths
 
@@ -61,7 +61,7 @@ _READ: dict[str, dict[str, Any]] = {
         "SequentialSampler": sampler_chain.SequentialSampler,
     },
     "store.budget": {"Budget": budget.Budget},
-    "store.client": {"Address": client.Address},
+    "store.client": {"Address": address.Address},
     "store.segment": {"Segment": segment.Segment},
     "store.tiers": {"TierOptions": tiers.TierOptions},
     "watch.walk": {"Excluded": paths.Excluded},

@@ -11,8 +11,10 @@ from epochless import _doctor as doctor
 from epochless._cache.options import NAMED
 from epochless._sizes import format_size
 from epochless._store.disk import layout
+from epochless._store.remote import inventory
 from epochless._store.shm.segment import BYTES, ENTRIES, Segment
 
+_PLACE = "a folder that was given as directory=, or a URL that was given as remote="
 _MOST_SHOWN = 4  # settings in a row of `ls`
 _UNITS = {"second": 1, "minute": 60, "hour": 3600, "hr": 3600, "day": 86400, "week": 604800, "month": 2592000}
 
@@ -20,10 +22,10 @@ _UNITS = {"second": 1, "minute": 60, "hour": 3600, "hr": 3600, "day": 86400, "we
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="epochless", description="Look at epochless's caches, and at this machine.")
     commands = parser.add_subparsers(dest="command", required=True)
-    listing = commands.add_parser("ls", help="list the live named caches, or what a cache folder holds")
-    listing.add_argument("directory", nargs="?", help="a folder that was given as directory=")
-    clearing = commands.add_parser("clear", help="remove what epochless wrote in a folder, and nothing else")
-    clearing.add_argument("directory", help="a folder that was given as directory=")
+    listing = commands.add_parser("ls", help="list the live named caches, or what a folder or a server holds")
+    listing.add_argument("directory", nargs="?", metavar="PLACE", help=_PLACE)
+    clearing = commands.add_parser("clear", help="remove what epochless wrote in a folder or on a server")
+    clearing.add_argument("directory", metavar="PLACE", help=_PLACE)
     clearing.add_argument("source", nargs="?", help="only this one: its name, or the start of its identity")
     clearing.add_argument(
         "--unused", type=_seconds, metavar="TIME", help="only those unused for this long, such as 30d"
@@ -33,11 +35,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if options.command == "doctor":
             print(doctor.report())
+        elif "://" in (options.directory or ""):
+            url, is_listing = options.directory, options.command == "ls"
+            print(_on_server(url) if is_listing else _clear_server(url, options.source, options.unused))
         elif options.command == "clear":
             print(_clear(options.directory, options.source, options.unused))
         else:
             print(_live_caches() if options.directory is None else _stored(options.directory))
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         print(f"epochless: {error}", file=sys.stderr)
         return 1
     return 0
@@ -94,6 +99,33 @@ def _identity_of(directory: str, name: str) -> bytes:
         what = f"{len(found)} sources are" if found else "no source is"
         raise ValueError(f"{what} called {name!r} in {directory}. Give an identity that `epochless ls` shows.")
     return found[0].identity
+
+
+def _on_server(url: str) -> str:
+    server = inventory.Inventory(url)
+    rows = [
+        (source.identity[:12], f"{source.entries:,}", format_size(source.bytes), str(len(source.nodes)))
+        for source in server.sources()
+    ]
+    return _table(("IDENTITY", "ENTRIES", "SIZE", "NODES"), rows) or f"{server.shown} holds no cached samples."
+
+
+def _clear_server(url: str, identity: str | None, unused: float | None) -> str:
+    if unused is not None:
+        raise ValueError("a server does not record when a source was last used. Leave out --unused.")
+    server = inventory.Inventory(url)
+    sources = server.sources()
+    if identity is not None:
+        sources = [each for each in sources if identity and each.identity.startswith(identity.lower())]
+        if len(sources) != 1:
+            what = f"{len(sources)} identities start" if sources else "no identity starts"
+            raise ValueError(
+                f"{what} with {identity!r} on {server.shown}. A server keeps no names of sources, "
+                "so give an identity that `epochless ls` shows."
+            )
+    server.clear(None if identity is None else sources[0].identity)
+    entries, size = sum(source.entries for source in sources), sum(source.bytes for source in sources)
+    return f"Removed {entries:,} entries ({format_size(size)}) from {server.shown}."
 
 
 def _seconds(text: str) -> float:

@@ -4,7 +4,6 @@ import contextlib
 import multiprocessing
 import os
 import pickle
-import shutil
 import signal
 import socket
 import subprocess
@@ -15,7 +14,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from servers import SECRET, Server, redis_server  # noqa: F401
+from servers import SECRET, Server, redis_server, tls_options  # noqa: F401
 from tiers_support import IDENTITY, OTHER, Watched, child, eventually, in_child, items, keys, read_through, values
 
 from epochless._store import backoff
@@ -59,8 +58,8 @@ def test_values_reach_another_machine_and_its_disk(server, tmp_path, scheme):
 
 
 def test_a_batch_takes_one_round_trip_each_way(server, monkeypatch):
-    trips, exchange = [], client.Client.exchange
-    monkeypatch.setattr(client.Client, "exchange", lambda *args: trips.append(1) or exchange(*args))
+    trips, start = [], client.Client.start
+    monkeypatch.setattr(client.Client, "start", lambda *args: trips.append(1) or start(*args))
     monkeypatch.setattr(remote, "_renew", lambda reference: None)
     assert read_through(Watched(remote=server.url), keys(256)) == 256
     assert len(trips) == 2
@@ -92,6 +91,9 @@ def test_the_stored_form_of_format_1_is_read(server):
         f"redis://:{PASSWORD}@127.0.0.1?socket_timeout=0",
         f"redis://127.0.0.1?socket_timeout={PASSWORD}",
         f"redis://127.0.0.1?ssl_password={PASSWORD}",
+        f"redis://:{PASSWORD}@127.0.0.1:7000,127.0.0.1:7001",
+        f"rediss://:{PASSWORD}@127.0.0.1?ssl_cert_reqs=never",
+        f"rediss://:{PASSWORD}@127.0.0.1?ssl_cert_reqs=none&ssl_check_hostname=true",
     ],
 )
 def test_a_bad_url_is_explained_without_its_password(url):
@@ -160,13 +162,8 @@ def test_a_password_works_and_appears_in_no_message(tmp_path):
         assert PASSWORD not in str(each.warnings) + "".join(traceback.format_exception(caught.value))
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
-def test_tls_checks_the_certificate_and_the_name(tmp_path):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -subj /CN=test"
-    names = ["-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate]
-    subprocess.run([*make.split(), *names], check=True, capture_output=True)
-    options = ["--tls-cert-file", certificate, "--tls-key-file", key, "--tls-auth-clients", "no"]
+def test_tls_checks_the_certificate_and_the_name_unless_told_not_to(tmp_path):
+    certificate, options = tls_options(tmp_path, "IP:127.0.0.1")
     with Server(tmp_path, *options, tls=True) as server:
         trusting = f"{server.url}?ssl_ca_certs={certificate}"
         tiers = Watched(remote=trusting)
@@ -177,6 +174,10 @@ def test_tls_checks_the_certificate_and_the_name(tmp_path):
             doubting = Watched(remote=url)
             assert doubting.fetch(KEYS) == MISSES
             assert "certificate" in doubting.warnings["remote-unreachable"]
+        unchecked = [f"{server.url}?ssl_cert_reqs={typed}" for typed in ("none", "None", "CERT_NONE")]
+        for url in *unchecked, trusting.replace("127.0.0.1", "localhost") + "&ssl_check_hostname=false":
+            careless = Watched(remote=url)
+            assert (careless.fetch(KEYS), careless.warnings) == (values(KEYS), {})
 
 
 # Signatures

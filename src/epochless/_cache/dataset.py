@@ -72,7 +72,7 @@ def cached(
         name: share the cache with this user's other processes on this machine.
         version: any plain value that is part of the source's identity.
         directory: keep samples on disk too, for later runs, within the budget `disk`.
-        remote: keep samples on a Valkey or Redis server too, for other machines.
+        remote: keep samples on a Valkey or Redis server or cluster too, for other machines.
     """
     _check_source(dataset)
     storage = Storage.parse(memory, name, directory, disk, remote)

@@ -7,7 +7,7 @@ from typing import Any
 import xxhash
 
 from epochless._sizes import Size
-from epochless._store.remote.client import Address
+from epochless._store.remote.address import Address
 from epochless._store.shm.budget import Budget
 from epochless._store.shm.segment import Segment
 from epochless._store.tiers import TierOptions

@@ -10,7 +10,7 @@ from epochless._store.backoff import WarnOnce
 from epochless._store.disk import layout
 from epochless._store.disk.tier import Disk
 from epochless._store.remote import signing
-from epochless._store.remote.client import Address
+from epochless._store.remote.address import Address
 from epochless._store.remote.tier import Remote
 
 

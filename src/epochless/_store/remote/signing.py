@@ -8,6 +8,7 @@ children. The two private names that this takes are used only here.
 import hashlib
 import multiprocessing
 import os
+from typing import Any
 
 VARIABLE = "EPOCHLESS_SECRET"
 MISSING = (
@@ -21,12 +22,17 @@ _SETTING = "epochless_signing_key"
 
 def signing_key() -> bytes | None:
     """The key from the environment or else, in a worker, from its parent."""
-    settings: dict[str, bytes] = getattr(multiprocessing.current_process(), "_config", {})
+    settings: dict[str, bytes] = inherited_settings()
     if secret := os.environ.get(VARIABLE, "").strip():
         settings[_SETTING] = hashlib.blake2b(os.fsencode(secret), digest_size=32, person=b"epochless-key-1").digest()
     elif multiprocessing.parent_process() is None:
         return None
     return settings.get(_SETTING)
+
+
+def inherited_settings() -> dict[str, Any]:
+    """What this process got from its parent and hands to its children, under any start method."""
+    return getattr(multiprocessing.current_process(), "_config", {})
 
 
 def worker_is_starting() -> bool:

@@ -1,32 +1,36 @@
 """The server tier: signed values, and leases that let one machine load a key while the others wait.
 
-    get   ->  lease the keys that have no value; read the values     (one round trip)
+    get   ->  lease the keys that have no value; read the values     (one round trip to each node)
               ... the caller loads, and a thread renews the leases ...
-    put   ->  write the values; end the leases                       (one round trip)
+    put   ->  write the values; end the leases                       (one round trip to each node)
 
 Leases only save work. Losing one means that a sample is loaded twice, never that it is wrong.
 """
 
 import contextlib
+import functools
 import hashlib
 import hmac
 import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from epochless._sizes import format_size
-from epochless._store.backoff import Backoff, WarnOnce
-from epochless._store.remote import signing
-from epochless._store.remote.client import Address, Client, Command, Refusal, Unreachable
+from epochless._store.backoff import WarnOnce
+from epochless._store.remote import signing, sweep
+from epochless._store.remote.address import Address
+from epochless._store.remote.client import Command, Refusal, Unreachable
+from epochless._store.remote.router import Answer, Lost, Request, Router
 
 FORMAT = 1
 LARGEST_VALUE = 500_000_000  # Servers refuse strings over 512 MiB unless told otherwise.
 LEASE_SECONDS = 4.0
 _RENEWALS_PER_LEASE = 4
 _SIGNATURE = 32
+_FORGOTTEN_AT_ONCE = 10_000
 
 _MINE, _THEIRS = -1, -2
 # KEYS holds a value's name and its lease's name for each key. The answer is a size, _MINE or _THEIRS.
@@ -56,16 +60,15 @@ end
 
 
 class Remote:
-    """One source's entries on a server. Only `forget` raises for a fault of the server."""
+    """One source's entries on a server or a cluster. Only `forget` raises for a fault of the server."""
 
     def __init__(self, address: Address, key: bytes | None, identity: bytes, warn_once: WarnOnce) -> None:
         self._shown = address.shown
-        self._client = Client(address)
+        self._router = Router(address)
         self._key = key
         self._identity = identity
         self._prefix = f"epochless:{FORMAT}:{identity.hex()}:"
         self._warn_once = warn_once
-        self._backoff = Backoff()
         self._hold_nothing()
         _instances.add(self)
 
@@ -81,13 +84,15 @@ class Remote:
         busy: set[bytes] = set()
         if not self._can_sign():
             return found, busy
-        names = [self._value_name(key) for key in keys]
-        pairs = [part for key, name in zip(keys, names, strict=True) for part in (name, self._lease_name(key))]
-        claim: Command = ["EVAL", _CLAIM, len(pairs), *pairs, self._holder, int(LEASE_SECONDS * 1000)]
-        # Values do not pass through the script, which would copy them and fail on a full server.
-        states, values = self._try([claim, ["MGET", *names]], _announced_bytes) or (None, None)
+        answers = self._router.send(functools.partial(self._reads, keys), _announced_bytes)
+        states: dict[bytes, Any] = {}
+        values: dict[bytes, Any] = {}
+        for request, reply in answers:
+            if isinstance(reply, list) and len(reply) == len(request.keys):
+                (values if request.command[0] == "MGET" else states).update(zip(request.keys, reply, strict=True))
         leased, forged = [], False
-        for key, state, stored in zip(keys, _column(states, len(keys)), _column(values, len(keys)), strict=True):
+        for key in keys:
+            state, stored = states.get(key), values.get(key)
             if isinstance(stored, bytes):
                 value = stored[_SIGNATURE:]
                 if hmac.compare_digest(stored[:_SIGNATURE], self._sign(key, value)):
@@ -99,6 +104,7 @@ class Remote:
             elif state == _MINE:
                 leased.append(key)
         self._hold(leased)
+        self._report(answers)
         if forged:
             self._warn_once(
                 "remote-signature",
@@ -109,17 +115,13 @@ class Remote:
 
     def put(self, items: Sequence[tuple[bytes, bytes]]) -> None:
         try:
-            commands: list[Command] = []
-            if self._can_sign() and not self._backoff.active:
-                commands = [
-                    ["SET", self._value_name(key), self._sign(key, value) + value]
-                    for key, value in items
-                    if len(value) <= LARGEST_VALUE
-                ]
+            writes = []
+            for key, value in items if self._can_sign() else ():
+                if len(value) <= LARGEST_VALUE and not self._router.is_paused(name := self._value_name(key)):
+                    writes.append(Request(name, ["SET", name, self._sign(key, value) + value]))
             # The leases are renewed until this returns, since large values take a while to arrive.
-            if held := [key for key, _ in items if key in self._held]:
-                commands.append(self._expire(held, 0))
-            self._try(commands)
+            held = [key for key, _ in items if key in self._held]
+            self._report(self._router.send(lambda is_cluster: writes + self._expiries(held, 0, is_cluster)))
         finally:
             self._let_go([key for key, _ in items])
         if any(len(value) > LARGEST_VALUE for _, value in items):
@@ -131,21 +133,15 @@ class Remote:
 
     def release(self, keys: Sequence[bytes]) -> None:
         if held := self._let_go(keys):
-            self._try([self._expire(held, 0)])
+            self._report(self._router.send(functools.partial(self._expiries, held, 0)))
 
     def forget(self, keys: Sequence[bytes] | None) -> None:
         try:
-            if keys is not None:
-                for at in range(0, len(keys), 10_000):
-                    self._execute_or_raise(["UNLINK", *map(self._value_name, keys[at : at + 10_000])])
-                return
-            cursor = None
-            while cursor != b"0":
-                cursor, names = self._execute_or_raise(
-                    ["SCAN", cursor or 0, "MATCH", self._prefix + "v:*", "COUNT", 10_000]
-                )
-                if names:
-                    self._execute_or_raise(["UNLINK", *names])
+            if keys is None:
+                sweep.remove_matching(self._router, self._prefix + "v:*")
+            else:
+                for at in range(0, len(keys), _FORGOTTEN_AT_ONCE):
+                    sweep.remove(self._router, list(map(self._value_name, keys[at : at + _FORGOTTEN_AT_ONCE])))
         except Unreachable as error:
             raise ConnectionError(
                 f"The entries on {self._shown} could not be invalidated ({error}), and would be read again. "
@@ -155,8 +151,28 @@ class Remote:
     def _value_name(self, key: bytes) -> str:
         return f"{self._prefix}v:{key.hex()}"
 
-    def _lease_name(self, key: bytes) -> str:
-        return f"{self._prefix}l:{key.hex()}"
+    def _lease_name(self, key: bytes, is_cluster: bool) -> str:
+        """A cluster places a name by what it has in braces, which puts a lease in its value's slot."""
+        return f"{{{self._value_name(key)}}}:l" if is_cluster else f"{self._prefix}l:{key.hex()}"
+
+    def _reads(self, keys: Sequence[bytes], is_cluster: bool) -> list[Request]:
+        """Values do not pass through the script, which would copy them and fail on a full server."""
+        claims, reads = [], []
+        for some in _groups(keys, is_cluster):
+            names = list(map(self._value_name, some))
+            leases = [self._lease_name(key, is_cluster) for key in some]
+            pairs = [name for pair in zip(names, leases, strict=True) for name in pair]
+            claim: Command = ["EVAL", _CLAIM, len(pairs), *pairs, self._holder, int(LEASE_SECONDS * 1000)]
+            claims.append(Request(names[0], claim, some))
+            reads.append(Request(names[0], ["MGET", *names], some))
+        return claims + reads
+
+    def _expiries(self, keys: Sequence[bytes], seconds: float, is_cluster: bool) -> list[Request]:
+        groups = [[self._lease_name(key, is_cluster) for key in some] for some in _groups(keys, is_cluster)]
+        return [
+            Request(leases[0], ["EVAL", _EXPIRE, len(leases), *leases, self._holder, int(seconds * 1000)])
+            for leases in groups
+        ]
 
     def _can_sign(self) -> bool:
         self._key = self._key or signing.signing_key()
@@ -171,37 +187,31 @@ class Remote:
         signature.update(value)
         return signature.digest()
 
-    def _execute_or_raise(self, command: Command) -> Any:
-        (reply,) = self._client.exchange([command])
-        if isinstance(reply, Refusal):
-            raise Unreachable(reply.text)
-        return reply
-
-    def _try(self, commands: Sequence[Command], announced: Callable[[Any], int] | None = None) -> list[Any] | None:
-        if not commands or self._backoff.active:
-            return None
-        started = time.monotonic()
-        try:
-            replies = self._client.exchange(commands, announced)
-        except Unreachable as error:
-            self._backoff.failed(started)
-            self._warn_once(
-                "remote-unreachable",
-                f"The cache server {self._shown} cannot be used ({error}). "
-                "Samples are loaded from their source, and the server is used again when it answers.",
-            )
-            return None
-        self._backoff.succeeded()
-        if refusal := next((reply for reply in replies if isinstance(reply, Refusal)), None):
+    def _report(self, answers: list[Answer]) -> None:
+        """A slot that is on its way to another node is no fault: it costs a lease or a miss, and no warning."""
+        refusals = [reply for _, reply in answers if isinstance(reply, Refusal) and not reply.is_passing]
+        if lost := next((each for each in refusals if isinstance(each, Lost)), None):
+            self._warn_once("remote-unreachable", self._loss(lost))
+        if refusal := next((each for each in refusals if not isinstance(each, Lost)), None):
             if "maxmemory" in refusal.text:
                 cause, trouble = "remote-full", "is full. It serves what it holds; raise its maxmemory to keep more"
             else:
                 cause, trouble = "remote-refused", f"refuses a command ({refusal.text}), so more samples are loaded"
-            self._warn_once(cause, f"The cache server {self._shown} {trouble}.")
-        return replies
+            self._warn_once(cause, f"{self._title(refusal)} {trouble}.")
 
-    def _expire(self, keys: Sequence[bytes], seconds: float) -> Command:
-        return ["EVAL", _EXPIRE, len(keys), *map(self._lease_name, keys), self._holder, int(seconds * 1000)]
+    def _title(self, refusal: Refusal) -> str:
+        if self._router.is_cluster:
+            return f"The node {refusal.server} of the cache cluster {self._shown}"
+        return f"The cache server {self._shown}"
+
+    def _loss(self, lost: Lost) -> str:
+        start = f"{self._title(lost)} cannot be used ({lost.text})."
+        if not self._router.is_cluster:
+            return f"{start} Samples are loaded from their source, and the server is used again when it answers."
+        return (
+            f"{start} Its share of the samples is loaded from their source until it, or a replica in its place, "
+            "answers. Without a replica, the other nodes go on serving only under `cluster-require-full-coverage no`."
+        )
 
     def _hold(self, keys: Sequence[bytes]) -> None:
         with self._lock:
@@ -221,9 +231,7 @@ class Remote:
         with self._lock:
             held = list(self._held)
             self._renewing = bool(held)
-        if held and not self._backoff.active:
-            with contextlib.suppress(Unreachable):  # The caller's next round trip reports it.
-                self._client.exchange([self._expire(held, LEASE_SECONDS)])
+        self._router.send_aside(functools.partial(self._expiries, held, LEASE_SECONDS))
         return bool(held)
 
 
@@ -237,14 +245,13 @@ def _renew(reference: "weakref.ref[Remote]") -> None:
         del remote
 
 
-def _column(reply: Any, length: int) -> list[Any]:
-    return reply if isinstance(reply, list) and len(reply) == length else [None] * length
+def _groups(keys: Sequence[bytes], is_cluster: bool) -> list[Sequence[bytes]]:
+    """The keys that one command may name. In a cluster they must share a slot, which few do."""
+    return [[key] for key in keys] if is_cluster else [keys] if keys else []
 
 
-def _announced_bytes(states: Any) -> int:
-    if not isinstance(states, list):
-        return 30_000_000  # A full server refuses the script, and its values deserve time all the same.
-    return sum(state for state in states if isinstance(state, int) and state > 0)
+def _announced_bytes(reply: Any) -> int:
+    return sum(size for size in reply if isinstance(size, int) and size > 0) if isinstance(reply, list) else 0
 
 
 def after_fork() -> None:
