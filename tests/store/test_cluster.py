@@ -285,9 +285,7 @@ def test_resharding_in_mid_run_gives_the_right_batches_and_loads_nothing_again(c
     done = FORK.Event()
     expected = list(torch.utils.data.DataLoader(Images(90), 10))
     with child(reshard) as mover:
-        loader = DataLoader(
-            cached(Slow(90, log), remote=cluster.url, memory=0), 10, persistent_workers=True, **with_workers(2)
-        )
+        loader = DataLoader(cached(Slow(90, log), remote=cluster.url, memory=0), 10, **with_workers(2, persistent=True))
         try:
             while not done.is_set() and mover.is_alive():
                 assert_same(list(loader), expected)
@@ -343,7 +341,7 @@ def test_a_dead_node_costs_its_share_and_one_warning_even_if_the_url_names_it(ow
 
     cache = cached(Images(90, log), remote=own_cluster.url, memory=0)  # only its workers ever talk to the cluster
     expected, dead = list(torch.utils.data.DataLoader(Images(90), 10)), own_cluster.nodes[0]
-    assert epoch("forkserver") == 90
+    assert epoch("fork") == 90
     share = dead.command("DBSIZE")
     dead.stop()
     with warnings.catch_warnings(record=True) as caught:
@@ -408,6 +406,20 @@ def test_a_cluster_that_stops_for_one_lost_slot_says_how_to_avoid_that(own_clust
     assert eventually(lambda: tiers.fetch(KEYS) == without(lost))
     assert list(tiers.warnings) == ["remote-unreachable"]
     assert "cluster-require-full-coverage no" in tiers.warnings["remote-unreachable"]
+
+
+def test_a_record_of_files_shares_its_entrys_node(cluster):
+    """Or the entries whose records a dead node held would be served unchecked."""
+    tiers, emptied, records = Watched(remote=cluster.url), cluster.nodes[1], [key + b"f" for key in KEYS]
+    assert (tiers.fetch(records), Watched(remote=cluster.url).fetch(records)) == (MISSES, [BUSY] * 60)
+    tiers.save(items(records + KEYS))
+    assert sum(cluster.on_each("DBSIZE")) == 120
+    emptied.command("FLUSHALL")
+    found = [value is not None for value in tiers.fetch(records + KEYS)]
+    tiers.abandon(records + KEYS)
+    assert found[:60] == found[60:] != [True] * 60
+    tiers.forget(None)
+    assert (sum(cluster.on_each("DBSIZE")), tiers.warnings) == (0, {})
 
 
 def test_a_full_node_is_named_and_the_others_go_on(cluster):

@@ -8,10 +8,9 @@ from epochless._store.remote import sweep
 from epochless._store.remote.address import Address, Endpoint
 from epochless._store.remote.client import Command, Refusal, Unreachable
 from epochless._store.remote.router import Router
-from epochless._store.remote.tier import FORMAT
+from epochless._store.remote.tier import FORMAT, RECORD_KEYS
 
 _ANY_IDENTITY = "[0-9a-f]" * 32
-_RECORD_KEYS = (9, 17)  # the lengths of the keys that are records of files, and no entries
 
 
 @dataclass
@@ -41,9 +40,9 @@ class Inventory:
                     if isinstance(size, Refusal) and not size.is_passing:
                         raise Unreachable(f"{node}: {size.text}")
                     if isinstance(size, int) and size:
-                        _, _, identity, _, key = name.split(":", 4)
+                        _, _, identity, kind, key = name.split(":", 4)
                         source = found.setdefault(identity, ServedSource(identity))
-                        source.entries += len(key) // 2 not in _RECORD_KEYS
+                        source.entries += kind == "v" and len(key) // 2 not in RECORD_KEYS
                         source.bytes += size
                         source.nodes.add(node)
         return sorted(found.values(), key=lambda source: (-source.bytes, source.identity))
@@ -61,4 +60,4 @@ class Inventory:
 
 
 def _pattern(identity: str | None) -> str:
-    return f"epochless:{FORMAT}:{identity or _ANY_IDENTITY}:v:*"
+    return f"epochless:{FORMAT}:{identity or _ANY_IDENTITY}:[vf]:*"

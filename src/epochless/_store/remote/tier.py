@@ -28,6 +28,7 @@ from epochless._store.remote.router import Answer, Lost, Request, Router
 FORMAT = 1
 LARGEST_VALUE = 500_000_000  # Servers refuse strings over 512 MiB unless told otherwise.
 LEASE_SECONDS = 4.0
+RECORD_KEYS = (9, 17)  # the lengths of the keys of records, which are an entry's key and a letter
 _RENEWALS_PER_LEASE = 4
 _SIGNATURE = 32
 _FORGOTTEN_AT_ONCE = 10_000
@@ -138,7 +139,7 @@ class Remote:
     def forget(self, keys: Sequence[bytes] | None) -> None:
         try:
             if keys is None:
-                sweep.remove_matching(self._router, self._prefix + "v:*")
+                sweep.remove_matching(self._router, self._prefix + "[vf]:*")
             else:
                 for at in range(0, len(keys), _FORGOTTEN_AT_ONCE):
                     sweep.remove(self._router, list(map(self._value_name, keys[at : at + _FORGOTTEN_AT_ONCE])))
@@ -149,11 +150,19 @@ class Remote:
             ) from None
 
     def _value_name(self, key: bytes) -> str:
+        """A cluster places a name by what it has in braces. So the record of an entry's files lies in the entry's
+        slot, and no dead node leaves an entry that cannot be checked."""
+        if _is_record_of_files(key):
+            return f"{self._prefix}f:{{{self._value_name(key[:-1])}}}"
         return f"{self._prefix}v:{key.hex()}"
 
     def _lease_name(self, key: bytes, is_cluster: bool) -> str:
-        """A cluster places a name by what it has in braces, which puts a lease in its value's slot."""
-        return f"{{{self._value_name(key)}}}:l" if is_cluster else f"{self._prefix}l:{key.hex()}"
+        """In a cluster it lies in its value's slot. On a single server it is where the first release looks for it."""
+        if not is_cluster:
+            return f"{self._prefix}l:{key.hex()}"
+        if _is_record_of_files(key):
+            return f"{{{self._value_name(key[:-1])}}}:fl"
+        return f"{{{self._value_name(key)}}}:l"
 
     def _reads(self, keys: Sequence[bytes], is_cluster: bool) -> list[Request]:
         """Values do not pass through the script, which would copy them and fail on a full server."""
@@ -243,6 +252,10 @@ def _renew(reference: "weakref.ref[Remote]") -> None:
         if remote is None or not remote._renew_once():
             return
         del remote
+
+
+def _is_record_of_files(key: bytes) -> bool:
+    return len(key) in RECORD_KEYS and key.endswith(b"f")
 
 
 def _groups(keys: Sequence[bytes], is_cluster: bool) -> list[Sequence[bytes]]:
