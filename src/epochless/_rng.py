@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,16 +11,41 @@ import torch
 
 # The modules stand for their global generators, whose methods they have.
 GLOBAL: tuple[Any, ...] = torch.default_generator, random, np.random
+_MODULES = {id(module.random.__self__): module for module in GLOBAL[1:]}
+
+
+class _Thread(threading.local):
+    """What takes the global generators' places in this thread, by their ids. All functions here follow it."""
+
+    def __init__(self) -> None:
+        self.stand_ins: dict[int, Any] = {}
+
+
+thread = _Thread()
+
+
+def in_this_thread(generator: Any) -> Any:
+    return thread.stand_ins.get(id(module_of(generator)), generator)
+
+
+def module_of(generator: Any) -> Any:
+    """`random` or `np.random` for the object behind its functions. Any other generator as it is."""
+    return _MODULES.get(id(generator), generator)
+
+
+def of_cuda() -> tuple[torch.Generator, ...]:
+    """Each device's global generator, if this process uses CUDA. Asking starts nothing."""
+    return tuple(torch.cuda.default_generators) if torch.cuda.is_initialized() else ()
 
 
 def is_global(generator: Any) -> bool:
     """Also for the objects behind the modules' functions, which `from random import choice` refers to."""
-    behind: Any = random.random, np.random.rand
-    return generator is torch.default_generator or any(generator is function.__self__ for function in behind)
+    return generator is torch.default_generator or id(generator) in _MODULES
 
 
 def get_state(generator: Any) -> Any:
     """Made of tensors, numbers, text, lists and dicts, so that `torch.load(weights_only=True)` reads it."""
+    generator = in_this_thread(generator)
     if isinstance(generator, torch.Generator):
         return generator.get_state()
     if isinstance(generator, random.SystemRandom):
@@ -32,6 +58,7 @@ def get_state(generator: Any) -> Any:
 
 
 def set_state(generator: Any, state: Any) -> None:
+    generator = in_this_thread(generator)
     if isinstance(generator, torch.Generator):
         generator.set_state(state.cpu())
     elif generator is random or isinstance(generator, random.Random):
@@ -45,6 +72,7 @@ def set_state(generator: Any, state: Any) -> None:
 
 def seed(generator: Any, value: int) -> None:
     """`value` is below 2**63."""
+    generator = in_this_thread(generator)
     if isinstance(generator, torch.Generator):
         generator.manual_seed(value)
     elif generator is random or isinstance(generator, random.Random):
@@ -82,13 +110,14 @@ def mark(generators: Iterable[Any]) -> list[Any]:
 def rewind(generators: Iterable[Any], marks: Iterable[Any]) -> None:
     for generator, saved in zip(generators, marks, strict=True):
         if isinstance(generator, torch.Generator):
-            generator.set_state(torch.frombuffer(bytearray(saved), dtype=torch.uint8))
+            set_state(generator, torch.frombuffer(bytearray(saved), dtype=torch.uint8))
         else:
             set_state(generator, saved)
 
 
 def _mark_of(generator: Any) -> Any:
-    return generator.get_state().numpy().tobytes() if isinstance(generator, torch.Generator) else get_state(generator)
+    state = get_state(generator)
+    return state.numpy().tobytes() if isinstance(generator, torch.Generator) else state
 
 
 def same(this: Any, that: Any) -> bool:

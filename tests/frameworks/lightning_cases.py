@@ -1,16 +1,18 @@
 """Run by test_with_lightning.py."""
 
 import collections
+import functools
 import os
 
 import lightning
+import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from ranks import everyones, same
 from torch.utils import data
-from toys import INDEX, LABEL, PROCESS, Rows, column, content
+from toys import INDEX, LABEL, PROCESS, Rows, Stream, column, content
 
-from epochless import DataLoader, cached
+from epochless import DataLoader, EpochlessWarning, cached
 
 
 def world():
@@ -56,6 +58,12 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
+class CountsItsSteps(Model):
+    def configure_optimizers(self):
+        self.total = self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+
 class ModelWithHook(Model):
     def train_dataloader(self):
         return make_loader()
@@ -92,13 +100,13 @@ def flat(model):
     return [batch for batches in model.seen.values() for batch in batches]
 
 
-def two_runs(folder, when, limit, make):
+def two_runs(folder, when, limit, make, model=Model):
     """An uninterrupted run, one from its checkpoint, and the step at which that was saved."""
     per_epoch = 12 // world()
     step = per_epoch + 2 if when == "mid-epoch" else 2 * per_epoch
     saves = {"save_on_train_epoch_end": True} if when == "epoch end" else {"every_n_train_steps": step}
     length = {limit: 4 if limit == "max_epochs" else 4 * per_epoch}
-    whole, resumed = Model(), Model()
+    whole, resumed = model(), model()
     torch.manual_seed(0)
     trainer(folder, saves=saves, **length).fit(whole, make())
     torch.manual_seed(1)
@@ -110,6 +118,21 @@ def two_runs(folder, when, limit, make):
 def resume(folder, when, limit, seed, workers):
     whole, resumed, step = two_runs(folder, when, limit, lambda: make_loader(seed, workers))
     same(content(flat(resumed), seed is not None), content(flat(whole)[step:], seed is not None))
+
+
+def resume_with_estimated_steps(folder, *setups):
+    for number, (when, seed) in enumerate(setups):
+        make = functools.partial(make_loader, seed, workers=0)
+        whole, resumed, step = two_runs(folder / str(number), when, "max_epochs", make, CountsItsSteps)
+        same(content(flat(resumed), seed is not None), content(flat(whole)[step:], seed is not None))
+
+
+def stream_with_estimated_steps(folder):
+    """Lightning has taken a batch from a stream without a length before it knows that it resumes."""
+    trainer(folder, saves={"every_n_train_steps": 3}, max_steps=3).fit(CountsItsSteps(), DataLoader(Stream(), 2))
+    with pytest.warns(EpochlessWarning) as caught:
+        trainer(max_epochs=1).fit(CountsItsSteps(), DataLoader(Stream(), 2), ckpt_path=folder / "step=3.ckpt")
+    assert any("without that property" in str(warning.message) for warning in caught)
 
 
 def resume_at_epoch_end_by_steps(folder):

@@ -31,6 +31,16 @@ def test_a_checkpoint_resumes_with_the_batches_that_were_left(run, tmp_path, wor
 
 
 @worlds
+def test_so_it_does_when_estimated_stepping_batches_is_read(run, tmp_path, world):
+    setups = [("mid-epoch", 7), ("mid-epoch", None), ("last batch", 7), ("epoch end", 7)]
+    run("resume_with_estimated_steps", tmp_path, *setups, world=world)
+
+
+def test_a_stream_that_cannot_resume_exactly_then_says_what_to_do(run, tmp_path):
+    run("stream_with_estimated_steps", tmp_path)
+
+
+@worlds
 def test_an_end_of_epoch_checkpoint_with_max_steps_opens_the_next_epochs_order(run, tmp_path, world):
     run("resume_at_epoch_end_by_steps", tmp_path, world=world)
 

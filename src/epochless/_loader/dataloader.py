@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils import data
 
-from epochless._loader import checkpoint, fabric, pickling
+from epochless._loader import checkpoint, fabric, lightning, pickling
 from epochless._loader.config import LoaderConfig
 from epochless._loader.iterator import LoaderIterator, Runtime
 from epochless._loader.schedule import sampler_chain
@@ -135,7 +135,8 @@ class DataLoader(data.DataLoader[_T_co]):
             if self._iterator is not None and self._iterator.serves(self):
                 self._iterator.drop()
         iterator.begin()
-        return iterator
+        loop = lightning.loop_set_up_early(caller)
+        return iterator if loop is None else lightning.AwaitsResume(self, iterator, loop)
 
     def __len__(self) -> int:
         with contextlib.ExitStack() as stack:

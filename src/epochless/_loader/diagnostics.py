@@ -8,6 +8,12 @@ from epochless._watch.paths import Path, name_to_exclude
 from epochless._watch.snapshot import why_unreadable
 from epochless._watch.walk import Node
 
+SET_UP_EARLY = (
+    "Lightning set up this loader before it had read the checkpoint, as trainer.estimated_stepping_batches makes it "
+    "do, so this epoch does not go on exactly where it stopped. Work out the number of steps without that property, "
+    "as from len(dataset) or trainer.max_steps."
+)
+
 
 def replaced(exit_: WorkerExit, count: int, config: LoaderConfig) -> str:
     return (
@@ -84,3 +90,28 @@ def longer_than_reported(config: LoaderConfig, batches: int) -> str:
         f"Length of IterableDataset {config.dataset} was reported to be {config.reported_length}, but it has "
         f"given {batches} batches. With workers, each must yield only its own share: see get_worker_info()."
     )
+
+
+def shares_generators(user: str, is_sampler: bool, generators: list[str], thread: str) -> str:
+    return (
+        f"{_who(user, is_sampler)} draws from the global generator of {' and '.join(sorted(set(generators)))} while "
+        f"the thread {thread!r} runs. If that thread draws from it too, the batches cannot be repeated or resumed "
+        f"exactly, and the thread may get the same numbers twice. {_keep_apart(is_sampler)}"
+    )
+
+
+def drew_unseen(user: str, is_sampler: bool) -> str:
+    return (
+        f"{_who(user, is_sampler)} drew random numbers in compiled code or in a thread of its own, which cannot be "
+        f"followed beside the program's other threads. So one batch was not seeded. {_keep_apart(is_sampler)}"
+    )
+
+
+def _who(user: str, is_sampler: bool) -> str:
+    return f"The sampler {user}" if is_sampler else f"Loading a batch of {user}"
+
+
+def _keep_apart(is_sampler: bool) -> str:
+    if is_sampler:
+        return "Give the sampler a generator of its own, such as self.rng = np.random.default_rng(0)."
+    return "Pass num_workers=1 or more, so that loading has a process of its own."

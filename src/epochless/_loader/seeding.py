@@ -1,7 +1,8 @@
 """Seeds: torch's for a new worker, and one for each batch under `seed=`."""
 
 import random
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from epochless._watch.bindings import Bindings
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import AttributeFilter, Path, Roots
 from epochless._watch.walk import Graph
+
+_T = TypeVar("_T")
 
 _SEEDING_METHODS = "set_random_seed", "set_random_state"  # Albumentations, MONAI
 _HOLD_NOTHING = Kind.ATOM, Kind.ARRAY
@@ -40,6 +43,8 @@ class Seeder:
 
     def __init__(self, roots: Roots) -> None:
         self._roots = roots
+        self._remade: set[str] = set()  # in every load, so that seeding them beforehand is no use
+        self._has_loaded = False
         self._search()
 
     def held(self) -> list[Any]:
@@ -51,10 +56,42 @@ class Seeder:
         self._follow_rebinding()
         for number, generator in enumerate(rng.GLOBAL):
             rng.seed(generator, derive_seed(seed, number))
+        for generator in rng.of_cuda():  # all alike, since ranks that share a seed have different devices
+            rng.seed(generator, derive_seed(seed, "cuda"))
+        self._seed_found(seed, held)
+
+    def run(self, seed: int, load: Callable[[], _T]) -> _T:
+        """Load under that seed. If the load makes a generator, or starts CUDA, that is seeded and it is done again."""
+        self.seed(seed, held=True)
+        seeded, had_cuda = self._seedable, torch.cuda.is_initialized()
+        result = load()
+        if not self._has_loaded:  # the cheap check does not see into containers
+            self._has_loaded = True
+            self._search()
+        if (made := self._made_since(seeded)) or had_cuda != torch.cuda.is_initialized():
+            # The program would have found them as they started.
+            starts = [] if had_cuda else [(generator, generator.initial_seed()) for generator in rng.of_cuda()]
+            self.seed(seed, held=True)
+            seeded = self._seedable
+            try:
+                result = load()
+            finally:
+                for generator, start in starts:
+                    rng.seed(generator, start)
+            self._remade |= made & self._made_since(seeded)
+        return result
+
+    def _seed_found(self, seed: int, held: bool) -> None:
         for name, generator in self._generators.items() if held else ():
             rng.seed(generator, derive_seed(seed, name))
         for name, method in self._transforms:
             method(derive_seed(seed, name) & 0x7FFFFFFF)
+
+    def _made_since(self, before: dict[str, Any]) -> set[str]:
+        self._follow_rebinding()
+        if self._seedable is before:
+            return set()
+        return {name for name, each in self._seedable.items() if before.get(name) is not each} - self._remade
 
     def _follow_rebinding(self) -> None:
         bindings = self._bindings
@@ -70,8 +107,29 @@ class Seeder:
         nodes = [(node, _seeding_method(type(node.value))) for node in graph.objects]
         self._transforms = [(str(node.path), getattr(node.value, method)) for node, method in nodes if method]
         self._generators = graph.generators()
+        self._seedable = self._generators | {str(node.path): node.value for node, method in nodes if method}
         # A transform rebinds its attributes with every call.
         self._bindings = Bindings(graph, [node for node, method in nodes if not method])
+
+
+class CollateSeeder(Seeder):
+    """For a stream: seeds what only the collate function holds. The stream's own generators run on."""
+
+    def __init__(self, roots: Roots) -> None:
+        self._stream = Roots(dataset=roots.dataset)
+        super().__init__(Roots(collate_fn=roots.collate_fn))
+
+    def seed(self, seed: int, held: bool) -> None:
+        self._follow_rebinding()
+        self._seed_found(seed, held)
+
+    def _search(self) -> None:
+        super()._search()
+        if self._seedable:
+            theirs = {id(each) for each in Seeder(self._stream)._seedable.values()}
+            self._seedable = {name: each for name, each in self._seedable.items() if id(each) not in theirs}
+            self._generators = {name: each for name, each in self._generators.items() if name in self._seedable}
+            self._transforms = [(name, method) for name, method in self._transforms if name in self._seedable]
 
 
 @kinds.per_class

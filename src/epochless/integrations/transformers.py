@@ -1,8 +1,11 @@
 """Transformers: a mixin that puts our loader underneath each loader that `Trainer` builds."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
+
+import transformers.trainer
 
 from epochless._loader.dataloader import DataLoader
 from epochless.integrations._prepared import PreparedLoader
@@ -28,6 +31,10 @@ class EpochlessTrainerMixin(_Trainer):  # type: ignore[misc]
         earlier = cls.__mro__[: cls.__mro__.index(EpochlessTrainerMixin)]
         if any(base.__module__ == "transformers.trainer" for base in earlier):
             raise TypeError(f"In the bases of {cls.__name__}, EpochlessTrainerMixin must come before the trainer.")
+
+    def train(self, *arguments: Any, **options: Any) -> Any:
+        with _skipping_in_place():
+            return super().train(*arguments, **options)
 
     def get_train_dataloader(self) -> Any:
         return self._with_our_loader(super().get_train_dataloader())
@@ -55,3 +62,25 @@ class EpochlessTrainerMixin(_Trainer):  # type: ignore[misc]
         return PreparedLoader(
             adapter, DataLoader.from_loader(base, **self.loader_options) if loader is None else loader
         )
+
+
+@contextlib.contextmanager
+def _skipping_in_place() -> Iterator[None]:
+    """A Trainer without `get_resumed_dataloader` calls `skip_first_batches` itself, which builds a torch loader."""
+    names = vars(transformers.trainer)
+    if hasattr(names["Trainer"], "get_resumed_dataloader"):
+        yield
+        return
+    theirs = names["skip_first_batches"]
+
+    def skip_first_batches(dataloader: Any, num_batches: int = 0) -> Any:
+        if not isinstance(dataloader, PreparedLoader):
+            return theirs(dataloader, num_batches)
+        dataloader._skip(num_batches)
+        return dataloader
+
+    try:
+        names["skip_first_batches"] = skip_first_batches
+        yield
+    finally:
+        names["skip_first_batches"] = theirs

@@ -17,7 +17,7 @@ from epochless._codec.batch.gather import Allocate
 from epochless._loader.ipc.messages import BatchRequest, OpenStream
 from epochless._loader.schedule.cursor import ShardState
 from epochless._loader.schedule.sampler_chain import is_stateful
-from epochless._loader.seeding import Seeder, derive_seed
+from epochless._loader.seeding import CollateSeeder, Seeder, derive_seed
 from epochless._signals import ignoring_failure
 from epochless._torch_compat import default_collate_fn_map
 from epochless._warnings import warn
@@ -68,11 +68,11 @@ class MapFetcher(Fetcher):
         self._may_gather = None
 
     def fetch(self, load: BatchRequest) -> Any:
-        self.copy_only = False
-        if load.seed is not None:
-            self.seeder.seed(load.seed, held=True)
+        self.copy_only, roots = False, self._roots
         try:
-            return self._fetch(self._roots.dataset, self._roots.collate_fn, load.indices)
+            if load.seed is None:
+                return self._fetch(roots.dataset, roots.collate_fn, load.indices)
+            return self.seeder.run(load.seed, lambda: self._fetch(roots.dataset, roots.collate_fn, load.indices))
         except StopIteration as error:  # it would end the pass early, without a word
             raise RuntimeError("StopIteration was raised while a batch was being loaded") from error
 
@@ -122,19 +122,29 @@ class StreamFetcher(Fetcher):
         self._to_skip = 0
         self._starts: dict[int, bytes] = {}  # the dataset's state when each of the latest passes was first opened
         self._random: list[Any] | None = None  # reported with the first batch
+        self._collate_seeder: CollateSeeder | None = None
+
+    def notice_edits(self) -> None:
+        super().notice_edits()
+        self._collate_seeder = None
 
     def open(self, message: OpenStream) -> None:
         """Follows torchdata's protocol. A stream without state is replayed from the same random states."""
         dataset, shard = self._roots.dataset, message.shard
         self.shard, self._iterator, self._seed = shard, iter(()), message.seed
         self._exhausted, self._to_skip, self._stateful, self._random = shard.ended, 0, False, None
+        state = None if shard.state is None else codec.decode(shard.state)
+        if state is None and shard.taken and len(shard.random or ()) > len(self._in_use()):
+            self._make_generators()
         if message.seed is not None:
             # Not the dataset's own generators: every worker may be relying on them to shuffle alike.
             self.seeder.seed(message.seed, held=False)
-        state = None if shard.state is None else codec.decode(shard.state)
+            if get_worker_info() is not None and not rng.of_cuda():  # takes effect if the stream starts CUDA
+                first = derive_seed(message.seed, shard.taken) if is_stateful(dataset) else message.seed
+                torch.cuda.manual_seed_all(derive_seed(first, "cuda"))
         if state is None:
             self._return_to_start(message.serial)
-            in_use = [*rng.GLOBAL, *Graph(self._roots).generators().values()]
+            in_use = self._in_use()
             if shard.random is not None and len(shard.random) <= len(in_use):
                 rng.restore(in_use[: len(shard.random)], shard.random)  # an older state lacks those in globals
             self._random = rng.states(in_use)
@@ -174,6 +184,15 @@ class StreamFetcher(Fetcher):
             self.shard = ShardState(shard.taken + (not ended), ended or self._exhausted, state, random)
         return batch
 
+    def _in_use(self) -> list[Any]:
+        return [*rng.GLOBAL, *Graph(self._roots).generators().values()]
+
+    def _make_generators(self) -> None:
+        """The saved run had made some in an earlier pass, and they must exist to be given their states."""
+        with ignoring_failure():
+            items = list(itertools.islice(self._roots.dataset, self._batch_size or 1))
+            self._roots.collate_fn(items if self._batch_size else items[0])
+
     def _return_to_start(self, serial: int) -> None:
         """Batches that were made and never delivered must not move a stateful dataset on."""
         dataset = self._roots.dataset
@@ -193,7 +212,12 @@ class StreamFetcher(Fetcher):
         self._exhausted = len(items) < (self._batch_size or 1)
         if not items or (self._exhausted and self._drop_last):
             return END
-        return self._roots.collate_fn(items if self._batch_size else items[0])
+        collate, samples = self._roots.collate_fn, items if self._batch_size else items[0]
+        if self._seed is None or collate is default_collate:
+            return collate(samples)
+        if self._collate_seeder is None:
+            self._collate_seeder = CollateSeeder(self._roots)
+        return self._collate_seeder.run(derive_seed(self._seed, number), lambda: collate(samples))
 
     def _state(self) -> bytes:
         owners = {"dataset": self._roots.dataset, "iterator": self._iterator}

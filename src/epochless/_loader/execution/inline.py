@@ -11,6 +11,7 @@ from epochless._loader.execution.executor import Job, WorkerExit
 from epochless._loader.execution.fetch import END, Fetcher, MapFetcher, StreamFetcher
 from epochless._loader.execution.recycled import RecycledMemory
 from epochless._loader.ipc.messages import OpenStream
+from epochless._loader.randomness.isolation import Isolation
 from epochless._signals import is_interruption
 from epochless._watch.compare import Changes
 from epochless._watch.paths import Roots
@@ -33,6 +34,7 @@ class InlineExecutor:
         self._pins = config.pin_memory and pinning.can_pin()
         self._job: Job | None = None
         self._private: list[Any] | None = None  # a stream's own states of the global generators
+        self._isolation = Isolation(config.dataset, is_sampler=False)
         self._memory = RecycledMemory()
         self._fetcher: Fetcher = (
             StreamFetcher(self._roots, config.batch_size, config.drop_last)
@@ -43,6 +45,7 @@ class InlineExecutor:
     def apply(self, config: LoaderConfig, now: Snapshot | None, changes: Changes, keep_seed: bool) -> None:
         vars(self._roots)["collate_fn"] = config.collate_fn
         self._fetcher.notice_edits()
+        self._isolation.notice_edits()
 
     def take_warnings(self) -> list[str]:
         return []
@@ -98,10 +101,13 @@ class InlineExecutor:
         if self._stream and self._private is None:
             yield
             return
-        with rng.preserved([*rng.GLOBAL, *([] if self._stream else self._fetcher.seeder.held())]):
+        with self._isolation.apart(), rng.preserved([] if self._stream else self._fetcher.seeder.held()):
             if self._private:
-                rng.restore(rng.GLOBAL, self._private)
+                rng.restore(self._generators()[: len(self._private)], self._private)
             try:
                 yield
             finally:
-                self._private = rng.states(rng.GLOBAL) if self._stream else None
+                self._private = rng.states(self._generators()) if self._stream else None
+
+    def _generators(self) -> list[Any]:
+        return [*rng.GLOBAL, *rng.of_cuda()]

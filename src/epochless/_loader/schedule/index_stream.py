@@ -15,6 +15,7 @@ from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler, W
 from epochless import _codec as codec
 from epochless import _rng as rng
 from epochless._loader.config import LoaderConfig
+from epochless._loader.randomness.isolation import Isolation
 from epochless._loader.schedule.cursor import Cursor, EpochStart, States
 from epochless._loader.schedule.sampler_chain import SamplerChain, is_stateful
 from epochless._loader.seeding import derive_seed
@@ -59,6 +60,9 @@ class IndexStream:
         self._sampler = config.sampler
         self._own = own_generators(config, chain)
         self._globals = {"torch": GLOBALS["torch"]} if chain.built_in else GLOBALS
+        if config.seed is not None:
+            self._globals = self._globals | {f"cuda{at}": each for at, each in enumerate(rng.of_cuda())}
+        self._isolation = Isolation(chain.members[-1], is_sampler=True, is_torchs=chain.built_in)
         self._private: States | None = None
         self.started = False
         self._ended = False
@@ -68,7 +72,7 @@ class IndexStream:
         self.drawn = 0
         opening = cursor.opening
         if config.seed is not None:
-            with rng.preserved(self._globals.values()):
+            with self._isolation.apart():
                 for name, generator in self._globals.items():
                     rng.seed(generator, derive_seed(config.seed, "order", cursor.epoch, name))
                 self._private = read_states(self._globals)
@@ -186,7 +190,7 @@ class IndexStream:
 
     @contextlib.contextmanager
     def _privately(self) -> Iterator[None]:
-        with rng.preserved(self._globals.values()):
+        with self._isolation.apart():
             write_states(self._globals, self._private or {})
             try:
                 yield

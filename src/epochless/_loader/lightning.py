@@ -1,0 +1,75 @@
+"""Lightning loses a loader's saved state if it sets the loader up before it has restored its own loop.
+
+`trainer.estimated_stepping_batches` does that. The state is then left on the loop, and is loaded from here.
+"""
+
+import types
+from typing import TYPE_CHECKING, Any
+
+from epochless._loader import diagnostics
+from epochless._loader.config import LoaderConfig
+from epochless._loader.schedule.sampler_chain import SamplerChain, is_stateful
+from epochless._torch_compat import BaseIterator
+from epochless._warnings import warn
+
+if TYPE_CHECKING:
+    from epochless._loader.dataloader import DataLoader
+
+_DEPTH = 8  # frames from `iter(loader)` up to `setup_data`
+
+
+def loop_set_up_early(caller: types.FrameType | None) -> Any:
+    """Lightning's fit loop, if it is asking for an iterator and has not started to run."""
+    if caller is None or not _module_of(caller).endswith(".utilities.combined_loader"):
+        return None
+    for _ in range(_DEPTH):
+        if (above := caller.f_back) is None:
+            break
+        if caller.f_code.co_name == "setup_data" and _module_of(caller).endswith(".loops.fit_loop"):
+            return None if _module_of(above) == _module_of(caller) else caller.f_locals["self"]
+        caller = above
+    return None
+
+
+def _module_of(frame: types.FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+class AwaitsResume(BaseIterator):
+    """A pass that gives way to the saved one, if Lightning turns out to be resuming."""
+
+    def __init__(self, loader: "DataLoader[Any]", batches: Any, loop: Any) -> None:
+        self._loader, self._batches, self._loop = loader, batches, loop
+        self._delivered = False
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __next__(self) -> Any:
+        if self._loop is not None:
+            self._resume()
+        self._delivered = True
+        return next(self._batches)
+
+    def _resume(self) -> None:
+        loop, loader = self._loop, self._loader
+        states = getattr(loop, "_combined_loader_states_to_load", None)
+        if states is None and loop.trainer.ckpt_path is not None:
+            self._loop = None
+            warn(diagnostics.SET_UP_EARLY)
+        if not (states and loop.restarting):
+            return
+        self._loop = None
+        stateful = [each for each in loop._combined_loader.flattened if is_stateful(each)]
+        place = next((at for at, each in enumerate(stateful) if each is loader), None)
+        if place is None or len(stateful) != len(states) or self._delivered:
+            warn(diagnostics.SET_UP_EARLY)
+        if place is None or len(stateful) != len(states):
+            return
+        config = LoaderConfig.of(loader)
+        chain = SamplerChain(config.sampler, config.dataset)
+        told = chain.epoch_stamp()
+        loader.load_state_dict(states[place])
+        self._batches = iter(loader)
+        if told is not None:  # Lightning does these three in this order
+            chain.set_epoch(told[0])
