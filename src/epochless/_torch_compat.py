@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch.utils.data._utils import worker as _worker
 from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 from torch.utils.data._utils.pin_memory import pin_memory
@@ -11,6 +12,7 @@ __all__ = [
     "BaseIterator",
     "collate_tensor_fn",
     "default_collate_fn_map",
+    "default_store",
     "loaded_by",
     "pin_memory",
     "reported_length",
@@ -31,3 +33,8 @@ def loaded_by(iterator: Any) -> dict[str, Any]:
 def reported_length(loader: Any) -> int | None:
     """The length that a stream claimed when `len(loader)` was last asked for."""
     return loader._IterableDataset_len_called  # type: ignore[no-any-return]
+
+
+def default_store() -> Any:
+    """The keys and values that the ranks of the process group share."""
+    return torch.distributed.distributed_c10d._get_default_store()

@@ -174,9 +174,9 @@ NEEDS = [
 def test_code_that_needs_a_global_generator_is_warned_of_and_takes_only_that_one(needed, draw):
     alone = batches(Drawing(draw))
     message = f"Drawing draws from the global generator of {needed} while the thread 'dropout' runs.*num_workers=1"
-    with a_thread_that_draws(*(name for name in DRAWS if not needed.startswith(name))):
-        with pytest.warns(EpochlessWarning, match=message) as caught:
-            assert_same(batches(Drawing(draw)), alone)
+    others = [name for name in DRAWS if not needed.startswith(name)]
+    with a_thread_that_draws(*others), pytest.warns(EpochlessWarning, match=message) as caught:
+        assert_same(batches(Drawing(draw)), alone)
     assert len(caught) == 1
 
 

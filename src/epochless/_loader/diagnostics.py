@@ -115,3 +115,18 @@ def _keep_apart(is_sampler: bool) -> str:
     if is_sampler:
         return "Give the sampler a generator of its own, such as self.rng = np.random.default_rng(0)."
     return "Pass num_workers=1 or more, so that loading has a process of its own."
+
+
+def same_batches(config: LoaderConfig) -> str:
+    apart = f"If each rank has data of its own or should draw for itself, pass seed={config.seed} + rank."
+    if config.stream:
+        return (
+            f"Two ranks got the same first batch from {type(config.dataset).__name__}. It reads its rank, so "
+            f"seed={config.seed} gives it the same random numbers on all ranks, for each to keep its share of one "
+            f"order, as shard=True does for a map-style dataset. {apart}"
+        )
+    return (
+        f"seed={config.seed} gives every rank the same order, so data-parallel ranks would train on the same batches. "
+        "Pass shard=True to give each rank its part of that order, or shard=(rank, world) with the data-parallel "
+        f"rank and size if a tensor-parallel group must share its batches. {apart}"
+    )

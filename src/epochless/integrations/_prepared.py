@@ -6,10 +6,11 @@ The adapter reads one batch ahead, so the DataLoader's position is not the user'
 before each read, and whatever must take effect at the very next batch goes back to that note.
 """
 
+import math
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard
 from accelerate.utils import synchronize_rng_states
 from torch.utils.data import IterableDataset
 
@@ -17,6 +18,14 @@ from epochless._loader.dataloader import DataLoader, as_int
 from epochless._loader.steps import CountedSteps, Steps, StepsUntil
 
 _END: Any = object()
+
+
+def share_seeds(accelerator: Any, loader: DataLoader[Any]) -> None:
+    """Give one rank number to the processes that Accelerate gives the same samples."""
+    mesh = getattr(accelerator, "_prepare_device_mesh", lambda: None)()
+    alike = math.prod(mesh[name].size() for name in ("tp", "cp") if name in (mesh.mesh_dim_names or ())) if mesh else 1
+    reads_all = isinstance(loader.dataset, IterableDatasetShard)  # and keeps its slice
+    loader._given_rank = 0 if reads_all else accelerator.process_index // alike
 
 
 class _Source:

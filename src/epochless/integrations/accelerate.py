@@ -7,7 +7,7 @@ from accelerate import Accelerator
 from torch.utils import data
 
 from epochless._loader.dataloader import DataLoader
-from epochless.integrations._prepared import PreparedLoader
+from epochless.integrations._prepared import PreparedLoader, share_seeds
 
 __all__ = ["PreparedLoader", "prepare"]
 
@@ -27,6 +27,7 @@ def prepare(accelerator: Accelerator, loader: data.DataLoader[Any]) -> PreparedL
     if accelerator.num_processes > 1 and not PreparedLoader.dispatches(adapter):
         names = "seed", "max_restarts", "unwatched", "in_order"
         ours = DataLoader.from_loader(adapter.base_dataloader, **{name: getattr(ours, name) for name in names})
+    share_seeds(accelerator, ours)
     prepared = PreparedLoader(adapter, ours)
     # Not as one of its stateful loaders: all ranks would write one file at once, each with a state of its own.
     accelerator.register_for_checkpointing(prepared)

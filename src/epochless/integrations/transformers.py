@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import transformers.trainer
 
 from epochless._loader.dataloader import DataLoader
-from epochless.integrations._prepared import PreparedLoader
+from epochless.integrations._prepared import PreparedLoader, share_seeds
 
 __all__ = ["EpochlessTrainerMixin"]
 
@@ -59,9 +59,10 @@ class EpochlessTrainerMixin(_Trainer):  # type: ignore[misc]
         base = adapter.base_dataloader
         # With persistent workers, Trainer hands out the same evaluation loader each time.
         loader = getattr(base, "loader", None)
-        return PreparedLoader(
-            adapter, DataLoader.from_loader(base, **self.loader_options) if loader is None else loader
-        )
+        if loader is None:
+            loader = DataLoader.from_loader(base, **self.loader_options)
+            share_seeds(self.accelerator, loader)
+        return PreparedLoader(adapter, loader)
 
 
 @contextlib.contextmanager

@@ -1,1 +1,1 @@
-"""Seeded draws in the trainer's process, where the program and its threads use the same global generators."""
+"""What `seed=` must allow for: the program's own generators, its other threads, and other ranks."""

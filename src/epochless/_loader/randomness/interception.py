@@ -31,6 +31,7 @@ _TAKE_A_GENERATOR = frozenset(
 )
 _DRAW_INSIDE = re.compile(r"dropout|gumbel|fractional|lowrank|lobpcg|attention|kaiming")  # written in Python
 _SUGGESTS_DRAWS = re.compile(r"rand|rng", re.IGNORECASE)
+_REPORT_CALLS = random.Random, torch.Generator
 _LONGEST_LIST = 64
 
 
@@ -91,9 +92,8 @@ class OtherDraws:
                 used = self._used[frame.f_code] = tuple(_referred_to(frame))
             for generator in used:
                 self._borrow(generator)
-        elif event == "c_call" and type(owner := callee.__self__) in (random.Random, torch.Generator):
-            if frame.f_globals is not vars(rng):
-                self._borrow(rng.module_of(owner))
+        elif event == "c_call" and type(callee.__self__) in _REPORT_CALLS and frame.f_globals is not vars(rng):
+            self._borrow(rng.module_of(callee.__self__))
 
 
 def _referred_to(frame: types.FrameType) -> set[Any]:

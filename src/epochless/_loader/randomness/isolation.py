@@ -39,7 +39,7 @@ class Isolation:
         self._other_draws = OtherDraws(self._borrow)
 
     def apart(self) -> contextlib.AbstractContextManager[None]:
-        """In the block, the global generators are this thread's to seed and to use. Their first states are undefined."""
+        """In the block, the global generators are this thread's to use. It must seed or restore them first."""
         generators = [torch.default_generator] if self._is_torchs else [*rng.GLOBAL]
         generators += rng.of_cuda()
         if not rng.thread.stand_ins:  # or this loader is read by another's dataset, which has seen to it
