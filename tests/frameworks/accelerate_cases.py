@@ -2,13 +2,15 @@
 
 import itertools
 import os
+import random
 import warnings
 
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, PartialState, skip_first_batches
 from ranks import everyones, same
-from toys import INDEX, LABEL, PROCESS, Rows, Stream, column, content
+from torch.distributed.device_mesh import init_device_mesh
+from toys import DRAW, INDEX, LABEL, PROCESS, Rows, Stream, column, content
 
 from epochless import DataLoader, EpochlessWarning
 from epochless.integrations.accelerate import prepare
@@ -123,12 +125,34 @@ def seeded_order(folder):
     """The ranks share out the order that the loader has without Accelerate."""
     loader = build("map")[2]
     plain = DataLoader(Rows(), batch_size=2, shuffle=True, seed=7)
+    warnings.filterwarnings("ignore", "seed=7 gives every rank the same order", EpochlessWarning)
     rank, world = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     for _ in range(2):
         same(content(loader, draws=False), content(plain, draws=False)[rank::world])
     loader.set_epoch(0)
     plain.set_epoch(0)
     same(content(loader, draws=False), content(plain, draws=False)[rank::world])
+
+
+class Shuffled(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(random.sample(range(24), 24))
+
+
+def shared_seeds(folder):
+    accelerator, _, loader = build("map", num_workers=0, persistent_workers=False)
+    ours, theirs = everyones(column(loader, DRAW))
+    assert not set(ours) & set(theirs)
+
+    accelerator.dataloader_config.dispatch_batches = False  # each rank reads the whole stream, and keeps its slices
+    for workers in 0, 1:
+        loader = prepare(accelerator, DataLoader(Shuffled(), 4, seed=0, num_workers=workers))
+        same(sorted(itertools.chain(*everyones(torch.cat(list(loader)).tolist()))), list(range(24)))
+
+    if hasattr(accelerator, "_prepare_device_mesh"):  # ParallelismConfig(tp_size=2) makes this, but only on GPUs
+        mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+        accelerator._prepare_device_mesh = lambda: mesh
+        same(*everyones(content(prepare(accelerator, DataLoader(Rows(), 2, shuffle=True, seed=0)))))
 
 
 def misuse(folder):

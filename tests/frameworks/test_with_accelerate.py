@@ -53,6 +53,10 @@ def test_seed_decides_the_order(run, tmp_path, world):
     run("seeded_order", tmp_path, world=world)
 
 
+def test_seed_is_shared_by_a_sharded_stream_and_a_tensor_parallel_group_and_by_no_others(run, tmp_path):
+    run("shared_seeds", tmp_path, world=2)
+
+
 def test_misuse_is_refused_and_leaves_the_loader_usable(run, tmp_path):
     run("misuse", tmp_path)
 

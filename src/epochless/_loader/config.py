@@ -38,6 +38,7 @@ class LoaderConfig:
     generator: torch.Generator | None
     seed: int | None
     rank: int
+    rank_was_given: bool
     max_restarts: int
     unwatched: Excluded
     reported_length: int | None
@@ -62,7 +63,8 @@ class LoaderConfig:
             worker_init_fn=loader.worker_init_fn,
             generator=loader.generator,
             seed=int(loader.seed) if loader._seed_is_ours and loader.seed is not None else None,
-            rank=_rank(),
+            rank=_rank() if loader._given_rank is None else loader._given_rank,
+            rank_was_given=loader._given_rank is not None,
             max_restarts=loader.max_restarts,
             unwatched=Excluded.parse(loader.unwatched, "unwatched"),
             reported_length=reported_length(loader),

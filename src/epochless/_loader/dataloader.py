@@ -54,6 +54,7 @@ class DataLoader(data.DataLoader[_T_co]):
     """
 
     _iterator: Any
+    _given_rank: int | None = None  # by a framework that deals the batches out
 
     def __init__(
         self,

@@ -15,6 +15,7 @@ from epochless._loader.execution.executor import Executor, Job, WorkerExit
 from epochless._loader.execution.inline import InlineExecutor
 from epochless._loader.execution.multiprocess import ProcessExecutor
 from epochless._loader.execution.pool import leave_if_exiting
+from epochless._loader.randomness.across_ranks import Twins
 from epochless._loader.schedule.cursor import Cursor
 from epochless._loader.schedule.dispatch import Dispatcher
 from epochless._loader.schedule.plan import EpochPlan, Phase, open_pass
@@ -39,6 +40,7 @@ class Runtime:
         self.state, self.edits = state, Edits()
         self.iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
         self.warned: set[str] = set()  # by workers
+        self.twins = Twins()
 
 
 def new_executor(config: LoaderConfig, seed: int) -> Executor:
@@ -340,7 +342,10 @@ class LoaderIterator(BaseIterator):
         if reported is not None and dispatcher.cursor.position >= reported:
             warnings.warn(diagnostics.longer_than_reported(plan.config, dispatcher.cursor.position + 1), stacklevel=5)
         if plan.phase is Phase.STARTED:
+            self._runtime.twins.look(plan.config, plan.seed_shuffled, job.load.indices, job.batch)
             plan.commit()
+        if self._runtime.twins.waiting:
+            self._runtime.twins.ask()
         if executor.prefetch_per_worker:
             dispatcher.fill(executor, executor.prefetch_per_worker, leaving=job)
             self._look_ahead(plan, executor, leaving=1)

@@ -78,7 +78,7 @@ class IndexStream:
                 self._private = read_states(self._globals)
         elif resumed:
             self._private = read_states(self._globals)
-        self._seeded = config.seed is not None
+        self._seeded, self._unused = config.seed is not None, self._private
         self._saved = self._state_to_resume()
         with self._drawing(opening.at_iter):
             self._load_members(self._saved)
@@ -96,6 +96,10 @@ class IndexStream:
             return self._draw()
         with self._privately():
             return self._draw()
+
+    @property
+    def seed_shuffled(self) -> bool:
+        return self._seeded and not rng.same(self._unused, self._private)
 
     def rewind(self) -> None:
         """Put the sampler's state and its own generators back, for a pass that is dropped before its first batch."""

@@ -5,6 +5,7 @@ import enum
 
 from epochless import _rng as rng
 from epochless._loader.config import LoaderConfig
+from epochless._loader.randomness.across_ranks import rank_in_seeds
 from epochless._loader.schedule.cursor import Cursor, EpochStart, States
 from epochless._loader.schedule.dispatch import Dispatcher, MapDispatcher, StreamDispatcher
 from epochless._loader.schedule.index_stream import IndexStream, read_states, shuffling_generators
@@ -28,6 +29,7 @@ class Phase(enum.Enum):
 
 def open_pass(config: LoaderConfig, state: LoaderState, endless: bool, base_seed: int | None) -> "EpochPlan":
     """`base_seed` is that of workers which persist, if there are any."""
+    config = dataclasses.replace(config, rank=rank_in_seeds(config))
     return (StreamPlan if config.stream else MapPlan)(config, state, endless, base_seed)
 
 
@@ -101,6 +103,11 @@ class EpochPlan:
         self._state.position.expect(self.dispatcher.cursor)
 
     # What follows concerns the order, which a stream does not have.
+
+    @property
+    def seed_shuffled(self) -> bool:
+        """Whether `seed=` has decided the order."""
+        return False
 
     def draw_first(self, count: int) -> None:
         """Draw the indices that torch draws in `iter(loader)`."""
@@ -212,6 +219,10 @@ class MapPlan(EpochPlan):
             super().record_for_checkpoint()
         else:
             self._state.position.expect(None, self._rng_before_open)
+
+    @property
+    def seed_shuffled(self) -> bool:
+        return self.dispatcher.order.seed_shuffled
 
     def draw_first(self, count: int) -> None:
         self.dispatcher.draw(count)
