@@ -1,0 +1,1 @@
+"""What `seed=` must allow for: the program's own generators, its other threads, and other ranks."""
