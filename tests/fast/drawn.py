@@ -59,7 +59,7 @@ def geometry(draw, T, resizes):
         return {"fill": draw.choice([0, 0, 0, 200, (1, 2, 3), 7.5, (9,)]), "padding_mode": mode}
 
     def how():
-        return {"interpolation": draw.choice(FILTERS)}
+        return {"interpolation": draw.choice(FILTERS), "antialias": draw.choice([True, True, True, None, False])}
 
     plain = [
         lambda: T.RandomHorizontalFlip(draw.choice([0.5, 0.5, 0.3, 0, 1])),

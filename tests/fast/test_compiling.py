@@ -37,3 +37,5 @@ def test_a_read_only_install_compiles_once(tmp_path):
     assert file.startswith(str(package))
     assert int(first) > 0
     assert int(second) == 0
+    next(tmp_path.rglob("*interleaved*.nbc")).write_bytes(b"")
+    assert run_python(script, NUMBA_CACHE_DIR="", **settings).stdout.split()[1] == "1"  # a damaged file costs that much

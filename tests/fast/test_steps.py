@@ -1,6 +1,7 @@
 """The fast forms follow edits, step aside for patched code, and never show a torn entry."""
 
 import multiprocessing
+import sys
 import threading
 
 import drawn
@@ -9,11 +10,11 @@ import pytest
 import torch
 from drawn import Known, Own, noise, outcome
 from support import with_workers
-from torchvision import transforms
+from torchvision import models, transforms
 from torchvision.transforms import functional, v2
 
-from epochless import DataLoader, cached
-from epochless._fast import catalogue, draws
+from epochless import DataLoader, EpochlessWarning, _rng, cached
+from epochless._fast import catalogue, draws, loading
 
 every_style = pytest.mark.parametrize("style", [Known, Own])
 
@@ -102,7 +103,7 @@ def test_a_setting_that_changes_with_each_sample_costs_few_checks(monkeypatch):
     plain, cache = Sized(photos(), recipe()), cached(Sized(photos(), recipe()))
     for seed in range(100):
         assert outcome(cache.__getitem__, seed % 12, seed=seed) == outcome(plain.__getitem__, seed % 12, seed=seed)
-    assert 8 <= len(catalogue._known.forms) <= 13
+    assert 8 <= len(catalogue._known.forms) <= 16
 
 
 def rarely_black(self, image):
@@ -143,7 +144,7 @@ def test_a_step_that_fails_its_check_runs_as_it_is_and_the_others_stay_fast(monk
     monkeypatch.setattr(functional, "hflip", functional.vflip)
     cache = cached(Known(photos(), recipe()))
     text = cache.explain()
-    assert "with the same result: RandomResizedCrop, ToTensor, Normalize." in text
+    assert "8-bit image: RandomResizedCrop, ToTensor, Normalize." in text
     assert "hooks or code: RandomHorizontalFlip." in text
     kernel_calls.clear()
     assert_as_plain(cache)
@@ -151,7 +152,8 @@ def test_a_step_that_fails_its_check_runs_as_it_is_and_the_others_stay_fast(monk
 
 
 def test_explain_says_what_numba_would_gain(monkeypatch):
-    monkeypatch.setattr(catalogue, "has_kernels", lambda: False)
+    for module in catalogue, loading:
+        monkeypatch.setattr(module, "has_kernels", lambda: False)
     monkeypatch.setattr(catalogue, "_known", catalogue._Catalogue())
     assert (
         "With Numba, RandomResizedCrop, RandomHorizontalFlip, ToTensor, Normalize would"
@@ -242,3 +244,79 @@ def test_boxes_are_torchvisions(ratio):
     images = [torch.zeros(()).expand(3, *size) for size in sizes]
     expected = outcome(lambda: [transforms.RandomResizedCrop.get_params(image, (0.08, 1), ratio) for image in images])
     assert outcome(lambda: [boxes.draw(*size, draws.Draws()) for size in sizes]) == expected
+
+
+@pytest.mark.parametrize("antialias", [True, None, False])
+def test_bytes_that_shrink_a_lot(antialias):
+    steps = v2.Compose([v2.ToImage(), v2.RandomResizedCrop(64, antialias=antialias), v2.ToPureTensor()])
+    assert_as_plain(cached(Known(photos(200, 300), steps)))
+
+
+@every_style
+@pytest.mark.parametrize("weights", ["ResNet50_Weights", "EfficientNet_B0_Weights"])
+def test_a_models_own_preset(style, weights, kernel_calls):
+    preset = getattr(models, weights).DEFAULT.transforms(crop_size=20, resize_size=23)
+    cache = cached(style([*photos(), noise(90, 11), noise(30, 30).convert("L").convert("RGB")], preset))
+    for size in [20], [26]:
+        preset.crop_size = size
+        assert_as_plain(cache)
+        kernel_calls.clear()
+        assert_as_plain(cache)
+        assert kernel_calls["paint"] == 14
+
+
+def test_a_pipeline_that_is_chosen_by_a_key(kernel_calls):
+    class Phases(Own):
+        phase = "train"
+
+        def __getitem__(self, index):
+            image = self.images[index].copy()
+            return self.transform[self.phase](image)
+
+    cache = cached(Phases(photos(), {"train": recipe(), "other": lambda image: torch.tensor(image.size)}))
+    assert_as_plain(cache)
+    kernel_calls.clear()
+    assert_as_plain(cache)
+    assert kernel_calls["resize"] >= 11
+    cache.phase = "other"
+    assert_as_plain(cache)
+
+
+def test_a_step_that_edits_a_later_one():
+    crop = transforms.CenterCrop(8)
+
+    def choose_a_size(image):
+        crop.size = (int(torch.randint(3, 9, ())), 5)
+        return image
+
+    plain = Known(photos(), transforms.Compose([choose_a_size, crop, transforms.ToTensor()]))
+    cache = cached(plain)
+    for seed in range(12):
+        assert outcome(cache.__getitem__, 0, seed=seed) == outcome(plain.__getitem__, 0, seed=seed)
+
+
+def test_a_check_leaves_the_global_generators_to_other_threads(monkeypatch):
+    monkeypatch.setattr(catalogue, "_known", catalogue._Catalogue())
+    monkeypatch.delattr(_rng, "set_state")
+    before = _rng.mark(_rng.GLOBAL)
+    steps = [
+        *recipe().transforms,
+        *recipe(v2).transforms,
+        transforms.RandomCrop(7, 2),
+        v2.RandomErasing(1, value="random"),
+    ]
+    assert all(map(catalogue.fast_form, steps))
+    assert _rng.mark(_rng.GLOBAL) == before
+
+
+def test_a_broken_numba_costs_a_warning(monkeypatch):
+    monkeypatch.delattr("numba.config")
+    with pytest.warns(EpochlessWarning, match="Numba could not be loaded"):
+        assert not loading.has_kernels.__wrapped__()
+
+
+def test_a_child_that_was_forked_during_the_import_does_without(monkeypatch):
+    monkeypatch.setattr(loading, "_is_importing", True)
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(7 + loading.has_kernels.__wrapped__()))
+    child.start(), child.join()
+    assert child.exitcode == 7

@@ -11,7 +11,7 @@ from epochless._cache.options import Options
 from epochless._cache.read import Read
 from epochless._cache.split import explain as stages
 from epochless._cache.stats import CacheStats
-from epochless._fast import catalogue
+from epochless._fast import catalogue, loading
 from epochless._fast import pipeline as fast
 from epochless._signals import ignoring_failure
 from epochless._sizes import format_size
@@ -33,8 +33,8 @@ def _fast_steps(read: Read) -> Iterator[str]:
         ", ".join(dict.fromkeys(name for name, is_fast in known if is_fast is wanted)) for wanted in (True, False)
     )
     if done:
-        yield f"Fast forms, with the same result: {done}."
-    if left and not catalogue.has_kernels():
+        yield f"Fast forms, with the same result, where they get one 8-bit image: {done}."
+    if left and not loading.has_kernels():
         yield f"With Numba, {left} would run several times as fast, with the same result: pip install numba"
     elif left:
         yield f"Run as they are, since no fast form matches their settings, hooks or code: {left}."

@@ -6,7 +6,6 @@ effect at once. One whose code has been replaced, or that has a hook, has none.
 
 import copy
 import enum
-import functools
 import itertools
 import sys
 import threading
@@ -17,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from epochless import _rng as rng
+from epochless._fast.loading import has_kernels
 from epochless._signals import ignoring_failure
 from epochless._watch import code, kinds, libraries
 
@@ -28,7 +27,8 @@ _LOOKUPS = "ToTensor PILToTensor ToImage ToPureTensor ToDtype ConvertImageDtype 
 _FORMS = {
     "torchvision": {name: name for name in "Pad CenterCrop RandomCrop Resize RandomResizedCrop RandomErasing".split()}  # noqa: SIM905
     | dict.fromkeys(("RandomHorizontalFlip", "RandomVerticalFlip"), "Flip")
-    | dict.fromkeys(_LOOKUPS.split(), "Lookup"),
+    | dict.fromkeys(_LOOKUPS.split(), "Lookup")
+    | {"ImageClassification": "Preset"},
     "timm": {
         "RandomResizedCropAndInterpolation": "RandomResizedCrop",
         "MaybeToTensor": "Lookup",
@@ -106,17 +106,6 @@ def is_a_compose(cls: type) -> bool:
     return cls.__name__ == "Compose" and kinds.package_of(cls) == "torchvision" and not libraries.is_users(cls)
 
 
-@functools.cache
-def has_kernels() -> bool:
-    """Compiles them, the first time on a machine."""
-    try:
-        with rng.preserved(rng.GLOBAL):
-            from epochless._fast import kernels  # noqa: F401
-    except ImportError:
-        return False
-    return True
-
-
 def refresh() -> None:
     """Before each read: forget all forms if the libraries have been patched or set up anew."""
     state = _state()
@@ -147,7 +136,7 @@ def fast_form(step: Any) -> "FastStep | None":
         if _key_of(step) == key:  # or another thread has just edited it
             _known.latest = (_known.latest if len(_known.latest) < _MOST_FORMS else {}) | {id(step): latest}
         return latest.form
-    # A check seeds the global generators for a moment, which the main thread must never find them in.
+    # A check of timm's step seeds `random` for a moment, which the main thread must never find it in.
     if _known.credit < _LOOKUPS_PER_CHECK or threading.current_thread() is not threading.main_thread():
         return None
     _known.credit = min(_known.credit, _CHECKS_AT_ONCE * _LOOKUPS_PER_CHECK) - _LOOKUPS_PER_CHECK

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from epochless import _rng as rng
 from epochless._fast import geometry, pixels, values
@@ -13,6 +14,7 @@ from epochless._fast.draws import Draws
 from epochless._fast.geometry import FastStep
 from epochless._fast.picture import Picture, form_of_bytes
 from epochless._signals import ignoring_failure
+from epochless._watch import kinds
 
 _FORMS: dict[str, type[FastStep]] = {
     "Flip": geometry.Flip,
@@ -23,13 +25,26 @@ _FORMS: dict[str, type[FastStep]] = {
     "RandomResizedCrop": geometry.RandomResizedCrop,
     "RandomErasing": values.RandomErasing,
     "Lookup": values.Lookup,
+    "Preset": values.Preset,
 }
-_GENERATORS = torch.default_generator, random
+_DRAWS = frozenset({"rand", "randint", "uniform_", "normal_"})
+
+
+class _OwnGenerator(TorchFunctionMode):
+    """Keeps this thread's draws away from torch's global generator, which another thread may be using."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        own = {"generator": self.generator} if getattr(func, "__name__", "") in _DRAWS else {}
+        return func(*args, **(kwargs or {}) | own)
 
 
 def checked_form(name: str, step: Any) -> FastStep | None:
     """It takes the kinds of image on which it has agreed with the step. A lookup checks each kind as it meets it."""
-    with ignoring_failure(), rng.preserved(rng.GLOBAL):
+    with ignoring_failure():
         fast = _FORMS[name](step)
         if isinstance(fast, values.Lookup):
             return fast
@@ -44,7 +59,7 @@ def checked_form(name: str, step: Any) -> FastStep | None:
 
 
 def _verdicts(fast: FastStep, kind: str, channels: int) -> Iterator[bool]:
-    height, width = np.resize(getattr(fast.step, "size", 12), 2).tolist()
+    height, width = np.resize(getattr(fast.step, "size", getattr(fast.step, "resize_size", 12)), 2).tolist()
     sizes = (
         (height + 7, width + 10),
         (height, width),
@@ -53,6 +68,7 @@ def _verdicts(fast: FastStep, kind: str, channels: int) -> Iterator[bool]:
         (40, 3),
         (9, 9),
         (3, 40),
+        (3 * height + 1, 2 * width + 5),
     )
     noise = np.random.default_rng(0)
     for seed, size in enumerate(sizes):
@@ -69,14 +85,17 @@ def _verdicts(fast: FastStep, kind: str, channels: int) -> Iterator[bool]:
 
 def _outcome(fast: FastStep, seed: int, run: Callable[[], Any]) -> Any:
     """Something unlike all else for an error, and None if the fast form declines."""
-    for generator in _GENERATORS:
-        rng.seed(generator, seed)
-    with ignoring_failure():
-        if (result := run()) is False:
+    borrowed = [random] if kinds.package_of(type(fast.step)) == "timm" else []
+    with ignoring_failure(), rng.preserved(borrowed):
+        for generator in borrowed:
+            rng.seed(generator, seed)
+        with _OwnGenerator(seed) as own:
+            result = run()
+        if result is False:
             return None
         if isinstance(result, torch.Tensor):
             seen: Any = result.dtype, result.shape, fast.keeps_layout and result.stride(), result.numpy().tobytes()
         else:
             seen = result.mode, result.size, dict(result.info), result.tobytes()
-        return type(result), seen, rng.mark(_GENERATORS)
+        return type(result), seen, rng.mark([own.generator, *borrowed])
     return object()

@@ -155,7 +155,8 @@ class _Resizing(FastStep):
         return hasattr(value, "getbands")
 
     def takes(self, picture: Picture) -> bool:
-        is_known = picture.form.kind == PIL or (self.is_v2 and picture.form.is_bytes and self._filters == [_BILINEAR])
+        smooths_bytes = self.is_v2 and self._filters == [_BILINEAR] and self.step.antialias is True
+        is_known = picture.form.kind == PIL or (smooths_bytes and picture.form.is_bytes)
         return is_known and not picture.is_batch and super().takes(picture)
 
 

@@ -14,6 +14,8 @@ from numba import float64, int32, int64, uint8, uint16, uint32
 from numba import uint64 as index
 from numba.extending import intrinsic
 
+from epochless._signals import pass_on_interruption
+
 NEAREST, BILINEAR, BICUBIC = 0, 1, 2  # Pillow's filters, numbered by their reach in pixels
 TORCH_BILINEAR = 3  # the same filter, with weights that fit 16 bits
 CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
@@ -26,7 +28,8 @@ def _compiled(*signatures: Any) -> Callable[[Any], Any]:
     def compile(function: Any) -> Any:
         try:
             return numba.njit(list(signatures), cache=True, nogil=True, error_model="numpy")(function)
-        except (RuntimeError, OSError):  # no folder can be written to
+        except Exception as error:  # no folder can be written to, or a file there is damaged
+            pass_on_interruption(error)
             return numba.njit(list(signatures), nogil=True, error_model="numpy")(function)
 
     return compile

@@ -67,12 +67,15 @@ def begin(steps: Iterable[Any], value: Any, defer: bool = False) -> Any:
     forms = list(map(catalogue.fast_form, steps))
     if type(value) is Pixels and value.made is not None:
         value = value.made
-    for at, (step, fast) in enumerate(zip(steps, forms, strict=True)):
+    for at, step in enumerate(steps):
+        fast = forms[at]
         picture = None if fast is None else _picture_for(fast, value)
         if fast and picture and _may_take(fast, picture, forms[at + 1 :], defer) and fast.apply(picture, _ONE_BY_ONE):
             value = value if picture.is_foreign else picture
         else:
             value = step(real(value))
+            if fast is None:
+                forms[at + 1 :] = map(catalogue.fast_form, steps[at + 1 :])  # it may have edited them
     return value
 
 

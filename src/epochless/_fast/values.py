@@ -1,5 +1,6 @@
-"""The fast forms of the steps that change values: conversions, Normalize and RandomErasing."""
+"""The fast forms of the steps that change values: conversions, Normalize, presets and RandomErasing."""
 
+import copy
 import weakref
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.utils.data import default_collate
 from epochless._codec import arrays
 from epochless._fast import pixels
 from epochless._fast.draws import Draws
-from epochless._fast.geometry import FastStep
+from epochless._fast.geometry import CenterCrop, FastStep, Resize
 from epochless._fast.picture import Form, Picture
 from epochless._fast.pixels import PIL, TENSOR
 from epochless._signals import ignoring_failure
@@ -65,6 +66,36 @@ class Lookup(FastStep):
         may_defer = kind == TENSOR or type(default_collate([result])) is torch.Tensor
         shares = form.kind != PIL and arrays.address_of(given) == result.data_ptr()
         return Form(kind, form.channels, planar, result.dtype, table, is_bytes, may_defer), shares
+
+
+class Preset(FastStep):
+    """What `weights.transforms()` gives for a classifier: a resize, a crop and a conversion in one step."""
+
+    keeps_layout = reads_layout = True
+
+    def __init__(self, step: Any) -> None:
+        from torchvision import transforms
+
+        super().__init__(step)
+        to_floats = transforms.PILToTensor(), transforms.ConvertImageDtype(torch.float32)
+        self._parts = (
+            Resize(transforms.Resize(step.resize_size, step.interpolation, antialias=step.antialias)),
+            CenterCrop(transforms.CenterCrop(step.crop_size)),
+            Lookup(transforms.Compose([*to_floats, transforms.Normalize(step.mean, step.std)])),
+        )
+
+    def is_worth_a_copy(self, value: Any) -> bool:
+        return hasattr(value, "getbands")
+
+    def takes(self, picture: Picture) -> bool:
+        is_image = picture.form.kind == PIL and not picture.is_batch
+        return is_image and min(self.step.crop_size) > 1 and super().takes(picture)
+
+    def apply(self, picture: Picture, draws: Draws) -> bool:
+        result = copy.copy(picture)
+        if is_done := all(part.apply(result, draws) for part in self._parts):
+            vars(picture).update(vars(result))
+        return is_done
 
 
 class RandomErasing(FastStep):

@@ -52,11 +52,14 @@ def _stages_of(plan: Plan, reader: Reader, dataset: Any) -> tuple[list[str], lis
         for at, name in enumerate(reader.rule.used):
             if (value := getattr(dataset, name)) is not None:
                 rest = (pipelines.steps_inside(value) or [value])[0 if at else count :]
-                uncached += [f"{name.strip('_')}: {', '.join(map(_name_of, rest))}"] * bool(rest)
+                shown = (
+                    "set_transform's function" if type(value) is dict else f"{name}: {', '.join(map(_name_of, rest))}"
+                )
+                uncached += [shown] * bool(rest)
         return (
             cached,
             uncached,
-            _why(reader.steps) if reader.steps else "in front of the transforms, which may be random",
+            _why(reader.steps) if reader.steps else "in front of the transforms",
         )
     if plan.first_draw is not None:
         function, node = plan.first_draw
@@ -83,7 +86,7 @@ def _lines(split: Split, head: bool, sources: Any) -> Iterator[str]:
     parts = split.function.__code__
     text = (sources.get(source_key(split.function)) or "").splitlines()
     block = split.head_code if head else split.tail_code
-    inner = [line for part in split.parts for line in _part_lines(part, head, sources)]
+    inner = dict.fromkeys(line for part in split.parts for line in _part_lines(part, head, sources))
     yield from () if head else inner
     shown = set()
     for node in (node for statement in block for node in ast.walk(statement) if isinstance(node, ast.stmt)):

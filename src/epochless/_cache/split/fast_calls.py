@@ -33,7 +33,7 @@ class FastTail:
 def rewrite(tail: list[ast.stmt], resolve: Callable[[ast.AST], Any]) -> FastTail:
     code = copy.deepcopy(tail)
     calls = [node for node in _nodes(code) if isinstance(node, ast.Call) and not node.keywords]
-    pipelines = {call: resolve(call.func) for call in calls if len(call.args) == 1}
+    pipelines = {call: _pipeline_at(call.func, resolve) for call in calls if len(call.args) == 1}
     sites = [
         call
         for call, value in pipelines.items()
@@ -64,6 +64,14 @@ def rewrite(tail: list[ast.stmt], resolve: Callable[[ast.AST], Any]) -> FastTail
             return syntax.parse(f"{RUNTIME}.{function}(value)", node, value=node).value
 
     return FastTail([Realise().visit(statement) for statement in code], images, named)
+
+
+def _pipeline_at(node: ast.AST, resolve: Callable[[ast.AST], Any]) -> Any:
+    """For `self.transforms[phase]`, one of those that it may be."""
+    choices = resolve(node.value) if isinstance(node, ast.Subscript) else None
+    if type(choices) not in (dict, list, tuple):
+        return resolve(node)
+    return next(filter(fast.may_be_fast, choices.values() if type(choices) is dict else choices or ()), None)
 
 
 def _nodes(code: list[ast.stmt]) -> list[ast.AST]:
