@@ -13,9 +13,19 @@ from epochless._cache.containers import SharedDict, SharedList
 from epochless._cache.dataset import CachedDataset, cached
 from epochless._cache.memoize import memoize
 from epochless._loader.dataloader import DataLoader
+from epochless._loader.schedule.mixed import MixedSampler
 from epochless._warnings import EpochlessWarning
 
 _fork.register()
 _stored.register()
 
-__all__ = ["CachedDataset", "DataLoader", "EpochlessWarning", "SharedDict", "SharedList", "cached", "memoize"]
+__all__ = [
+    "CachedDataset",
+    "DataLoader",
+    "EpochlessWarning",
+    "MixedSampler",
+    "SharedDict",
+    "SharedList",
+    "cached",
+    "memoize",
+]

@@ -11,7 +11,7 @@ from typing import Any
 from epochless._cache import containers, dataset, memoize, options, probes, stats, tiered
 from epochless._codec import arrays, classes, images
 from epochless._loader import dataloader, pickling
-from epochless._loader.schedule import cursor, sampler_chain
+from epochless._loader.schedule import cursor, mixed, samplers
 from epochless._loader.stats import LoaderStats
 from epochless._store import tiers
 from epochless._store.remote import client
@@ -20,15 +20,21 @@ from epochless._watch import paths
 
 # What is written today.
 _WRITTEN: dict[str, list[Any]] = {
-    "epochless": [containers.SharedDict, containers.SharedList, dataloader.DataLoader, dataset.CachedDataset],
+    "epochless": [
+        containers.SharedDict,
+        containers.SharedList,
+        dataloader.DataLoader,
+        dataset.CachedDataset,
+        mixed.MixedSampler,
+    ],
     "epochless.stored": [
         LoaderStats,
         memoize.Memoized,
         memoize.memoized_by_name,
         options.restore_options,
         options.restore_storage,
-        sampler_chain.RandomSampler,
-        sampler_chain.SequentialSampler,
+        samplers.RandomSampler,
+        samplers.SequentialSampler,
         segment.attach_segment,
         stats.CacheStats,
         tiered.attach_cache,
@@ -57,8 +63,8 @@ _READ: dict[str, dict[str, Any]] = {
     "loader.loader": {"DataLoader": dataloader.DataLoader},
     "loader.progress": {"Progress": pickling.StateOfFormat1, "LoaderStats": LoaderStats},
     "loader.samplers": {
-        "RandomSampler": sampler_chain.RandomSampler,
-        "SequentialSampler": sampler_chain.SequentialSampler,
+        "RandomSampler": samplers.RandomSampler,
+        "SequentialSampler": samplers.SequentialSampler,
     },
     "store.budget": {"Budget": budget.Budget},
     "store.client": {"Address": client.Address},

@@ -1,7 +1,6 @@
 """A loader's attributes as they are when a pass opens. Frameworks assign some of them after construction."""
 
 import multiprocessing
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import IterableDataset
 
+from epochless._loader.ranks import Part, parse_shard, place_in_job
 from epochless._signals import pass_on_interruption
 from epochless._torch_compat import reported_length
 from epochless._watch.paths import Excluded
@@ -37,7 +37,9 @@ class LoaderConfig:
     worker_init_fn: Callable[[int], Any] | None
     generator: torch.Generator | None
     seed: int | None
-    rank: int
+    rank: int  # among those that load different data
+    world: int
+    shard: Part | None
     max_restarts: int
     unwatched: Excluded
     reported_length: int | None
@@ -45,6 +47,8 @@ class LoaderConfig:
     @classmethod
     def of(cls, loader: "DataLoader[Any]") -> "LoaderConfig":
         batched = loader.batch_sampler is not None
+        shard = parse_shard(loader.shard) if loader._shard_is_ours else None
+        rank, world = shard or place_in_job()
         return cls(
             dataset=loader.dataset,
             collate_fn=loader.collate_fn,
@@ -62,7 +66,9 @@ class LoaderConfig:
             worker_init_fn=loader.worker_init_fn,
             generator=loader.generator,
             seed=int(loader.seed) if loader._seed_is_ours and loader.seed is not None else None,
-            rank=_rank(),
+            rank=rank,
+            world=world,
+            shard=shard,
             max_restarts=loader.max_restarts,
             unwatched=Excluded.parse(loader.unwatched, "unwatched"),
             reported_length=reported_length(loader),
@@ -88,7 +94,7 @@ class LoaderConfig:
 
     def same_workers(self, other: "LoaderConfig") -> bool:
         """Whether workers that were started for `other` can serve this."""
-        names = "workers", "context", "worker_init_fn", "unwatched", "seed", "pin_memory"
+        names = "workers", "context", "worker_init_fn", "unwatched", "seed", "pin_memory", "shard"
         return all(getattr(self, name) == getattr(other, name) for name in names)
 
 
@@ -98,10 +104,3 @@ def length_of(sized: Any) -> int | None:
     except Exception as error:
         pass_on_interruption(error)
         return None
-
-
-def _rank() -> int:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return int(torch.distributed.get_rank())
-    text = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or ""
-    return int(text) if text.isdigit() else 0

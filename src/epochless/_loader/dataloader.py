@@ -1,7 +1,6 @@
 """The public DataLoader."""
 
 import contextlib
-import numbers
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -9,10 +8,12 @@ from typing import Any, TypeVar
 import torch
 from torch.utils import data
 
-from epochless._loader import checkpoint, fabric, pickling
+from epochless._loader import checkpoint, fabric, pickling, ranks, sharding
+from epochless._loader.arguments import as_int
 from epochless._loader.config import LoaderConfig
 from epochless._loader.iterator import LoaderIterator, Runtime
-from epochless._loader.schedule import sampler_chain
+from epochless._loader.schedule import dealing, samplers
+from epochless._loader.schedule.sampler_chain import SamplerChain
 from epochless._loader.schedule.state import LoaderState
 from epochless._loader.stats import LoaderStats
 from epochless._loader.steps import CountedSteps, Steps, StepsUntil
@@ -51,9 +52,11 @@ class DataLoader(data.DataLoader[_T_co]):
             the number of workers. Without it, batches are torch's, bit for bit.
         max_restarts: how many dead workers are replaced in one pass.
         unwatched: attributes and globals that are never compared or sent to running workers.
+        shard: True, or `(rank, world)`. Every rank draws the same order, and loads only its share of each step.
     """
 
     _iterator: Any
+    _shard_is_ours = False  # not a subclass's own, nor missing from an older pickle
 
     def __init__(
         self,
@@ -78,6 +81,7 @@ class DataLoader(data.DataLoader[_T_co]):
         seed: int | None = None,
         max_restarts: int = 3,
         unwatched: str | Iterable[str] = (),
+        shard: bool | tuple[int, int] = False,
     ) -> None:
         # Plain attributes under their own names, which is where Lightning finds them when it rebuilds a loader.
         self.seed = vars(self).get("seed") if seed is None else as_int(seed, "seed", negative=True)
@@ -88,8 +92,14 @@ class DataLoader(data.DataLoader[_T_co]):
         self._runtime = Runtime(LoaderState())
         indexed = not isinstance(dataset, (data.IterableDataset, *_DATAPIPES))
         if seed is not None and indexed and sampler is None and batch_sampler is None:
-            order: Any = sampler_chain.RandomSampler if shuffle else sampler_chain.SequentialSampler
+            order: Any = samplers.RandomSampler if shuffle else samplers.SequentialSampler
             sampler, shuffle = order(dataset), None
+        if ranks.parse_shard(shard) is not None and sharding.is_rebuilt_by_lightning():
+            sampler = sharding.without_lightnings_split(sampler, dataset, seed is not None)
+            if SamplerChain(sampler if batch_sampler is None else batch_sampler, dataset).splitter() is not None:
+                shard = False  # its sampler is inside a batch sampler, so the split is left to that
+        if shard or (type(self).__init__ is DataLoader.__init__ and not hasattr(type(self), "shard")):
+            self.shard, self._shard_is_ours = shard, True
         super().__init__(
             *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn, pin_memory),
             *(drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
@@ -98,6 +108,10 @@ class DataLoader(data.DataLoader[_T_co]):
             pin_memory_device=pin_memory_device,
             in_order=in_order,
         )
+        if shard:
+            sharding.check(
+                dataset, self.sampler if self.batch_sampler is None else self.batch_sampler, seed is not None
+            )
 
     @classmethod
     def from_loader(cls: type[_Self], loader: data.DataLoader[Any], **ours: Any) -> _Self:
@@ -113,6 +127,7 @@ class DataLoader(data.DataLoader[_T_co]):
         options = {name: getattr(loader, name) for name in _PLAIN_OPTIONS}
         if isinstance(loader, DataLoader):
             options.update(seed=loader.seed, max_restarts=loader.max_restarts, unwatched=loader.unwatched)
+            options.update({"shard": loader.shard} if loader._shard_is_ours and loader.shard else {})
         if loader.batch_size is None and loader.batch_sampler is not None:
             return cls(loader.dataset, batch_sampler=loader.batch_sampler, **options | ours)
         options.update(batch_size=loader.batch_size, drop_last=loader.drop_last)
@@ -141,7 +156,11 @@ class DataLoader(data.DataLoader[_T_co]):
         with contextlib.ExitStack() as stack:
             for iterator in list(self._runtime.iterators):
                 stack.enter_context(iterator.measuring())
-            return super().__len__()
+            batches, config = super().__len__(), LoaderConfig.of(self)
+            if config.shard is None:
+                return batches
+            chain = SamplerChain(config.sampler, config.dataset)
+            return dealing.steps_for(config.shard, batches, chain.samples(config.batched), chain.drops_last())
 
     def steps(self, n: int | None = None, *, until: int | None = None) -> Iterator[Any]:
         """The passes laid end to end: `n` more batches, those until `step` is `until`, or without end.
@@ -248,13 +267,3 @@ class DataLoader(data.DataLoader[_T_co]):
 
     def _epochless_parts_(self) -> tuple[str, ...]:
         return "dataset", "batch_size"  # a dataset may refer to its loader, whose position is no edit
-
-
-def as_int(value: Any, name: str, negative: bool = False) -> int:
-    """Accepts 1e5 and NumPy's integers too."""
-    number = value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
-    if isinstance(number, bool) or not isinstance(number, numbers.Real) or number % 1 != 0:
-        raise TypeError(f"{name} must be a whole number, not {value!r}.")
-    if number < 0 and not negative:
-        raise ValueError(f"{name} must not be negative, but is {value!r}.")
-    return int(number)  # type: ignore[call-overload, no-any-return]

@@ -3,12 +3,13 @@
 import dataclasses
 from typing import Any
 
-from epochless._loader.schedule.cursor import Cursor, EpochStart, ShardState
+from epochless._loader.schedule.cursor import Cursor, EpochStart, ShardState, Tally
 from epochless._loader.schedule.state import LoaderState, Position, Resume
 from epochless._loader.stats import Statistics
 
 FORMAT = 2
 
+_TALLIES = "tally", "upcoming"
 _STATISTICS = "batches", "updates", "restarts", "waited", "first_asked", "last_delivered"
 
 
@@ -59,11 +60,17 @@ def _flatten(cursor: Cursor | None) -> tuple[Any, ...] | None:
     if cursor is None:
         return None
     opening = tuple(vars(cursor.opening).values())
-    return tuple(cursor._replace(opening=opening, shards=tuple(map(tuple, cursor.shards))))  # type: ignore[arg-type]
+    plain: Any = {name: tuple(tally) for name in _TALLIES if (tally := getattr(cursor, name))}
+    plain.update(opening=opening, shards=tuple(map(tuple, cursor.shards)))
+    return tuple(cursor._replace(**plain))
 
 
 def _rebuild(saved: Any) -> Any:
-    if saved is None or isinstance(saved, Cursor):
-        return saved
+    if saved is None:
+        return None
+    if isinstance(saved, Cursor):
+        return saved._replace(opening=EpochStart(**vars(saved.opening)))  # with the fields that have come since
     cursor: Any = Cursor(*saved)
-    return cursor._replace(opening=EpochStart(*cursor.opening), shards=tuple(map(ShardState._make, cursor.shards)))
+    tallies = {name: Tally(*tally) for name in _TALLIES if (tally := getattr(cursor, name))}
+    shards = tuple(ShardState(*shard) for shard in cursor.shards)
+    return cursor._replace(opening=EpochStart(*cursor.opening), shards=shards, **tallies)

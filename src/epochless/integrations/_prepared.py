@@ -13,7 +13,8 @@ from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from accelerate.utils import synchronize_rng_states
 from torch.utils.data import IterableDataset
 
-from epochless._loader.dataloader import DataLoader, as_int
+from epochless._loader.arguments import as_int
+from epochless._loader.dataloader import DataLoader
 from epochless._loader.steps import CountedSteps, Steps, StepsUntil
 
 _END: Any = object()

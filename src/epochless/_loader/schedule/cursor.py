@@ -17,6 +17,20 @@ class EpochStart:
     at_iter: States = field(default_factory=dict)  # the generators that the sampler uses, before iter(sampler)
     at_draw: States = field(default_factory=dict)  # and before its first index
     sampler_state: bytes | None = None  # a stateful sampler's, encoded, before its first index
+    state_before_iter: bytes | None = None  # and before iter(sampler)
+    attributes: dict[str, dict[str, Any]] = field(default_factory=dict)  # that drawing changes; see sampler_memory
+    regrouped: bool = False  # it was resumed with other batches, so only the tally says where it stands
+    whole_order: int | None = (
+        None  # a DistributedSampler's, of this many samples, is dealt to other ranks than at first
+    )
+
+
+class Tally(NamedTuple):
+    """The indices that a pass has delivered: on all ranks if the loader deals them out, and otherwise on this one."""
+
+    samples: int = 0
+    fingerprint: int | None = 0  # None if it is not known
+    past_state: int = 0  # how many of them came after the sampler's state was taken
 
 
 class ShardState(NamedTuple):
@@ -31,7 +45,7 @@ class ShardState(NamedTuple):
 class Cursor(NamedTuple):
     """Where a pass stands. A delivery replaces it whole, so a signal handler never sees half an update.
 
-    Pickles of a loader hold the fields of these three classes by position, so add new ones at the end.
+    Pickles of a loader hold the fields of these classes by position, so add new ones at the end.
     """
 
     epoch: int
@@ -42,3 +56,5 @@ class Cursor(NamedTuple):
     shards: tuple[ShardState, ...] = ()
     turn: int = 0  # the shard that is next
     finished: bool = False
+    tally: Tally | None = None  # at `position`, if it is known
+    upcoming: Tally | None = None  # a batch later, if that has been drawn

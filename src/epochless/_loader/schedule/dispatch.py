@@ -10,8 +10,9 @@ from collections.abc import Collection
 from epochless._loader.config import LoaderConfig
 from epochless._loader.execution.executor import DEEP, Executor, Job
 from epochless._loader.ipc.messages import BatchRequest, OpenStream
+from epochless._loader.schedule.batching import IndexBatch
 from epochless._loader.schedule.cursor import Cursor, ShardState
-from epochless._loader.schedule.index_stream import IndexBatch, IndexStream
+from epochless._loader.schedule.index_stream import IndexStream
 from epochless._loader.seeding import derive_seed
 
 _DEEPEST = 16  # copy-only jobs in all: many workers keep up anyway, and each job holds a slot
@@ -143,11 +144,13 @@ class MapDispatcher(Dispatcher):
 
     def after(self, job: Job) -> Cursor:
         cursor, self._handed_over = self.cursor, job
-        position, state, taken = cursor.position, cursor.sampler_state, {*cursor.early, job.position}
+        position, state, tally = cursor.position, cursor.sampler_state, cursor.tally
+        taken = {*cursor.early, job.position}
         while position in taken and position in self._draws:
             taken.remove(position)
-            position, state = position + 1, self._draws[position].state
-        return Cursor(cursor.epoch, cursor.opening, position, tuple(taken), state)
+            (_, state, tally), position = self._draws[position], position + 1
+        upcoming = self._draws[position].tally if position in self._draws else None
+        return Cursor(cursor.epoch, cursor.opening, position, tuple(taken), state, (), 0, False, tally, upcoming)
 
     def drop_delivered(self) -> None:
         if self._handed_over is not None and self._handed_over.delivered:

@@ -6,28 +6,21 @@ are swapped in around its draws.
 """
 
 import contextlib
-import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from epochless import _codec as codec
 from epochless import _rng as rng
 from epochless._loader.config import LoaderConfig
+from epochless._loader.schedule import sampler_memory
+from epochless._loader.schedule.batching import Batching, IndexBatch
 from epochless._loader.schedule.cursor import Cursor, EpochStart, States
-from epochless._loader.schedule.sampler_chain import SamplerChain, is_stateful
+from epochless._loader.schedule.sampler_chain import SamplerChain
 from epochless._loader.seeding import derive_seed
 
 GLOBALS = dict(zip(("torch", "python", "numpy"), rng.GLOBAL, strict=True))
 _SHUFFLING = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
-
-
-class IndexBatch(NamedTuple):
-    """What a sampler gave for one batch."""
-
-    indices: Any
-    state: bytes | None  # a stateful sampler's, once these indices are out
 
 
 def own_generators(config: LoaderConfig, chain: SamplerChain) -> dict[str, Any]:
@@ -53,17 +46,15 @@ def write_states(named: dict[str, Any], states: States) -> None:
 class IndexStream:
     """Draws from a sampler, and records what a resume needs to draw the same again."""
 
-    def __init__(self, config: LoaderConfig, chain: SamplerChain, cursor: Cursor, resumed: bool) -> None:
-        """Calls `iter` on the sampler. Nothing is drawn from it before the first `next`."""
+    def __init__(
+        self, config: LoaderConfig, chain: SamplerChain, cursor: Cursor, resumed: bool, earlier: Cursor | None
+    ) -> None:
+        """Calls `iter` on the sampler. Nothing is drawn from it before the first `next`. `earlier` is the last pass."""
         self._cursor, self._chain, self._resumed = cursor, chain, resumed
-        self._sampler = config.sampler
         self._own = own_generators(config, chain)
         self._globals = {"torch": GLOBALS["torch"]} if chain.built_in else GLOBALS
         self._private: States | None = None
         self.started = False
-        self._ended = False
-        self._iterator: Any = None
-        self.stateful = any(map(is_stateful, chain.members))
         self.unobservable = chain.built_in and not self._own  # nothing can tell when later indices are drawn
         self.drawn = 0
         opening = cursor.opening
@@ -75,10 +66,18 @@ class IndexStream:
         elif resumed:
             self._private = read_states(self._globals)
         self._seeded = config.seed is not None
-        self._saved = self._state_to_resume()
         with self._drawing(opening.at_iter):
-            self._load_members(self._saved)
-            self._batches = self._rebatch() if type(self._sampler) is BatchSampler else self._iterate(self._sampler)
+            if resumed:
+                sampler_memory.restore(chain, opening.attributes)
+            known = earlier.opening.attributes if earlier else {}
+            self._memory = sampler_memory.SamplerMemory(chain, opening.attributes, known)
+            before = self._memory.bindings()
+            self.batching = Batching(config, chain, cursor, resumed)
+            self._memory.after_draw(before)
+
+    @property
+    def stateful(self) -> bool:
+        return self.batching.stateful
 
     def __iter__(self) -> "IndexStream":
         return self
@@ -86,81 +85,40 @@ class IndexStream:
     def __next__(self) -> IndexBatch:
         if not self.started:
             with self._drawing(self._cursor.opening.at_draw):
-                self._begin()
-                return self._draw()
-        if self._private is None or self._chain.built_in:
-            return self._draw()
-        with self._privately():
-            return self._draw()
+                batch = self._draw()
+        elif self._private is None or self._chain.built_in:
+            batch = self._draw()
+        else:
+            with self._privately():
+                batch = self._draw()
+        if batch is None:
+            raise StopIteration
+        self.drawn += 1
+        return batch
 
     def rewind(self) -> None:
         """Put the sampler's state and its own generators back, for a pass that is dropped before its first batch."""
-        opening = self._cursor.opening
-        if opening.sampler_state is not None:
-            self._load_members(codec.decode(opening.sampler_state))
-        write_states(self._own, opening.at_iter)
-
-    def _load_members(self, saved: dict[str, Any] | None) -> None:
-        for member, state in zip(self._chain.members, saved["members"] if saved else (), strict=False):
-            if state is not None:
-                member.load_state_dict(state)
+        self.batching.rewind()
+        write_states(self._own, self._cursor.opening.at_iter)
 
     def generator_states(self) -> States:
         return read_states(self._own)
 
-    def _state_to_resume(self) -> dict[str, Any] | None:
-        cursor = self._cursor
-        state = cursor.sampler_state or cursor.opening.sampler_state
-        return codec.decode(state) if self._resumed and state is not None else None
-
-    def _begin(self) -> None:
-        cursor, self.started = self._cursor, True
-        if self._iterator is None:
-            self._iterate(self._sampler.sampler)
-        if not self._resumed:
-            cursor.opening.sampler_state = self._state()
-        elif cursor.sampler_state in (None, cursor.opening.sampler_state):  # a state that never moves is no position
-            for _ in itertools.islice(self._batches, cursor.position):
-                pass
-        elif self._saved and self._saved["ended"]:
-            self._batches = iter(())
-        self.drawn = cursor.position if self._resumed else 0
-
-    def _draw(self) -> IndexBatch:
-        indices = next(self._batches)
-        self.drawn += 1
-        # A sampler may reuse its list, and we may need it again.
-        return IndexBatch(
-            indices.copy() if type(indices) is list else indices, self._state() if self.stateful else None
-        )
-
-    def _iterate(self, sampler: Any) -> Any:
-        iterator: Any = iter(sampler)
-        if self._chain.built_in and isinstance(sampler, RandomSampler):
-            iterator = itertools.chain.from_iterable(_held_to_its_length(sampler, iterator))
-        self._iterator = iterator
-        if is_stateful(iterator):
-            self.stateful = True
-            if self._saved and self._saved["iterator"] is not None:
-                iterator.load_state_dict(self._saved["iterator"])
-        return iterator
-
-    def _rebatch(self) -> Iterator[list[Any]]:
-        """In place of BatchSampler, which hides the iterator whose state we need."""
-        size, drop_last = self._sampler.batch_size, self._sampler.drop_last
-        while batch := list(itertools.islice(self._iterator, size)):
-            self._ended = len(batch) < size
-            if not (self._ended and drop_last):
-                yield batch
-            if self._ended:
-                return
-
-    def _state(self) -> bytes | None:
-        if not self.stateful:
-            return None
-        members = [member.state_dict() if is_stateful(member) else None for member in self._chain.members]
-        iterator = self._iterator.state_dict() if is_stateful(self._iterator) else None
-        return codec.encode({"members": members, "iterator": iterator, "ended": self._ended})
+    def _draw(self) -> IndexBatch | None:
+        memory, first = self._memory, not self.started
+        if not (first or memory.watches):
+            return self.batching.next_batch()
+        before = memory.bindings()
+        if first:
+            self.started, self.drawn = True, self._cursor.position if self._resumed else 0
+            self.batching.begin()
+        batch = self.batching.next_batch()
+        memory.after_draw(before)
+        if first:
+            memory.after_first_draw()
+        elif batch is None:
+            memory.after_last_draw()
+        return batch
 
     @contextlib.contextmanager
     def _drawing(self, recorded: States) -> Iterator[None]:
@@ -209,10 +167,3 @@ class IndexStream:
 
 def globals_used(opening: EpochStart) -> set[str]:
     return GLOBALS.keys() & (opening.at_iter.keys() | opening.at_draw.keys())
-
-
-def _held_to_its_length(sampler: RandomSampler, iterator: Iterator[int]) -> Iterator[Iterator[int]]:
-    """RandomSampler reads the dataset's length again at its end, and repeats samples if that has changed."""
-    yield itertools.islice(iterator, len(sampler))
-    for _ in iterator:  # its last draws still happen, as in torch
-        pass

@@ -48,6 +48,8 @@ class EpochPlan:
         self._announced = endless or self._chosen is not None or bool(self.saved and self.saved.opening.announced)
         if self._announced:
             self._announce()
+        elif self.chain.counts_unless_told():  # a pass that is planned anew would be counted twice
+            self._announce(to_dataset=False)
 
     def start(self, worker_seed: int) -> None:
         self.dispatcher.cursor.opening.worker_seed = worker_seed
@@ -131,7 +133,7 @@ class EpochPlan:
     def check_length(self) -> None:
         """Raise if the indices that are drawn no longer fit the dataset."""
 
-    def _announce(self) -> None:
+    def _announce(self, to_dataset: bool = True) -> None:
         position = self._state.position
         if self.saved is None and self.chain.epoch_stamp() not in (None, position.sampler_stamp):
             # The program chose the epoch through the sampler, which our own call of set_epoch is about to hide.
@@ -139,7 +141,7 @@ class EpochPlan:
             position.choose_epoch(self._epoch)
         self.chain.set_epoch(self._epoch)
         position.note_sampler(self.chain)
-        if callable(getattr(self.config.dataset, "set_epoch", None)):
+        if to_dataset and callable(getattr(self.config.dataset, "set_epoch", None)):
             self.config.dataset.set_epoch(self._epoch)
 
     def _new_cursor(self, epoch: int) -> Cursor:
@@ -158,7 +160,7 @@ class EpochPlan:
 
 
 def _copy_of(cursor: Cursor) -> Cursor:
-    return cursor._replace(opening=dataclasses.replace(cursor.opening))
+    return cursor._replace(opening=dataclasses.replace(cursor.opening, attributes=dict(cursor.opening.attributes)))
 
 
 class StreamPlan(EpochPlan):
@@ -265,15 +267,16 @@ class MapPlan(EpochPlan):
     def _open(self, epoch: int, base_seed: int | None) -> MapDispatcher:
         config, cursor, order = self.config, self._new_cursor(epoch), None
         if config.seed is None and base_seed is None and not self._state.resume.draws_as(config)[1]:
-            order = IndexStream(
-                config, self.chain, cursor, resumed=False
-            )  # torch calls iter() before it draws the seed
+            order = self._order(cursor, resumed=False)  # torch calls iter() before it draws the seed
         cursor.opening.base_seed = self._base_seed(epoch, base_seed)
-        return MapDispatcher(config, cursor, order or IndexStream(config, self.chain, cursor, resumed=False))
+        return MapDispatcher(config, cursor, order or self._order(cursor, resumed=False))
 
     def _resume(self, cursor: Cursor) -> MapDispatcher:
         cursor = _copy_of(cursor)
-        return MapDispatcher(self.config, cursor, IndexStream(self.config, self.chain, cursor, resumed=True))
+        return MapDispatcher(self.config, cursor, self._order(cursor, resumed=True))
+
+    def _order(self, cursor: Cursor, resumed: bool) -> IndexStream:
+        return IndexStream(self.config, self.chain, cursor, resumed, self._state.position.cursor)
 
     def _may_read_the_dataset(self) -> bool:
         """A sampler of the user's, unless drawing uses it up: such a one keeps its draws."""

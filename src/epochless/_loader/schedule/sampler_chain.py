@@ -5,37 +5,26 @@ from typing import Any
 from torch.utils import data
 
 from epochless._loader.config import length_of
+from epochless._loader.ranks import Part
+from epochless._loader.schedule.mixed import MixedSampler
+from epochless._loader.schedule.samplers import HearsEpochs, RandomSampler, SequentialSampler
 from epochless._watch.paths import ROOT, AttributeFilter, Path, Roots
 from epochless._watch.readings import Scan
 from epochless._watch.snapshot import Snapshot, Viewer
 from epochless._watch.variables import Filled
 from epochless._watch.walk import Graph
 
-
-class _HearsEpochs:
-    """Frameworks tell the epoch to the sampler and to nothing else, and with `seed=` the loader needs it."""
-
-    epoch = 0
-    times_set = 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-        self.times_set += 1
-
-
-class RandomSampler(_HearsEpochs, data.RandomSampler):
-    """What `shuffle=True` becomes under `seed=`."""
-
-
-class SequentialSampler(_HearsEpochs, data.SequentialSampler):
-    """What `shuffle=False` becomes under `seed=`."""
-
-
 # These draw from no global generator but torch's, and only up to their first index.
 _BUILT_IN = {
     *(data.RandomSampler, data.SequentialSampler, data.WeightedRandomSampler, data.SubsetRandomSampler),
-    *(data.DistributedSampler, data.BatchSampler, RandomSampler, SequentialSampler, list, tuple, range),
+    *(data.DistributedSampler, data.BatchSampler, RandomSampler, SequentialSampler, MixedSampler, list, tuple, range),
 }
+_WORLD_NAMES = "num_replicas", "num_processes", "world_size"  # torch's, Accelerate's, and many people's
+_RANK_NAMES = "rank", "process_index", "global_rank"
+
+
+def is_built_in(sampler: Any) -> bool:
+    return type(sampler) in _BUILT_IN
 
 
 def is_stateful(value: Any) -> bool:
@@ -52,7 +41,7 @@ class SamplerChain:
                 inner = getattr(member, name, None)
                 if inner is not None and not any(inner is known for known in self.members):
                     self.members.append(inner)
-        self.built_in = all(type(member) in _BUILT_IN for member in self.members)
+        self.built_in = all(map(is_built_in, self.members))
         self._roots = Roots(sampler=sampler)
 
     def set_epoch(self, epoch: int) -> None:
@@ -64,8 +53,11 @@ class SamplerChain:
         """The sampler's own epoch, with something that tells whether it has been set again."""
         for member in reversed(self.members):
             if hasattr(member, "set_epoch") and isinstance(getattr(member, "epoch", None), int):
-                return member.epoch, member.times_set if isinstance(member, _HearsEpochs) else 0
+                return member.epoch, member.times_set if isinstance(member, HearsEpochs) else 0
         return None
+
+    def counts_unless_told(self) -> bool:
+        return any(isinstance(member, MixedSampler) for member in self.members)
 
     def batch_size(self) -> int | None:
         sizes = (getattr(member, "batch_size", None) for member in self.members)
@@ -75,6 +67,38 @@ class SamplerChain:
         """Only a built-in one is asked: some samplers shuffle in `__len__`, and this may be in mid-pass."""
         return length_of(self.members[0]) if self.built_in else None
 
+    def samples(self, batched: bool) -> int | None:
+        """In a pass, unless only a batch sampler of the user's knows."""
+        outer = self.members[0]
+        if not batched:
+            return length_of(outer)
+        return length_of(outer.sampler) if type(outer) is data.BatchSampler else None
+
+    def drops_last(self) -> bool:
+        return getattr(self.members[0], "drop_last", False) is True
+
+    def splitter(self) -> Any:
+        """The member that gives each of several ranks a share of its own, if there is one."""
+        return next((member for member in self.members if (_number(member, _WORLD_NAMES) or 1) > 1), None)
+
+    def part(self, default: Part) -> Part:
+        """Whose share the sampler gives, as far as it says."""
+        for member in self.members:
+            if (world := _number(member, _WORLD_NAMES)) is not None:
+                rank = _number(member, _RANK_NAMES)
+                return Part(default.rank if rank is None else rank, world)
+        return default
+
+    def distributed(self) -> Any:
+        """The DistributedSampler whose indices are used as they come, if there is one."""
+        outer = self.members[0]
+        inner = outer.sampler if type(outer) is data.BatchSampler else outer
+        return inner if getattr(type(inner), "__iter__", None) is data.DistributedSampler.__iter__ else None
+
+    def is_its_own(self, name: str, value: Any) -> bool:
+        """Whether a member's attribute is something other than the dataset."""
+        return name != "data_source" and self._keep.watches(ROOT, value)
+
     def generators(self) -> dict[str, Any]:
         return Graph(self._roots, self._keep, follows_code=False).generators()
 
@@ -83,6 +107,11 @@ class SamplerChain:
         return Snapshot(
             Graph(self._roots, self._keep, scan, before, follows_code=not self.built_in), scan, Viewer.FORKED
         )
+
+
+def _number(sampler: Any, names: tuple[str, ...]) -> int | None:
+    values = (getattr(sampler, name, None) for name in names)
+    return next((value for value in values if isinstance(value, int)), None)
 
 
 class _WithoutDatasets(AttributeFilter):
