@@ -38,6 +38,7 @@ class LoaderConfig:
     generator: torch.Generator | None
     seed: int | None
     rank: int  # among those that load different data
+    rank_was_given: bool
     world: int
     shard: Part | None
     max_restarts: int
@@ -66,7 +67,8 @@ class LoaderConfig:
             worker_init_fn=loader.worker_init_fn,
             generator=loader.generator,
             seed=int(loader.seed) if loader._seed_is_ours and loader.seed is not None else None,
-            rank=rank,
+            rank=rank if loader._given_rank is None else loader._given_rank,
+            rank_was_given=loader._given_rank is not None or shard is not None,
             world=world,
             shard=shard,
             max_restarts=loader.max_restarts,

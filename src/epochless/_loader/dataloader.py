@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils import data
 
-from epochless._loader import checkpoint, fabric, pickling, ranks, sharding
+from epochless._loader import checkpoint, fabric, lightning, pickling, ranks, sharding
 from epochless._loader.arguments import as_int
 from epochless._loader.config import LoaderConfig
 from epochless._loader.iterator import LoaderIterator, Runtime
@@ -57,6 +57,7 @@ class DataLoader(data.DataLoader[_T_co]):
 
     _iterator: Any
     _shard_is_ours = False  # not a subclass's own, nor missing from an older pickle
+    _given_rank: int | None = None  # by a framework that deals the batches out
 
     def __init__(
         self,
@@ -150,7 +151,8 @@ class DataLoader(data.DataLoader[_T_co]):
             if self._iterator is not None and self._iterator.serves(self):
                 self._iterator.drop()
         iterator.begin()
-        return iterator
+        loop = lightning.loop_set_up_early(caller)
+        return iterator if loop is None else lightning.AwaitsResume(self, iterator, loop)
 
     def __len__(self) -> int:
         with contextlib.ExitStack() as stack:

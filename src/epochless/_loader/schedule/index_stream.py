@@ -13,6 +13,7 @@ from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomS
 
 from epochless import _rng as rng
 from epochless._loader.config import LoaderConfig
+from epochless._loader.randomness.isolation import Isolation
 from epochless._loader.schedule import sampler_memory
 from epochless._loader.schedule.batching import Batching, IndexBatch
 from epochless._loader.schedule.cursor import Cursor, EpochStart, States
@@ -53,19 +54,22 @@ class IndexStream:
         self._cursor, self._chain, self._resumed = cursor, chain, resumed
         self._own = own_generators(config, chain)
         self._globals = {"torch": GLOBALS["torch"]} if chain.built_in else GLOBALS
+        if config.seed is not None:
+            self._globals = self._globals | {f"cuda{at}": each for at, each in enumerate(rng.of_cuda())}
+        self._isolation = Isolation(chain.members[-1], is_sampler=True, is_torchs=chain.built_in)
         self._private: States | None = None
         self.started = False
         self.unobservable = chain.built_in and not self._own  # nothing can tell when later indices are drawn
         self.drawn = 0
         opening = cursor.opening
         if config.seed is not None:
-            with rng.preserved(self._globals.values()):
+            with self._isolation.apart():
                 for name, generator in self._globals.items():
                     rng.seed(generator, derive_seed(config.seed, "order", cursor.epoch, name))
                 self._private = read_states(self._globals)
         elif resumed:
             self._private = read_states(self._globals)
-        self._seeded = config.seed is not None
+        self._seeded, self._unused = config.seed is not None, self._private
         with self._drawing(opening.at_iter):
             if resumed:
                 sampler_memory.restore(chain, opening.attributes)
@@ -95,6 +99,10 @@ class IndexStream:
             raise StopIteration
         self.drawn += 1
         return batch
+
+    @property
+    def seed_shuffled(self) -> bool:
+        return self._seeded and not rng.same(self._unused, self._private)
 
     def rewind(self) -> None:
         """Put the sampler's state and its own generators back, for a pass that is dropped before its first batch."""
@@ -144,7 +152,7 @@ class IndexStream:
 
     @contextlib.contextmanager
     def _privately(self) -> Iterator[None]:
-        with rng.preserved(self._globals.values()):
+        with self._isolation.apart():
             write_states(self._globals, self._private or {})
             try:
                 yield
