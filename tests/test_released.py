@@ -131,7 +131,8 @@ def test_checkpoints_and_pickled_loaders_go_on(name, samples):
         loader.max_restarts,
         loader.unwatched,
     )
-    assert_same(running.state_dict()["current"], stored["state"]["current"])
+    loader.load_state_dict(stored["state"])
+    assert_same(*(each.state_dict()["details"][0]["current"] for each in (running, loader)))
     assert (len(list(running)), running.epoch) == (6, 2)
 
 

@@ -9,7 +9,7 @@ import torch
 from support import ROOT, Augmented, StatefulStream, Stream, assert_same, column, with_workers
 from torch.utils import data
 
-from epochless import DataLoader, EpochlessWarning
+from epochless import DataLoader
 
 STEPS = 11
 
@@ -229,7 +229,7 @@ def test_streams(kind, workers, by_steps, seed):
         )
 
 
-def test_a_stateful_stream_skips_and_a_stateless_one_warns_and_replays_its_shuffle(log):
+def test_a_stateful_stream_skips_and_a_stateless_one_replays_its_shuffle(log):
     class Shuffled(data.IterableDataset):
         def __iter__(self):
             return ((index,) for index in torch.randperm(20).tolist())
@@ -243,17 +243,15 @@ def test_a_stateful_stream_skips_and_a_stateless_one_warns_and_replays_its_shuff
 
     resume(StatefulStream(20), StatefulStream(20, log))
     assert log.events() == [str(index) for index in range(8, 20)]
-    with pytest.warns(EpochlessWarning, match="state_dict"):
-        resume(Shuffled(), Shuffled())
+    resume(Shuffled(), Shuffled())
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"dataset": range(9)}, "dataset length: 8 then, 9 now"),
-        ({"batch_size": 4}, "batch size: 2 then, 4 now"),
         ({"seed": 2}, "seed=: 1 then, 2 now"),
-        ({"sampler": range(4)}, "batches in a pass: 4 then, 2 now"),
+        ({"sampler": range(4)}, "kind of sampler: SequentialSampler then, list now"),
         ({"dataset": Stream(8)}, "map-style then, stream now"),
     ],
 )
@@ -271,7 +269,7 @@ def test_other_refusals():
     next(iter(loader))
     state = loader.state_dict()
     for bad, message in (
-        (state | {"format": 99}, "format 99.* up to 1"),
+        (state | {"format": 99}, "format 99.* up to 2"),
         ({"_num_yielded": 3}, "not the state of an epochless"),
         (None, "not the state"),
         ({key: value for key, value in state.items() if key != "step"}, "incomplete"),

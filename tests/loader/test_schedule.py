@@ -101,7 +101,11 @@ def test_the_phases_of_a_pass(executors):
     executors[0].chance = None  # no job finishes
     with pytest.raises(RuntimeError, match=r"timed out .* Stuck: \[0, 1\]"):
         next(batches)
-    assert (batches._plan.phase, executors[0].syncs, loader.state_dict()["current"]) == (Phase.STARTED, 1, None)
+    assert (batches._plan.phase, executors[0].syncs, loader.state_dict()["current"]["epoch"]) == (
+        Phase.STARTED,
+        1,
+        None,
+    )
     executors[0].chance = random.Random(0)
     next(batches)
     assert (batches._plan.phase, loader.state_dict()["current"]["position"]) == (Phase.DELIVERING, 1)

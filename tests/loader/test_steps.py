@@ -5,7 +5,7 @@ import torch
 from support import Augmented, StatefulStream, Stream, Values, column, wait_until, with_workers
 from torch.utils import data
 
-from epochless import DataLoader, cached
+from epochless import DataLoader, EpochlessWarning, cached
 
 
 @pytest.mark.parametrize("generator", [False, True])
@@ -98,7 +98,8 @@ def test_mixing_loops_steps_and_close(options):
     drawn += loader.steps(2)
     assert column(drawn) == list(range(6))
     assert len(set(column(drawn, 1))) == 6
-    assert column(loader) == list(range(8))
+    with pytest.warns(EpochlessWarning, match="gives up the rest of epoch 0"):
+        assert column(loader) == list(range(8))
     assert column(loader.steps(5)) == [*range(8), 0, 1]
     loader.close()
 

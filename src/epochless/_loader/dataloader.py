@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils import data
 
-from epochless._loader import checkpoint, fabric, lightning, pickling, ranks, sharding
+from epochless._loader import checkpoint, fabric, lightning, peeking, pickling, ranks, sharding
 from epochless._loader.arguments import as_int
 from epochless._loader.config import LoaderConfig
 from epochless._loader.iterator import LoaderIterator, Runtime
@@ -181,6 +181,14 @@ class DataLoader(data.DataLoader[_T_co]):
             else StepsUntil(self, as_int(until, "until"), lambda: self._runtime.state.position.step)
         )
 
+    def peek(self) -> Any:
+        """The batch that comes next, which will still come. Unlike `next(iter(loader))`, it moves nothing.
+
+        Between epochs it starts workers of its own. Without `seed=`, its random draws may not be those of the loop.
+        """
+        self._refuse_datapipes("peek()")
+        return peeking.peek(self)
+
     @_Shadowable
     def step(self) -> int:
         """How many batches have been delivered."""
@@ -220,11 +228,12 @@ class DataLoader(data.DataLoader[_T_co]):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from that position with the next `for` loop or step, without loading what is skipped.
 
-        The order is exact, and with `seed=` the augmentation too. A stream needs the same number of workers.
+        The order is exact, and with `seed=` the augmentation too. The batch size may differ, and with `shard=` or a
+        DistributedSampler the number of ranks. A stream needs the same number of workers and ranks.
         """
         if state:
             self._refuse_datapipes("load_state_dict()")
-        saved = checkpoint.Checkpoint(state, LoaderConfig.of(self))
+        saved = checkpoint.Checkpoint(state, LoaderConfig.of(self), self._runtime.state.position.cursor)
         if isinstance(self._iterator, LoaderIterator):
             self._iterator.drop()
         saved.restore(self._runtime.state)

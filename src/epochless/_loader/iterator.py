@@ -1,6 +1,7 @@
 """The iterator behind both `for batch in loader` and `steps()`: it opens passes and delivers their batches."""
 
 import contextlib
+import copy
 import os
 import time
 import warnings
@@ -8,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from epochless import _rng as rng
 from epochless._loader import diagnostics
 from epochless._loader.config import LoaderConfig
 from epochless._loader.edits import Edits
@@ -18,13 +20,15 @@ from epochless._loader.execution.pool import leave_if_exiting
 from epochless._loader.randomness.across_ranks import Twins
 from epochless._loader.schedule.cursor import Cursor
 from epochless._loader.schedule.dispatch import Dispatcher
-from epochless._loader.schedule.plan import EpochPlan, Phase, open_pass
+from epochless._loader.schedule.plan import EpochPlan, Phase, open_pass, what_is_given_up
 from epochless._loader.schedule.state import LoaderState
 from epochless._loader.seeding import derive_seed
 from epochless._signals import is_interruption
 from epochless._torch_compat import BaseIterator
 from epochless._warnings import warn
 from epochless._watch import tracker
+from epochless._watch.paths import Roots
+from epochless._watch.walk import Graph
 
 if TYPE_CHECKING:
     from epochless._loader.dataloader import DataLoader
@@ -41,6 +45,13 @@ class Runtime:
         self.iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
         self.warned: set[str] = set()  # by workers
         self.twins = Twins()
+        self.latest: Callable[[], LoaderIterator | None] = lambda: None  # the one that last opened a pass
+
+
+def generators_in_use(config: LoaderConfig) -> list[Any]:
+    """Those that loading in this process may move."""
+    roots = Roots(dataset=config.dataset, collate_fn=config.collate_fn)
+    return [*rng.GLOBAL, *(() if config.workers else Graph(roots, config.unwatched).generators().values())]
 
 
 def new_executor(config: LoaderConfig, seed: int) -> Executor:
@@ -56,13 +67,14 @@ class LoaderIterator(BaseIterator):
         self._config = self._executor_config = LoaderConfig.of(loader)
         self._pid = os.getpid()
         self._executor: Executor | None = None
-        self._lasting_seed: int | None = None  # of persistent workers, drawn once
+        self.lasting_seed: int | None = None  # of persistent workers, drawn once
         self._out_of_sync: set[int] = set()  # workers whose jobs are void until they have the dataset as it is
         self._plan: EpochPlan | None = None
         self._ahead: EpochPlan | None = None  # the pass after it, which `steps()` prefetches
         self._may_look_ahead: bool | None = None
         self._opened_at: float | None = None
         self._scanned: set[int] = set()  # the caches that are up to date for the pass
+        self.runs_by_steps = False  # its latest pass did
         self._loop_has_ended = False
         self._interrupted = False
         runtime.iterators.add(self)
@@ -115,6 +127,10 @@ class LoaderIterator(BaseIterator):
         state.statistics.batches += 1
         return batch
 
+    def peek(self) -> list[Any]:
+        """A copy of the next batch of the pass that is open, in a list. An empty one if there is no such batch."""
+        return [] if self._plan is None else self._guarded(self._peek, self._plan)
+
     def sync(self) -> None:
         plan = self._plan
         if plan is not None and plan.phase is not Phase.PLANNED and self._pid == os.getpid():
@@ -136,7 +152,7 @@ class LoaderIterator(BaseIterator):
         self._drop_ahead()
         executor, self._executor = self._executor, None
         if executor is not None:
-            self._out_of_sync, self._lasting_seed = set(range(executor.size)), None
+            self._out_of_sync, self.lasting_seed = set(range(executor.size)), None
             if self._pid == os.getpid():
                 executor.close()
 
@@ -197,6 +213,8 @@ class LoaderIterator(BaseIterator):
     def _open(self, endless: bool) -> EpochPlan:
         config = self._read_config()
         config.check()
+        if (given_up := what_is_given_up(config, self._state)) is not None:
+            warn(given_up)
         self._end_of_pass()
         if self._executor is not None and not config.same_workers(self._executor_config):
             self.close()
@@ -209,15 +227,16 @@ class LoaderIterator(BaseIterator):
 
     def _take_up(self, plan: EpochPlan) -> EpochPlan:
         self._plan, self._may_look_ahead, self._opened_at = plan, None, time.perf_counter()
+        self._runtime.latest, self.runs_by_steps = weakref.ref(self), plan.endless
         return plan
 
     def _new_plan(self, endless: bool) -> EpochPlan:
         config, position, resume = self._config, self._state.position, self._state.resume
         persistent, _ = resume.draws_as(config)
-        if self._lasting_seed is None and resume.saved_with and persistent and position.cursor is not None:
-            self._lasting_seed = derive_seed(position.cursor.opening.base_seed, position.step, config.rank)
-        plan = open_pass(config, self._state, endless, self._lasting_seed if persistent else None)
-        self._lasting_seed = plan.dispatcher.cursor.opening.base_seed
+        if self.lasting_seed is None and resume.saved_with and persistent and position.cursor is not None:
+            self.lasting_seed = derive_seed(position.cursor.opening.base_seed, position.step, config.rank)
+        plan = open_pass(config, self._state, endless, self.lasting_seed if persistent else None)
+        self.lasting_seed = plan.dispatcher.cursor.opening.base_seed
         return plan
 
     def _ensure_executor(self, plan: EpochPlan) -> Executor:
@@ -271,6 +290,8 @@ class LoaderIterator(BaseIterator):
     def _sync_in_mid_pass(self, plan: EpochPlan) -> None:
         if not plan.fully_delivered:
             plan.check_length()
+            if plan.dispatcher.jobs and self._ensure_executor(plan).is_inline:
+                self._out_of_sync = {0}  # peek() has made the next batch
             self._sync_workers(plan)
             executor = self._ensure_executor(plan)
             plan.dispatcher.fill(executor, executor.prefetch_per_worker)
@@ -295,6 +316,27 @@ class LoaderIterator(BaseIterator):
                 plan.dispatcher.drop_delivered()
             else:
                 return self._prepare(plan, job)
+
+    def _peek(self, plan: EpochPlan) -> list[Any]:
+        if plan.phase is Phase.PLANNED:
+            plan = self._start(plan.endless)
+        dispatcher, executor = plan.dispatcher, self._ensure_executor(plan)
+        # Without workers a map-style batch is made again when its turn comes, from the same random states.
+        again = executor.is_inline and not plan.config.stream
+        if again:
+            plan.draw_first(1)
+        with rng.preserved(generators_in_use(plan.config) if again and plan.config.seed is None else ()):
+            while (job := self._await_job(plan)) is not None and job.ended:
+                dispatcher.cursor, job.delivered = dispatcher.after(job), True
+                dispatcher.drop_delivered()
+        if job is None:
+            return []
+        if again:
+            dispatcher.redo(executor, {0})
+        if job.error is not None:
+            raise job.error
+        batch = job.batch if job.pinned is None else job.pinned.result()
+        return [batch if again else copy.deepcopy(batch)]
 
     def _await_job(self, plan: EpochPlan) -> Job | None:
         """None if the pass is over."""
@@ -335,6 +377,7 @@ class LoaderIterator(BaseIterator):
             if message not in self._runtime.warned:
                 self._runtime.warned.add(message)
                 warn(message)
+        self._give_notice(plan)
         if job.pinned is not None:
             job.error = job.pinned.exception()
             job.batch = None if job.error else job.pinned.result()
@@ -350,6 +393,12 @@ class LoaderIterator(BaseIterator):
             dispatcher.fill(executor, executor.prefetch_per_worker, leaving=job)
             self._look_ahead(plan, executor, leaving=1)
         return dispatcher, dispatcher.after(job), job
+
+    def _give_notice(self, plan: EpochPlan) -> None:
+        while (message := plan.notice()) is not None:
+            if message not in self._runtime.warned:
+                self._runtime.warned.add(message)
+                warn(message)
 
     def _look_ahead(self, plan: EpochPlan, executor: Executor, leaving: int = 0) -> None:
         prefetch = executor.prefetch_per_worker
@@ -395,6 +444,7 @@ class LoaderIterator(BaseIterator):
 
     def _finish(self, plan: EpochPlan, endless: bool) -> bool:
         """True if the iteration ends with this pass."""
+        self._give_notice(plan)
         position, empty = self._state.position, plan.phase is Phase.STARTED
         if empty and plan.saved is not None:
             plan.commit()
@@ -403,7 +453,7 @@ class LoaderIterator(BaseIterator):
         else:
             position.expect(None)
         self._plan = None
-        if empty and plan.saved is not None and (endless or not plan.explicitly_resumed):
+        if empty and plan.saved is not None and (endless or not (plan.explicitly_resumed or plan.sits_out)):
             if not (endless or self._keeps_workers):
                 self.close()
             return False

@@ -14,6 +14,8 @@ from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, Iterab
 from accelerate.utils import synchronize_rng_states
 from torch.utils.data import IterableDataset
 
+from epochless import _rng as rng
+from epochless._loader import checkpoint
 from epochless._loader.arguments import as_int
 from epochless._loader.dataloader import DataLoader
 from epochless._loader.steps import CountedSteps, Steps, StepsUntil
@@ -111,6 +113,20 @@ class PreparedLoader:
         if n is not None:
             return CountedSteps(self, int(n))
         return Steps(self) if until is None else StepsUntil(self, int(until), lambda: self._step)
+
+    def peek(self) -> Any:
+        """The batch that comes next, which will still come. A stream without state is read again up to it."""
+        if self._batches is not None and self._adapter.end_of_dataloader and self._loop is not None:
+            raise ValueError("peek() has no batch to show, because the loop is at its last one.")
+        state, loop, loaded = self.state_dict(), self._loop, self._loaded
+        with rng.preserved(rng.GLOBAL):
+            batches = (self._next_of_pass() for _ in range(2))
+            batch = next((batch for batch in batches if batch is not _END), _END)
+        self.load_state_dict(state)
+        self._loop, self._loaded = loop, loaded
+        if batch is _END:
+            raise ValueError("peek() has no batch to show, because the next epoch has none.")
+        return batch
 
     @property
     def step(self) -> int:
@@ -211,7 +227,7 @@ class PreparedLoader:
         skip, self._to_skip = self._to_skip, 0
         if skip and self._read() is not _END:
             if self._position and not (isinstance(self.dataset, IterableDataset) or self.dispatches(self._adapter)):
-                self._position["current"].update(position=skip, early=[], sampler_state=None)
+                self._position = checkpoint.moved_to(self._position, skip)
                 self._step += skip - 1
                 self._go_back()
             elif any(self._read() is _END for _ in range(skip - 1)):

@@ -36,13 +36,15 @@ class Batching:
         self._chain, self._cursor, self._resumed, self._batched = chain, cursor, resumed, config.batched
         self._plain = type(config.sampler) is BatchSampler
         self._sampler = config.sampler.sampler if self._plain else config.sampler
-        self._rules = _rules(config, chain, cursor)
+        self._rules = rules_for(config, chain, cursor)
         self._iterator: Any = None
         self._ended = False
         self._tally = Tally()
+        self._expected: Tally | None = None  # a state is not replayed, so only the batch after it can be checked
         self._dealer: Dealer | None = None
         self.stateful = any(map(is_stateful, chain.members))
         self.matches = True  # whether the resumed pass gives what the checkpoint says it gave
+        self.first_step: Tally | None = None  # of those that are dealt here
         # A state that never moves is no position.
         self._seeks = resumed and cursor.sampler_state not in (None, cursor.opening.sampler_state)
         if not self._plain:  # torch's BatchSampler calls iter() only when its first batch is drawn
@@ -52,6 +54,14 @@ class Batching:
     def left_out(self) -> int:
         """How many ranks get nothing in the last step, once that has been drawn."""
         return self._dealer.left_out if self._dealer else 0
+
+    @property
+    def is_dealt(self) -> bool:
+        return self._rules is not None
+
+    def is_used_up(self, cursor: Cursor) -> bool:
+        """Whether dealing has shown that nothing follows the cursor."""
+        return self._dealer is not None and self._dealer.is_done and cursor.tally == self._tally
 
     def begin(self) -> None:
         """Get to where the cursor stands."""
@@ -77,6 +87,7 @@ class Batching:
             return None
         for stretch in step.everyones:
             self._count(stretch, self._dealer.past_state)
+        self.first_step = self.first_step or self._tally
         if step.mine is None:
             return None
         return IndexBatch(step.mine if self._batched else step.mine[0], self._dealer.state, self._tally)
@@ -93,28 +104,35 @@ class Batching:
             self._dealer.state = self._cursor.sampler_state
             for _ in self._dealer.skip(tally.past_state):
                 pass
-        self._tally = tally
+        self._tally, self._expected = tally, self._cursor.upcoming
 
     def _replay(self, saved: Tally | None) -> None:
-        if saved is not None and self._cursor.opening.regrouped and self._dealer is not None:
-            for stretch in self._dealer.skip(saved.samples):
-                self._count(stretch)
-            self.matches = self._tally.samples == saved.samples
-        else:
+        if saved is None or (saved.fingerprint is None and not self._cursor.opening.regrouped):
             for _ in range(self._cursor.position):
                 if self.next_batch() is None:
                     break
-        if saved is not None and saved.fingerprint is not None:
-            self.matches = self._tally[:2] == saved[:2]
+            return
+        if self._dealer is not None:
+            for stretch in self._dealer.skip(saved.samples):
+                self._count(stretch)
+        else:
+            while (left := saved.samples - self._tally.samples) > 0 and (drawn := next(self._draws, None)) is not None:
+                indices = self._as_batch(drawn[0])
+                if len(indices) > left and isinstance(indices, _SEQUENCES):  # its batches are not the same size
+                    indices, self._draws = indices[:left], itertools.chain([(indices[left:], drawn[1])], self._draws)
+                self._count(indices)
+        self.matches = self._tally.samples == saved.samples and saved.fingerprint in (None, self._tally.fingerprint)
 
     def _count(self, indices: Any, past_state: int = 0) -> None:
         samples, before, _ = self._tally
         self._tally = Tally(
             samples + len(indices), None if before is None else fingerprint.of_indices(indices, before), past_state
         )
+        if self._expected is not None and self._expected.samples == self._tally.samples:
+            self.matches, self._expected = self._expected.fingerprint == self._tally.fingerprint, None
 
     def _as_batch(self, drawn: Any) -> Any:
-        return drawn if self._batched else [drawn]
+        return drawn if self._batched and hasattr(drawn, "__len__") else [drawn]
 
     def _draw_all(self) -> Iterator[Drawn]:
         dealt = self._rules is not None
@@ -175,7 +193,7 @@ class Batching:
         return codec.encode({"members": members, "iterator": iterator, "ended": self._ended})
 
 
-def _rules(config: LoaderConfig, chain: SamplerChain, cursor: Cursor) -> Rules | None:
+def rules_for(config: LoaderConfig, chain: SamplerChain, cursor: Cursor) -> Rules | None:
     """None if the sampler's batches are used as they come."""
     plain, opening = type(config.sampler) is BatchSampler, cursor.opening
     size = config.sampler.batch_size if plain else None if config.batched else 1

@@ -40,6 +40,9 @@ class ShardState(NamedTuple):
     ended: bool = False
     state: bytes | None = None  # the dataset's and its iterator's, encoded
     random: list[Any] | None = None  # the generators when the stream was opened, for replaying one without state
+    fingerprint: int | None = None  # of what one without state has given, if that is known
+    memoryless: bool = False  # it has no place to get back to; see execution/memoryless.py
+    restarted_at: int = 0  # `taken` when such a one was last started afresh
 
 
 class Cursor(NamedTuple):

@@ -39,10 +39,15 @@ class Dealer:
     def __init__(self, draws: Iterator[Drawn], rules: Rules) -> None:
         self._draws, self._rules = draws, rules
         self._pending: collections.deque[Drawn] = collections.deque()
-        self._held = 0
+        self._held, self._exhausted = 0, False
         self.state: bytes | None = None  # the sampler's, after the latest draw that has been dealt whole
         self.past_state = 0  # samples that have been dealt since
         self.left_out = 0  # ranks that got nothing in the last step
+
+    @property
+    def is_done(self) -> bool:
+        """Whether it is known that there is no further step."""
+        return self._exhausted and (not self._held or self._rules.drop_last)
 
     def skip(self, count: int) -> Iterator[Any]:
         """The next samples, in stretches, which are not dealt."""
@@ -84,6 +89,7 @@ class Dealer:
         while self._held < count:
             drawn = next(self._draws, None)
             if drawn is None:
+                self._exhausted = True
                 return False
             if len(drawn[0]):
                 self._pending.append(drawn)

@@ -7,7 +7,7 @@ import array
 import dataclasses
 import numbers
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ def of_indices(indices: Any, before: int) -> int:
     try:
         return zlib.crc32(array.array("q", indices), before)
     except (TypeError, OverflowError):  # a dataset's keys may be anything
-        for key in indices:
+        for key in indices if isinstance(indices, Iterable) else ():
             before = _of_key(key, before)
         return before
 

@@ -66,7 +66,7 @@ class MixedSampler(HearsEpochs, data.Sampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         resumed, self._resumed = self._resumed, None
-        epoch, before, counts = self._latest = resumed or self._next_mix()
+        epoch, before, counts = self._latest = resumed if resumed and resumed[0] == self.epoch else self._next_mix()
         self._times_set_at_latest = self.times_set
         chance = self._generator("order", epoch)
         parts = chance.permutation(np.repeat(np.arange(len(counts)), counts))
@@ -97,8 +97,8 @@ class MixedSampler(HearsEpochs, data.Sampler[int]):
         ends = np.floor(shares / shares[-1] * len(self) + self._generator("counts", epoch).random()).astype(np.int64)
         return list(map(int, np.diff(np.minimum(ends, len(self)), prepend=0)))
 
-    def _generator(self, *purpose: int | str) -> np.random.Generator:
-        return np.random.default_rng(derive_seed(self.seed, purpose[0], int(purpose[1])))
+    def _generator(self, purpose: str, number: int) -> np.random.Generator:
+        return np.random.default_rng(derive_seed(self.seed, purpose, int(number)))
 
     def _sizes(self) -> list[int]:
         return list(map(int, np.diff(self.data_source.cumulative_sizes, prepend=0)))

@@ -4,11 +4,14 @@ import dataclasses
 import enum
 
 from epochless import _rng as rng
+from epochless._loader import ranks
 from epochless._loader.config import LoaderConfig
 from epochless._loader.randomness.across_ranks import rank_in_seeds
+from epochless._loader.schedule import notices
 from epochless._loader.schedule.cursor import Cursor, EpochStart, States
 from epochless._loader.schedule.dispatch import Dispatcher, MapDispatcher, StreamDispatcher
 from epochless._loader.schedule.index_stream import IndexStream, read_states, shuffling_generators
+from epochless._loader.schedule.remainder import has_more
 from epochless._loader.schedule.sampler_chain import SamplerChain, can_draw_again
 from epochless._loader.schedule.state import LoaderState
 from epochless._loader.seeding import derive_seed, draw_base_seed
@@ -17,6 +20,9 @@ from epochless._watch.compare import worker_changes
 from epochless._watch.paths import Roots
 from epochless._watch.snapshot import Snapshot
 from epochless._watch.walk import Graph
+
+_RESUMED, _STEPPED, _SHARDED = "was resumed from a checkpoint", "was opened by steps()", "is sharded"
+_COMPARED_PASSES = 2  # each leaves a key in the process group's store
 
 
 class Phase(enum.Enum):
@@ -31,6 +37,21 @@ def open_pass(config: LoaderConfig, state: LoaderState, endless: bool, base_seed
     """`base_seed` is that of workers which persist, if there are any."""
     config = dataclasses.replace(config, rank=rank_in_seeds(config))
     return (StreamPlan if config.stream else MapPlan)(config, state, endless, base_seed)
+
+
+def what_is_given_up(config: LoaderConfig, state: LoaderState) -> str | None:
+    """Before a pass is opened: a warning, if that ends one which the program seems to rely on."""
+    position = state.position
+    cursor, why, position.not_to_be_cut = position.cursor, position.not_to_be_cut, None
+    if why is None or cursor is None or cursor.finished or position.chosen_epoch not in (None, cursor.epoch):
+        return None
+    chain = SamplerChain(config.sampler, config.dataset)
+    if why is not _SHARDED:
+        return notices.cut_short(cursor, why) if has_more(config, chain, cursor) else None
+    counted = position.chosen_epoch is None and chain.epoch_stamp() in (None, position.sampler_stamp)
+    return (
+        notices.counted_apart(cursor) if cursor.position == 1 and counted and has_more(config, chain, cursor) else None
+    )
 
 
 class EpochPlan:
@@ -64,6 +85,12 @@ class EpochPlan:
         if not (self.dispatcher.over and stamp is not None and stamp[0] != cursor.opening.sampler_epoch):
             position.note_sampler(self.chain)
         position.enter(cursor, self._state.resume.advance(resumed=self.saved is not None))
+        shuffled_for_all = (
+            self.config.shard and self.config.world > 1 and (self.seed_shuffled or self.chain.counts_unless_told())
+        )
+        position.not_to_be_cut = (
+            _RESUMED if self.saved else _STEPPED if self.endless else _SHARDED if shuffled_for_all else None
+        )
         self.phase = Phase.DELIVERING
 
     @property
@@ -110,6 +137,15 @@ class EpochPlan:
     def seed_shuffled(self) -> bool:
         """Whether `seed=` has decided the order."""
         return False
+
+    @property
+    def sits_out(self) -> bool:
+        """Whether other ranks make a last step that this one has no sample for."""
+        return False
+
+    def notice(self) -> str | None:
+        """Before each delivery, and at the end: a warning about the order."""
+        return None
 
     def draw_first(self, count: int) -> None:
         """Draw the indices that torch draws in `iter(loader)`."""
@@ -192,6 +228,7 @@ class MapPlan(EpochPlan):
         self._rng_before_open = read_states(shuffling_generators(config, self.chain)) if draws_later else {}
         self._length = config.dataset_length()
         self._batches: int | None = None
+        self._unnoticed = {"mismatch", "steps", "orders"}
         self._sampler: Snapshot | None = None if self.chain.built_in and not endless else self.chain.snapshot()
         self._repeatable = self._sampler is None or can_draw_again(self._sampler)
         self._generators: States | None = None  # the sampler's own, once a look-ahead has drawn from them
@@ -199,13 +236,40 @@ class MapPlan(EpochPlan):
         self.dispatcher = self._resume(self.saved) if self.saved else self._open(self._epoch, base_seed)
 
     def start(self, worker_seed: int) -> None:
-        self._batches = self.chain.length()
+        self._batches = None if self.dispatcher.order.batching.is_dealt else self.chain.length()
         super().start(worker_seed)
 
     @property
     def fully_delivered(self) -> bool:
         dispatcher = self.dispatcher
-        return dispatcher.over or (not dispatcher.jobs and dispatcher.cursor.position == self._batches)
+        if dispatcher.over or dispatcher.jobs:
+            return dispatcher.over
+        return dispatcher.order.batching.is_used_up(dispatcher.cursor) or dispatcher.cursor.position == self._batches
+
+    @property
+    def sits_out(self) -> bool:
+        return self.dispatcher.order.batching.left_out > 0
+
+    def notice(self) -> str | None:
+        batching, config, unnoticed = self.dispatcher.order.batching, self.config, self._unnoticed
+        if not batching.matches and "mismatch" in unnoticed:
+            unnoticed.remove("mismatch")
+            return notices.did_not_match(self.chain, self.dispatcher.cursor)
+        if config.shard is None:
+            return None
+        if batching.left_out and "steps" in unnoticed:
+            unnoticed.remove("steps")
+            return notices.unequal_steps(config, batching.left_out, self.saved is not None)
+        if batching.first_step is not None and "orders" in unnoticed:
+            unnoticed.remove("orders")
+            names = [type(each).__name__ for each in (config.dataset, *self.chain.members)]
+            subject = f"order/{names}/{self._length}/{config.world}/{batching.first_step.samples}"
+            if config.world > 1 and self._state.position.passes < _COMPARED_PASSES:
+                agreed = ranks.others_agree(
+                    f"{subject}/{self.dispatcher.cursor.epoch}", str(batching.first_step.fingerprint)
+                )
+                return None if agreed else notices.orders_differ(self.chain)
+        return None
 
     def is_still_valid(self) -> bool:
         if not super().is_still_valid() or self._reseeded() or self.config.dataset_length() != self._length:

@@ -26,6 +26,7 @@ class Position:
     # A checkpoint that is taken before a pass's first batch comes back to that pass through one of these two.
     ahead: Cursor | None = None  # if its order is drawn
     rng_before_open: States = field(default_factory=dict)  # if not: the generators that will draw it
+    not_to_be_cut: str | None = None  # why a new pass should warn if the latest has batches left
 
     def choose_epoch(self, epoch: int) -> None:
         self.chosen_epoch = epoch
