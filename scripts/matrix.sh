@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# The core tests on the oldest and the newest Python, torch, torchvision and Pillow that epochless supports.
+# The core tests on the oldest and the newest Python, torch, torchvision and Pillow that epochless supports,
+# and on the oldest Python the frameworks' tests with their oldest versions.
 # Uses python3.10 and python3.14 from PATH, or else gets them from conda-forge through micromamba.
 # Arguments go to pytest; ONLY=3.10 runs one of the two.
 set -euo pipefail
@@ -25,9 +26,24 @@ run() {
     "$folder/bin/python" -m pytest -n "${JOBS:-2}" -k "not spawn" "${core[@]}" "${arguments[@]}"
 }
 
+# framework NAME REQUIREMENT...: that framework's tests, in the environment that `run 3.10` has made.
+framework() {
+    local name=$1 python=.venv-3.10/bin/python
+    shift
+    [ "${ONLY:-3.10}" = 3.10 ] || return 0
+    "$python" -m pip install --quiet "${oldest[@]}" "$@"
+    echo "With $*"
+    "$python" -m pytest -n "${JOBS:-2}" -k "not spawn" "tests/frameworks/test_with_$name.py" "${arguments[@]}"
+}
+
+oldest=("torch==2.6.*" "pillow==10.*")
 core=(tests/cache/test_{values,identity,randomness,inputs,large_samples,memoize,containers}.py
       tests/loader/test_{parity,batches,edits,seeds,steps,schedule}.py tests/cache/test_wrapper.py tests/watch
+      tests/loader/test_seeds_*.py tests/frameworks/test_seeds_across_ranks.py
       tests/split/test_{tangled,never_frozen}.py tests/fast)
 arguments=("$@")
-run 3.10 "torch==2.6.*" "pillow==10.*"
+run 3.10 "${oldest[@]}"
+framework lightning "lightning==2.5.0.post0"
+framework accelerate "accelerate==1.0.*"
+framework transformers "transformers==4.57.*" "accelerate==1.3.*"  # its Trainer fails with an older Accelerate
 run 3.14 torch

@@ -33,7 +33,7 @@ class _Source:
 
     def __init__(self, loader: DataLoader[Any], reads_per_batch: int) -> None:
         self.loader, self._reads_per_batch = loader, reads_per_batch
-        self.keeps_workers = False
+        self.keeps_workers = self.was_empty = False
         self.before_latest: dict[str, Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
@@ -43,10 +43,12 @@ class _Source:
             batches.begin()
         else:
             batches = iter(self.loader)
+        count = 0
         for count, batch in enumerate(batches, 1):
             yield batch
             if count % self._reads_per_batch == 0:
                 self.before_latest = self.loader.state_dict()
+        self.was_empty = not count
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -225,6 +227,7 @@ class PreparedLoader:
                 self._source.before_latest = None
                 synchronize_rng_states(self._rng_types or [], vars(adapter).get("synchronized_generator"))
             self._loader.set_epoch(self._next_epoch if opens else self._epoch)
+            self._source.was_empty = False
             self._batches = type(adapter).__iter__(adapter)
         try:
             batch = next(self._batches, _END)
@@ -232,6 +235,9 @@ class PreparedLoader:
             self._go_back()
             raise
         self._resumes = self._loaded = False
+        if batch is None and self._source.was_empty:  # what older versions of Accelerate make of an empty pass
+            self._leave()
+            batch = _END
         if batch is _END:
             self._batches = self._position = None
             return _END
