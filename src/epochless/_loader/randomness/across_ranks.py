@@ -23,7 +23,7 @@ _SHARES = ("rank", "num_replicas"), ("process_index", "num_processes")  # as tor
 
 def rank_in_seeds(config: LoaderConfig) -> int:
     """Ranks that load the same samples on purpose have the same one."""
-    if config.seed is None or (world := _world()) == 1:
+    if config.seed is None or config.shard is not None or (world := _world()) == 1:
         return config.rank
     if config.stream:
         return 0 if _takes_its_share(config.dataset) else config.rank
