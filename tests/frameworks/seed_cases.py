@@ -39,6 +39,8 @@ def others_are_not(folder):
     rank = distributed.get_rank()
     for options in (
         {"shuffle": True, "seed": 10 + rank},
+        {"shuffle": True, "shard": True},
+        {"sampler": PythonShuffle(), "shard": True},
         {"sampler": data.DistributedSampler(Rows())},
         {"sampler": PythonShuffle(rank, 2)},
         {"sampler": data.RandomSampler(Rows(), generator=torch.Generator().manual_seed(rank))},
@@ -51,8 +53,8 @@ def others_are_not(folder):
 
 
 def a_tensor_parallel_group_shares_its_batches(folder):
-    sampler = data.DistributedSampler(Rows(), num_replicas=1, rank=0)
-    same(*everyones(content(in_step(DataLoader(Rows(), 4, sampler=sampler, seed=0)))))
+    for options in {"sampler": data.DistributedSampler(Rows(), 1, 0)}, {"shuffle": True, "shard": (0, 1)}:
+        same(*everyones(content(in_step(DataLoader(Rows(), 4, seed=0, **options)))))
 
 
 class ShufflesThenSlices(data.IterableDataset):

@@ -22,7 +22,7 @@ def test_in_a_process_group(run, tmp_path, case):
     run(case, tmp_path, world=2)
 
 
-@pytest.mark.parametrize("variable", ["WORLD_SIZE", "SLURM_NTASKS"])
+@pytest.mark.parametrize("variable", ["WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])
 def test_without_a_process_group_the_environment_tells(variable, monkeypatch):
     monkeypatch.setenv(variable, "2")
     with pytest.warns(EpochlessWarning, match="shard=True"):

@@ -14,6 +14,9 @@ from epochless.integrations.transformers import EpochlessTrainerMixin
 
 loaded = []
 
+# With several processes on the CPU, Transformers 4 loads its optimizer onto "cpu:0", which torch does not know.
+torch.serialization.register_package(11, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None)
+
 
 class Counted(Rows):
     def __getitem__(self, index):

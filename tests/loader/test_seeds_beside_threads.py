@@ -7,6 +7,7 @@ import queue
 import random
 import sys
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -157,6 +158,14 @@ def seeds_it_itself():
     return torch.rand(())
 
 
+def replays_its_draws():
+    """As for an image and its mask."""
+    state, first = torch.get_rng_state(), torch.rand(())
+    torch.set_rng_state(state)
+    assert torch.rand(()) == first
+    return first
+
+
 NEEDS = [
     ("random", lambda: random.gauss(0, 1) + random.choice([1, 2])),
     ("random", random.random),
@@ -167,6 +176,7 @@ NEEDS = [
     ("torch", lambda: torch.nn.functional.dropout(torch.ones(9)) + torch.rand(9)),
     ("torch", lambda: torch.rand(1) + torch.randn_like(torch.ones(1))),
     ("torch", seeds_it_itself),
+    ("torch", replays_its_draws),
 ]
 
 
@@ -178,6 +188,29 @@ def test_code_that_needs_a_global_generator_is_warned_of_and_takes_only_that_one
     with a_thread_that_draws(*others), pytest.warns(EpochlessWarning, match=message) as caught:
         assert_same(batches(Drawing(draw)), alone)
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda: random.random(), lambda: np.random.rand(), seeds_it_itself, replays_its_draws]
+)
+def test_a_draw_that_only_a_late_batch_makes_is_seeded_too(draw):
+    class Rarely(Drawing):
+        def __getitem__(self, index):
+            return float(self.draw()) if index == 5 else 0.0
+
+    def load():
+        return list(DataLoader(Rarely(draw), seed=1))
+
+    alone, over = load(), threading.Event()
+    waiting = threading.Thread(target=lambda: over.wait())
+    waiting.start()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", EpochlessWarning)  # the thread may still be starting
+            assert_same(load(), alone)
+    finally:
+        over.set()
+        waiting.join()
 
 
 def test_a_sampler_that_needs_one_is_told_to_hold_its_own():

@@ -1,6 +1,7 @@
 """Seeds: torch's for a new worker, and one for each batch under `seed=`."""
 
 import random
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from epochless._watch.walk import Graph
 _T = TypeVar("_T")
 
 _SEEDING_METHODS = "set_random_seed", "set_random_state"  # Albumentations, MONAI
+_STATE_FUNCTIONS = re.compile(r"rng_state|fork_rng|default_generator|manual_seed")
 _HOLD_NOTHING = Kind.ATOM, Kind.ARRAY
 
 
@@ -36,6 +38,11 @@ def seed_worker(base_seed: int, worker_id: int) -> None:
     random.seed(base_seed + worker_id)
     torch.manual_seed(base_seed + worker_id)
     np.random.seed(np.random.SeedSequence([worker_id, base_seed & 0xFFFFFFFF, base_seed >> 32, 0]).generate_state(4))
+
+
+def names_read(graph: Graph) -> set[str]:
+    """Of the attributes and globals that the user's loading code reads."""
+    return graph.code.names | {str(step) for variable in graph.variables.values() for step in variable.steps}
 
 
 class Seeder:
@@ -107,6 +114,8 @@ class Seeder:
         nodes = [(node, _seeding_method(type(node.value))) for node in graph.objects]
         self._transforms = [(str(node.path), getattr(node.value, method)) for node, method in nodes if method]
         self._generators = graph.generators()
+        # A cache looks at the generators' states to tell a random load, and code may save and restore them.
+        self.reads_states = bool(graph.caches) or any(map(_STATE_FUNCTIONS.search, names_read(graph)))
         self._seedable = self._generators | {str(node.path): node.value for node, method in nodes if method}
         # A transform rebinds its attributes with every call.
         self._bindings = Bindings(graph, [node for node, method in nodes if not method])

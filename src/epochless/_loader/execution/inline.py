@@ -77,6 +77,9 @@ class InlineExecutor:
             if self._seeded or self._private is not None:
                 with self._own_randomness():
                     batch = self._fetcher.fetch(job.load)
+                if self._isolation.may_have_missed:
+                    with self._own_randomness():
+                        batch = self._fetcher.fetch(job.load)
             else:
                 batch = self._fetcher.fetch(job.load)
             job.ended = batch is END
@@ -101,7 +104,9 @@ class InlineExecutor:
         if self._stream and self._private is None:
             yield
             return
-        with self._isolation.apart(), rng.preserved([] if self._stream else self._fetcher.seeder.held()):
+        held = [] if self._stream else self._fetcher.seeder.held()
+        can_repeat = not (self._stream or self._fetcher.seeder.reads_states)
+        with self._isolation.apart(can_repeat), rng.preserved(held):
             if self._private:
                 rng.restore(self._generators()[: len(self._private)], self._private)
             try:

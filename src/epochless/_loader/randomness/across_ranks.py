@@ -1,6 +1,5 @@
 """Under `seed=`: which ranks must draw alike, and noticing ranks that were meant to differ and get the same batches."""
 
-import os
 import re
 from typing import Any
 
@@ -11,6 +10,7 @@ from epochless import _codec as codec
 from epochless._loader import diagnostics
 from epochless._loader.config import LoaderConfig
 from epochless._loader.schedule.sampler_chain import SamplerChain
+from epochless._loader.seeding import names_read
 from epochless._signals import ignoring_failure
 from epochless._torch_compat import default_store
 from epochless._warnings import warn
@@ -23,19 +23,17 @@ _SHARES = ("rank", "num_replicas"), ("process_index", "num_processes")  # as tor
 
 def rank_in_seeds(config: LoaderConfig) -> int:
     """Ranks that load the same samples on purpose have the same one."""
-    if config.seed is None or config.shard is not None or (world := _world()) == 1:
+    if config.seed is None or config.shard is not None or config.world == 1:
         return config.rank
     if config.stream:
         return 0 if _takes_its_share(config.dataset) else config.rank
     share = _share_of(config)
-    return share[0] if share is not None and share[1] < world else config.rank
+    return share[0] if share is not None and share[1] < config.world else config.rank
 
 
 def _takes_its_share(stream: Any) -> bool:
     """A stream that reads its rank may shuffle first and keep its part, which works only if all ranks shuffle alike."""
-    graph = Graph(Roots(dataset=stream))
-    names = graph.code.names | {str(step) for variable in graph.variables.values() for step in variable.steps}
-    return any(map(_RANK.search, names))
+    return any(map(_RANK.search, names_read(Graph(Roots(dataset=stream)))))
 
 
 def _share_of(config: LoaderConfig) -> tuple[int, int] | None:
@@ -49,13 +47,6 @@ def _share_of(config: LoaderConfig) -> tuple[int, int] | None:
 
 def _has_a_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
-def _world() -> int:
-    if _has_a_group():
-        return int(torch.distributed.get_world_size())
-    text = os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or ""
-    return int(text) if text.isdigit() else 1
 
 
 class Twins:
@@ -73,7 +64,7 @@ class Twins:
 
     def look(self, config: LoaderConfig, seed_shuffled: bool, indices: Any, batch: Any) -> None:
         """With each pass's first batch. Only the loader's first counts."""
-        if self._has_looked or config.seed is None or _world() == 1:
+        if self._has_looked or config.seed is None or config.world == 1:
             return
         self._has_looked = True
         if config.rank_was_given or not (_takes_its_share(config.dataset) if config.stream else seed_shuffled):

@@ -9,7 +9,7 @@ import contextlib
 import random
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ from epochless._loader.randomness import threads
 from epochless._loader.randomness.interception import OtherDraws, TorchDraws
 from epochless._warnings import warn
 
+_PROBATION = 2  # batches
+_OPEN_TO_COMPILED_CODE = torch.default_generator, np.random
 _NAMES = {id(torch.default_generator): "torch", id(random): "random", id(np.random): "numpy.random"}
 
 
@@ -34,55 +36,76 @@ class Isolation:
         self._borrowed: list[tuple[Any, Any, Any]] = []  # each generator, the program's state, and ours at that time
         self._other_draws = OtherDraws(self._borrow)
         self._draws_unseen = self._warned = False
+        self._blocks = 0  # that were profiled
+        self._must_profile = False
+        self.may_have_missed = False  # a draw in the latest block, which should be run again
 
     def notice_edits(self) -> None:
-        self._other_draws = OtherDraws(self._borrow)
+        self._other_draws, self._blocks = OtherDraws(self._borrow), 0
 
-    def apart(self) -> contextlib.AbstractContextManager[None]:
+    def apart(self, can_repeat: bool = False) -> contextlib.AbstractContextManager[None]:
         """In the block, the global generators are this thread's to use. It must seed or restore them first."""
+        self.may_have_missed = False
         generators = [torch.default_generator] if self._is_torchs else [*rng.GLOBAL]
         generators += rng.of_cuda()
         if not rng.thread.stand_ins:  # or this loader is read by another's dataset, which has seen to it
             if self._is_torchs and threading.active_count() > 1:
-                return self._beside([], generators)
+                return self._standing_in(generators)
             if rivals := threads.rivals():
-                return self._beside(rivals, generators)
+                trusted = can_repeat and self._blocks >= _PROBATION and not self._must_profile
+                return self._unprofiled(rivals, generators) if trusted else self._profiled(rivals, generators)
         return rng.preserved(generators)
 
     @contextlib.contextmanager
-    def _beside(self, rivals: list[threading.Thread], generators: list[Any]) -> Iterator[None]:
+    def _standing_in(self, generators: list[Any], rivals: Sequence[threading.Thread] = ()) -> Iterator[None]:
         for generator in generators:
             if id(generator) not in self._stand_ins:
                 self._stand_ins[id(generator)] = _one_like(generator)
         before = list(map(threads.progress, rivals))
-        # Those that compiled code can draw from without our seeing it.
-        watched = [] if self._is_torchs else [torch.default_generator, np.random]
-        marks, profiles = rng.mark(watched), not self._is_torchs and sys.getprofile() is None
         try:
             rng.thread.stand_ins = {id(generator): self._stand_ins[id(generator)] for generator in generators}
-            for generator in generators if self._draws_unseen or not (profiles or self._is_torchs) else ():
-                self._borrow(generator)
             with TorchDraws(self._borrow):
-                if profiles:
-                    sys.setprofile(self._other_draws)
-                try:
-                    yield
-                finally:
-                    if profiles:
-                        sys.setprofile(None)
+                yield
         finally:
             rng.thread.stand_ins = {}
             used = self._give_back()
-        ran = [thread for thread, old in zip(rivals, before, strict=True) if threads.progress(thread) != old]
-        if ran and used:
+        ran = (thread for thread, old in zip(rivals, before, strict=True) if threads.progress(thread) != old)
+        if used and (thread := next(ran, None)) is not None:
             names = [_NAMES.get(id(generator), "torch.cuda") for generator in used]
-            self._warn(diagnostics.shares_generators(self._user, self._is_sampler, names, ran[0].name))
-        elif not ran and rng.mark(watched) != marks and before == list(map(threads.progress, rivals)):
-            self._draws_unseen = True
+            self._warn(diagnostics.shares_generators(self._user, self._is_sampler, names, thread.name))
+
+    @contextlib.contextmanager
+    def _profiled(self, rivals: list[threading.Thread], generators: list[Any]) -> Iterator[None]:
+        before, marks = list(map(threads.progress, rivals)), rng.mark(_OPEN_TO_COMPILED_CODE)
+        profiles = sys.getprofile() is None and not self._draws_unseen
+        with self._standing_in(generators, rivals):
+            for generator in () if profiles else generators:
+                self._borrow(generator)
+            try:
+                if profiles:
+                    sys.setprofile(self._other_draws)
+                yield
+            finally:
+                if profiles:
+                    sys.setprofile(None)
+        self._blocks += 1
+        if rng.mark(_OPEN_TO_COMPILED_CODE) != marks and before == list(map(threads.progress, rivals)):
+            self._draws_unseen = self._must_profile = True
             self._warn(diagnostics.drew_unseen(self._user, self._is_sampler))
+
+    @contextlib.contextmanager
+    def _unprofiled(self, rivals: list[threading.Thread], generators: list[Any]) -> Iterator[None]:
+        """Profiling can triple the time that Python code takes. It is not needed while nobody at all draws from
+        `random` or NumPy, or seeds torch."""
+        before = rng.mark([random, np.random]), torch.initial_seed()
+        with self._standing_in(generators, rivals):
+            yield
+        if (rng.mark([random, np.random]), torch.initial_seed()) != before:
+            self.may_have_missed = self._must_profile = True
 
     def _borrow(self, generator: Any) -> None:
         if (stand_in := rng.thread.stand_ins.pop(id(generator), None)) is not None:
+            self._must_profile = True
             programs, ours = rng.mark([generator, stand_in])
             self._borrowed.append((generator, programs, ours))
             rng.rewind([generator], [ours])
