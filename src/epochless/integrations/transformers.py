@@ -60,7 +60,7 @@ class EpochlessTrainerMixin(_Trainer):  # type: ignore[misc]
         # With persistent workers, Trainer hands out the same evaluation loader each time.
         loader = getattr(base, "loader", None)
         if loader is None:
-            loader = DataLoader.from_loader(base, **self.loader_options)
+            loader = DataLoader.from_loader(base, **{**self.loader_options, "shard": False})  # it is sharded
             share_seeds(self.accelerator, loader)
         return PreparedLoader(adapter, loader)
 
