@@ -16,6 +16,8 @@ from epochless._fast import catalogue
 
 PIPELINES = int(os.environ.get("PIPELINES", 240))
 PARTS = 4
+# Elsewhere torchvision may resize bytes as floats, and the fast form steps aside.
+RESIZES_IN_INTEGERS = "AVX" in torch.backends.cpu.get_cpu_capability() and torch.__version__ >= "2.14"
 
 pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning:torch"), pytest.mark.timeout(180 + PIPELINES)]
 
@@ -76,4 +78,4 @@ def test_resizing_bytes_is_torchs_at_every_shape(kernel_calls):
         plain, cache = drawn.Known(images, steps), cached(drawn.Known(images, steps))
         kernel_calls.clear()
         assert outcome(list, DataLoader(cache, 20)) == outcome(list, torch.utils.data.DataLoader(plain, 20)), steps
-        assert kernel_calls["resize"] >= 19 or "AVX" not in torch.backends.cpu.get_cpu_capability()
+        assert kernel_calls["resize"] >= 19 or not RESIZES_IN_INTEGERS
