@@ -281,6 +281,8 @@ class LoaderIterator(BaseIterator):
         keep_seed = plan.config.seed is not None or plan.dispatcher.replays
         changes = self._runtime.edits.sync(executor, self._read_config(), plan.phase is Phase.PLANNED, keep_seed)
         self._state.statistics.count(updates=bool(changes.paths()))
+        if changes:
+            plan.dispatcher.notice_edits()
         if void := everyone if changes else known:
             self._drop_ahead()
             plan.dispatcher.redo(executor, void)

@@ -14,7 +14,10 @@ from epochless import _rng as rng
 from epochless._cache.dataset import CachedDataset
 from epochless._codec.batch import in_memory
 from epochless._codec.batch.gather import Allocate
+from epochless._loader.execution import loaded_states
+from epochless._loader.execution.memoryless import Probe
 from epochless._loader.ipc.messages import BatchRequest, OpenStream
+from epochless._loader.schedule import fingerprint, notices
 from epochless._loader.schedule.cursor import ShardState
 from epochless._loader.schedule.sampler_chain import is_stateful
 from epochless._loader.seeding import CollateSeeder, Seeder, derive_seed
@@ -119,7 +122,11 @@ class StreamFetcher(Fetcher):
         self._iterator: Iterator[Any] = iter(())
         self._seed: int | None = None
         self._stateful = self._exhausted = False
-        self._to_skip = 0
+        self._replays = False  # it has no state, and is yet to be read up to its place
+        self._fingerprint: int | None = None
+        self._reads = self._restarted_at = 0  # batches since it was opened; and see ShardState
+        self._memoryless = False
+        self._probe: Probe | None = None
         self._starts: dict[int, bytes] = {}  # the dataset's state when each of the latest passes was first opened
         self._random: list[Any] | None = None  # reported with the first batch
         self._collate_seeder: CollateSeeder | None = None
@@ -132,7 +139,9 @@ class StreamFetcher(Fetcher):
         """Follows torchdata's protocol. A stream without state is replayed from the same random states."""
         dataset, shard = self._roots.dataset, message.shard
         self.shard, self._iterator, self._seed = shard, iter(()), message.seed
-        self._exhausted, self._to_skip, self._stateful, self._random = shard.ended, 0, False, None
+        self._exhausted, self._replays, self._stateful, self._random = shard.ended, False, False, None
+        self._fingerprint, self._reads, self._probe = 0, 0, None
+        self._memoryless, self._restarted_at = shard.memoryless, shard.restarted_at
         state = None if shard.state is None else codec.decode(shard.state)
         if state is None and shard.taken and len(shard.random or ()) > len(self._in_use()):
             self._make_generators()
@@ -144,34 +153,26 @@ class StreamFetcher(Fetcher):
                 torch.cuda.manual_seed_all(derive_seed(first, "cuda"))
         if state is None:
             self._return_to_start(message.serial)
+            loaded_states.forget(dataset)
             in_use = self._in_use()
             if shard.random is not None and len(shard.random) <= len(in_use):
                 rng.restore(in_use[: len(shard.random)], shard.random)  # an older state lacks those in globals
             self._random = rng.states(in_use)
         elif state["dataset"] is not None:
-            dataset.load_state_dict(state["dataset"])
+            loaded_states.load(dataset, state["dataset"])
         if shard.ended:
             return
         self._iterator = iter(dataset)
         self._stateful = is_stateful(dataset) or is_stateful(self._iterator)
         if state is None:
-            self._to_skip = shard.taken
+            self._replays = shard.taken > 0
         elif state["iterator"] is not None:
             self._iterator.load_state_dict(state["iterator"])
 
     def fetch(self, load: BatchRequest) -> Any:
         assert self.shard is not None
-        if self._to_skip:
-            warn(
-                f"{type(self._roots.dataset).__name__} is read again up to where it was, since no state says how to "
-                "get there. If it changes itself from pass to pass, or is random in a way of its own, that may skip "
-                "or repeat samples. Give it state_dict() and load_state_dict()."
-            )
-        while self._to_skip:
-            # It was raised at this position the first time too. In a worker, any signal handler is the stream's own.
-            with ignoring_failure() if get_worker_info() is None else contextlib.suppress(Exception):
-                self._read(self.shard.taken - self._to_skip)
-            self._to_skip -= 1
+        if self._replays:
+            self._replay(self.shard)
         shard, batch = self.shard, None
         try:
             batch = self._read(shard.taken)
@@ -181,8 +182,42 @@ class StreamFetcher(Fetcher):
             ended = batch is END
             state = self._state() if self._stateful else shard.state
             random, self._random = None if state else self._random, None
-            self.shard = ShardState(shard.taken + (not ended), ended or self._exhausted, state, random)
+            place = None if state else self._fingerprint, self._memoryless, self._restarted_at
+            self.shard = ShardState(shard.taken + (not ended), ended or self._exhausted, state, random, *place)
         return batch
+
+    def _replay(self, shard: ShardState) -> None:
+        while (number := self._reads and self._reads + max(0, self._restarted_at - 1)) < shard.taken:
+            reads = self._reads
+            # It was raised at this position the first time too. In a worker, any signal handler is the stream's own.
+            with ignoring_failure() if get_worker_info() is None else contextlib.suppress(Exception):
+                self._read(number)
+            self._reads = reads + 1
+        self._replays, dataset = False, self._roots.dataset
+        if shard.fingerprint is None or self._fingerprint is None:
+            warn(notices.replayed_unchecked(dataset))
+        elif shard.fingerprint != self._fingerprint:
+            warn(notices.replay_did_not_match(dataset))
+
+    def _note(self, items: list[Any]) -> None:
+        """What a replay needs to know of a batch."""
+        if items and self._fingerprint is not None:
+            before, self._fingerprint = self._fingerprint, None
+            with ignoring_failure():
+                self._fingerprint = fingerprint.of_samples(items, before)
+        self._reads += 1
+        if self._reads == 1 and (self._memoryless or get_worker_info() is not None):
+            probe = Probe(self._roots.dataset, self._iterator)
+            if not probe.is_endless_loop:
+                self._memoryless, self._restarted_at = False, 0
+            elif self._restarted_at:  # only now do the generators exist that the stream makes for itself
+                probe.reseed(self._restarted_at)
+                self._fingerprint = 0
+            elif not self._memoryless:
+                probe.watch()
+                self._probe = probe
+        elif self._probe is not None:
+            self._memoryless, self._probe = self._probe.stays_the_same(), None
 
     def _in_use(self) -> list[Any]:
         return [*rng.GLOBAL, *Graph(self._roots).generators().values()]
@@ -197,7 +232,7 @@ class StreamFetcher(Fetcher):
         """Batches that were made and never delivered must not move a stateful dataset on."""
         dataset = self._roots.dataset
         if serial in self._starts:
-            dataset.load_state_dict(codec.decode(self._starts[serial]))
+            loaded_states.load(dataset, codec.decode(self._starts[serial]))
         elif is_stateful(dataset):
             self._starts = {number: state for number, state in self._starts.items() if number == serial - 1}
             with ignoring_failure():  # some have no state before their first iter()
@@ -210,6 +245,8 @@ class StreamFetcher(Fetcher):
             self.seeder.seed(derive_seed(self._seed, number), held=False)
         items = list(itertools.islice(self._iterator, self._batch_size or 1))
         self._exhausted = len(items) < (self._batch_size or 1)
+        if not self._stateful:
+            self._note(items)
         if not items or (self._exhausted and self._drop_last):
             return END
         collate, samples = self._roots.collate_fn, items if self._batch_size else items[0]

@@ -63,6 +63,9 @@ class Dispatcher:
     def redo(self, executor: Executor, workers: Collection[int]) -> None:
         raise NotImplementedError
 
+    def notice_edits(self) -> None:
+        """What has been delivered was made from the dataset as it was before."""
+
     def _seed(self, *place: int | str) -> int | None:
         config = self.config
         return None if config.seed is None else derive_seed(config.seed, config.rank, self.cursor.epoch, *place)
@@ -191,6 +194,15 @@ class StreamDispatcher(Dispatcher):
     @property
     def replays(self) -> bool:
         return any(shard.taken and shard.state is None for shard in self.cursor.shards)
+
+    def notice_edits(self) -> None:
+        shards = (
+            shard._replace(fingerprint=0, restarted_at=shard.taken)
+            if shard.memoryless
+            else shard._replace(fingerprint=None)
+            for shard in self.cursor.shards
+        )
+        self.cursor = self.cursor._replace(shards=tuple(shards))
 
     def _live(self) -> list[int]:
         """The workers that have more, starting with the one whose turn it is."""

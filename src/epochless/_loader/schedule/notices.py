@@ -1,4 +1,4 @@
-"""Warnings about the order of a pass: where a resume, or the dealing out to the ranks, is not what it should be."""
+"""Warnings about the order of a pass: where a resume or the ranks' shares are not what they should be."""
 
 from epochless._loader.config import LoaderConfig
 from epochless._loader.schedule.cursor import Cursor
@@ -11,6 +11,22 @@ def did_not_match(chain: SamplerChain, cursor: Cursor) -> str:
         "the checkpoint, so the rest of that epoch may repeat some samples and skip others. Build it and apply its "
         "edits as they were. If it is random in a way of its own, seed it, or give it state_dict() and "
         "load_state_dict() that cover its order. If it draws from a global generator, pass seed= to the DataLoader."
+    )
+
+
+def replayed_unchecked(stream: object) -> str:
+    return (
+        f"{type(stream).__name__} is read again up to where it was, since no state says how to get there. That takes "
+        "longer the further it is. If it changes itself from pass to pass, or is random in a way of its own, it may "
+        "skip or repeat samples. Give it state_dict() and load_state_dict()."
+    )
+
+
+def replay_did_not_match(stream: object) -> str:
+    return (
+        f"{type(stream).__name__} is read again up to where it was, and the resume did not match: it has given other "
+        "samples than before, so the rest of this epoch may repeat some and skip others. It changes itself from epoch "
+        "to epoch, is random in a way of its own, or was edited. Give it state_dict() and load_state_dict()."
     )
 
 
