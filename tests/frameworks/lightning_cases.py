@@ -127,6 +127,14 @@ def resume_with_estimated_steps(folder, *setups):
         same(content(flat(resumed), seed is not None), content(flat(whole)[step:], seed is not None))
 
 
+def resume_where_an_epoch_cut_a_pass_short(folder):
+    for model in Model, CountsItsSteps:
+        whole, resumed, options = model(), model(), {"max_epochs": 3, "limit_train_batches": 5}
+        trainer(folder / model.__name__, saves={"every_n_train_steps": 5}, **options).fit(whole, make_loader(7, 0))
+        trainer(**options).fit(resumed, make_loader(7, 0), ckpt_path=folder / model.__name__ / "step=5.ckpt")
+        same(content(flat(resumed)), content(flat(whole)[5:]))
+
+
 def stream_with_estimated_steps(folder):
     """Lightning has taken a batch from a stream without a length before it knows that it resumes."""
     trainer(folder, saves={"every_n_train_steps": 3}, max_steps=3).fit(CountsItsSteps(), DataLoader(Stream(), 2))

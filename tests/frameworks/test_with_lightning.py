@@ -36,6 +36,10 @@ def test_so_it_does_when_estimated_stepping_batches_is_read(run, tmp_path, world
     run("resume_with_estimated_steps", tmp_path, *setups, world=world)
 
 
+def test_a_pass_that_lightnings_epoch_has_left_is_not_taken_up_again(run, tmp_path):
+    run("resume_where_an_epoch_cut_a_pass_short", tmp_path)
+
+
 def test_a_stream_that_cannot_resume_exactly_then_says_what_to_do(run, tmp_path):
     run("stream_with_estimated_steps", tmp_path)
 

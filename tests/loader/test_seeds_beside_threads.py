@@ -174,7 +174,6 @@ NEEDS = [
     ("numpy.random", functools.partial(np.random.normal, 1)),
     ("numpy.random", imports_it_late),
     ("torch", lambda: torch.nn.functional.dropout(torch.ones(9)) + torch.rand(9)),
-    ("torch", lambda: torch.rand(1) + torch.randn_like(torch.ones(1))),
     ("torch", seeds_it_itself),
     ("torch", replays_its_draws),
 ]
@@ -211,6 +210,14 @@ def test_a_draw_that_only_a_late_batch_makes_is_seeded_too(draw):
     finally:
         over.set()
         waiting.join()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_counts_as_code_that_needs_one():
+    dataset = Drawing(functools.partial(torch.jit.script(torch.nn.Dropout()), torch.ones(20)))
+    alone = batches(dataset)
+    with a_thread_that_draws(), pytest.warns(EpochlessWarning, match="generator of torch"):
+        assert_same(batches(dataset), alone)
 
 
 def test_a_sampler_that_needs_one_is_told_to_hold_its_own():

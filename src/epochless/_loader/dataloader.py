@@ -144,6 +144,9 @@ class DataLoader(data.DataLoader[_T_co]):
             return super().__iter__()
         if (caller := sys._getframe().f_back) and caller.f_globals.get("__name__", "").endswith("fabric.wrappers"):
             fabric.correct_epoch(LoaderConfig.of(self), self._runtime.state)
+        loop, is_early = lightning.loop_setting_up(caller)
+        if loop is not None and not is_early:
+            lightning.follow_end_of_epoch(self, loop)
         if self.persistent_workers:
             iterator = self._persistent_iterator()
         else:
@@ -151,8 +154,7 @@ class DataLoader(data.DataLoader[_T_co]):
             if self._iterator is not None and self._iterator.serves(self):
                 self._iterator.drop()
         iterator.begin()
-        loop = lightning.loop_set_up_early(caller)
-        return iterator if loop is None else lightning.AwaitsResume(self, iterator, loop)
+        return lightning.AwaitsResume(self, iterator, loop) if is_early else iterator
 
     def __len__(self) -> int:
         with contextlib.ExitStack() as stack:

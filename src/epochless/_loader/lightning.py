@@ -1,14 +1,16 @@
-"""Lightning loses a loader's saved state if it sets the loader up before it has restored its own loop.
+"""Two resumes that Lightning gets wrong by itself.
 
-`trainer.estimated_stepping_batches` does that. The state is then left on the loop, and is loaded from here.
+If it sets a loader up before it has restored its own loop, as `trainer.estimated_stepping_batches` makes it do, it
+never loads the loader's state. And it loads the middle of a pass that its own epoch has left behind.
 """
 
 import types
 from typing import TYPE_CHECKING, Any
 
 from epochless._loader import diagnostics
-from epochless._loader.config import LoaderConfig
+from epochless._loader.config import LoaderConfig, length_of
 from epochless._loader.schedule.sampler_chain import SamplerChain, is_stateful
+from epochless._signals import ignoring_failure
 from epochless._torch_compat import BaseIterator
 from epochless._warnings import warn
 
@@ -18,17 +20,25 @@ if TYPE_CHECKING:
 _DEPTH = 8  # frames from `iter(loader)` up to `setup_data`
 
 
-def loop_set_up_early(caller: types.FrameType | None) -> Any:
-    """Lightning's fit loop, if it is asking for an iterator and has not started to run."""
+def loop_setting_up(caller: types.FrameType | None) -> tuple[Any, bool]:
+    """Lightning's fit loop, if that is asking for its first iterator, and whether it has yet to start running."""
     if caller is None or not _module_of(caller).endswith(".utilities.combined_loader"):
-        return None
+        return None, False
     for _ in range(_DEPTH):
         if (above := caller.f_back) is None:
             break
         if caller.f_code.co_name == "setup_data" and _module_of(caller).endswith(".loops.fit_loop"):
-            return None if _module_of(above) == _module_of(caller) else caller.f_locals["self"]
+            return caller.f_locals["self"], _module_of(above) != _module_of(caller)
         caller = above
-    return None
+    return None, False
+
+
+def follow_end_of_epoch(loader: "DataLoader[Any]", loop: Any) -> None:
+    """With `limit_train_batches`, or beside a loader of another length, an epoch ends in the middle of a pass."""
+    with ignoring_failure():
+        ended = loop.restarting and loop.epoch_loop.batch_progress.is_last_batch
+        if ended and length_of(loader) != length_of(loop._combined_loader):
+            loader.reset()
 
 
 def _module_of(frame: types.FrameType) -> str:
@@ -70,6 +80,7 @@ class AwaitsResume(BaseIterator):
         chain = SamplerChain(config.sampler, config.dataset)
         told = chain.epoch_stamp()
         loader.load_state_dict(states[place])
+        follow_end_of_epoch(loader, loop)
         self._batches = iter(loader)
-        if told is not None:  # Lightning does these three in this order
+        if told is not None:  # Lightning tells the epoch after it has loaded the state
             chain.set_epoch(told[0])

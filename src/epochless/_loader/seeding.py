@@ -20,6 +20,7 @@ _T = TypeVar("_T")
 
 _SEEDING_METHODS = "set_random_seed", "set_random_state"  # Albumentations, MONAI
 _STATE_FUNCTIONS = re.compile(r"rng_state|fork_rng|default_generator|manual_seed")
+_TORCHSCRIPT = torch.jit.ScriptModule, torch.ScriptFunction
 _HOLD_NOTHING = Kind.ATOM, Kind.ARRAY
 
 
@@ -116,6 +117,7 @@ class Seeder:
         self._generators = graph.generators()
         # A cache looks at the generators' states to tell a random load, and code may save and restore them.
         self.reads_states = bool(graph.caches) or any(map(_STATE_FUNCTIONS.search, names_read(graph)))
+        self.holds_torchscript = any(issubclass(type(node.value), _TORCHSCRIPT) for node in graph.nodes.values())
         self._seedable = self._generators | {str(node.path): node.value for node, method in nodes if method}
         # A transform rebinds its attributes with every call.
         self._bindings = Bindings(graph, [node for node, method in nodes if not method])

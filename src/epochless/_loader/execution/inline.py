@@ -104,9 +104,9 @@ class InlineExecutor:
         if self._stream and self._private is None:
             yield
             return
-        held = [] if self._stream else self._fetcher.seeder.held()
-        can_repeat = not (self._stream or self._fetcher.seeder.reads_states)
-        with self._isolation.apart(can_repeat), rng.preserved(held):
+        seeder = self._fetcher.seeder
+        held, can_repeat = ([], False) if self._stream else (seeder.held(), not seeder.reads_states)
+        with self._isolation.apart(can_repeat, seeder.holds_torchscript), rng.preserved(held):
             if self._private:
                 rng.restore(self._generators()[: len(self._private)], self._private)
             try:

@@ -29,6 +29,8 @@ _TAKE_A_GENERATOR = frozenset(
     | {"random_", "uniform_", "normal_", "bernoulli_", "exponential_", "geometric_", "cauchy_", "log_normal_"}
     | {"_standard_gamma", "_sample_dirichlet"}
 )
+if "generator" in torch.ops.aten.randn_like.overloads():  # in newer versions of torch
+    _TAKE_A_GENERATOR |= {"rand_like", "randn_like", "randint_like"}
 _DRAW_INSIDE = re.compile(r"dropout|gumbel|fractional|lowrank|lobpcg|attention|kaiming")  # written in Python
 _SUGGESTS_DRAWS = re.compile(r"rand|rng", re.IGNORECASE)
 _REPORT_CALLS = random.Random, torch.Generator

@@ -43,8 +43,13 @@ class Isolation:
     def notice_edits(self) -> None:
         self._other_draws, self._blocks = OtherDraws(self._borrow), 0
 
-    def apart(self, can_repeat: bool = False) -> contextlib.AbstractContextManager[None]:
-        """In the block, the global generators are this thread's to use. It must seed or restore them first."""
+    def apart(self, can_repeat: bool = False, opaque: bool = False) -> contextlib.AbstractContextManager[None]:
+        """In the block, the global generators are this thread's to use. It must seed or restore them first.
+
+        With `can_repeat`, the caller looks at `may_have_missed` afterwards. `opaque` code draws where we cannot see.
+        """
+        if opaque:
+            self._draws_unseen = self._must_profile = True
         self.may_have_missed = False
         generators = [torch.default_generator] if self._is_torchs else [*rng.GLOBAL]
         generators += rng.of_cuda()
