@@ -4,15 +4,19 @@ import multiprocessing
 import platform
 import resource
 import shutil
+import tempfile
 from collections.abc import Iterator
 from importlib import metadata
 
 from epochless import _os as system
+from epochless import _ulimits as ulimits
 from epochless._sizes import format_size
-from epochless._store.shm.budget import memory_limits
+from epochless._store.disk import index
+from epochless._store.shm.budget import Budget, memory_limits
 
 _SMALL_SHM = 2**30
 _FEW_DESCRIPTORS = 1024
+_FEW_PROCESSES = 1024  # threads count too, and torch starts one for each core
 
 Finding = tuple[str, str, str | None]  # subject, fact, advice
 
@@ -35,6 +39,8 @@ def _software() -> Iterator[Finding]:
         version = metadata.version(package)
         old = package == "torch" and tuple(map(int, version.split(".")[:2])) < (2, 6)
         yield package, version, "Upgrade to torch 2.6 or later." if old else None
+    if not index.AVAILABLE:
+        yield "sqlite3", "missing", "directory= needs it. Build Python with SQLite's headers installed."
     method = multiprocessing.get_start_method()
     slow = "Each new worker imports your program again: use persistent_workers=True or steps()."
     yield "start method", method, None if method == "fork" else slow
@@ -53,8 +59,13 @@ def _memory() -> Iterator[Finding]:
         )
     if not containers:
         yield "container limit", "none", None
-    on_disk = "Caches live in temporary files. Point TMPDIR at a fast disk with room."
-    yield ("shared memory", "temporary files", on_disk) if system.FALLBACK else ("shared memory", "memfd", None)
+    if system.FALLBACK:
+        fact = (
+            f"temporary files in {tempfile.gettempdir()}; a cache may take {format_size(max(0, Budget(None).room()))}"
+        )
+        yield "shared memory", fact, "Caches live in temporary files. Point TMPDIR at a fast disk with room."
+    else:
+        yield "shared memory", "memfd", None
 
 
 def _limits() -> Iterator[Finding]:
@@ -66,9 +77,15 @@ def _limits() -> Iterator[Finding]:
     yield "/dev/shm", format_size(size) if size else "missing", small if size < _SMALL_SHM else None
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     unlimited = files == resource.RLIM_INFINITY
-    few = "Each worker takes 5 and each cache 2. With many workers, run `ulimit -n 4096`."
+    few = "Each worker takes 6 and each cache 2. With many workers, run `ulimit -n 4096`."
     yield (
         "descriptor limit",
         "none" if unlimited else str(files),
         few if not unlimited and files < _FEW_DESCRIPTORS else None,
     )
+    if (limit := ulimits.soft_limit(resource.RLIMIT_FSIZE)) is not None:
+        yield "file size limit", format_size(limit), "No cache grows past it, in memory either. Raise `ulimit -f`."
+    if (limit := ulimits.soft_limit(resource.RLIMIT_AS)) is not None:
+        yield "address space limit", format_size(limit), "A large cache is read more slowly. Raise `ulimit -v`."
+    if (limit := ulimits.soft_limit(resource.RLIMIT_NPROC)) is not None and limit < _FEW_PROCESSES:
+        yield "process limit", str(limit), "A loader may get fewer workers than it asks for. Raise `ulimit -u`."

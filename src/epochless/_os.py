@@ -30,7 +30,10 @@ mappings: dict[int, int] = {}  # the size of each mapping made here, by address
 
 _IOV_MAX = 1024
 _PUNCH_HOLE = 0x01 | 0x02  # FALLOC_FL_KEEP_SIZE | FALLOC_FL_PUNCH_HOLE
-_MAP_NORESERVE = 0x4000 if os.uname().sysname == "Linux" else 0
+_IS_LINUX = os.uname().sysname == "Linux"
+_MAP_NORESERVE = 0x4000 if _IS_LINUX else 0
+_MFD_CLOEXEC = 1
+_MEMFD_CALLS = {"x86_64": 319, "aarch64": 279, "ppc64le": 360, "s390x": 350}  # for a glibc before 2.27
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -38,10 +41,25 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
+def _memfd_create(name: str) -> int:
+    """A Python that was built against an old libc, as conda's is, lacks the function whatever the kernel can do."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    if hasattr(_libc, "memfd_create"):
+        fd: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    elif _IS_LINUX and ctypes.sizeof(ctypes.c_void_p) == 8 and (number := _MEMFD_CALLS.get(os.uname().machine)):
+        fd = _libc.syscall(ctypes.c_long(number), name.encode(), ctypes.c_long(_MFD_CLOEXEC))
+    else:
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+    if fd < 0:
+        raise OSError(code := ctypes.get_errno(), os.strerror(code))
+    return fd
+
+
 def _has_memfd_and_proc() -> bool:
     try:
-        fd = os.memfd_create(PREFIX + "probe")
-    except (AttributeError, OSError):
+        fd = _memfd_create(PREFIX + "probe")
+    except OSError:
         return False
     try:
         os.close(os.open(f"/proc/{os.getpid()}/fd/{fd}", os.O_RDWR))
@@ -60,7 +78,7 @@ def nameless_file(name: str) -> int:
     if FALLBACK:
         with tempfile.TemporaryFile(prefix=PREFIX) as file:
             return os.dup(file.fileno())
-    fd = os.memfd_create(PREFIX + name)
+    fd = _memfd_create(PREFIX + name)
     os.fchmod(fd, 0o600)
     return fd
 
@@ -77,10 +95,10 @@ def grow(fd: int, size: int, *, claim_from: int | None = None) -> None:
         os.posix_fallocate(fd, claim_from, size - claim_from)
 
 
-def map_file(fd: int, size: int, *, private: bool = False) -> Bytes:
+def map_file(fd: int, size: int, *, private: bool = False, offset: int = 0) -> Bytes:
     """Map `size` bytes, which may reach past the file's end. The mapping lives as long as any view of it."""
     flags = mmap.MAP_PRIVATE | _MAP_NORESERVE if private else mmap.MAP_SHARED
-    address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
+    address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
     if address == ctypes.c_void_p(-1).value:
         code = ctypes.get_errno()
         raise OSError(code, f"cannot map {size} bytes of shared memory: {os.strerror(code)}")
@@ -92,6 +110,12 @@ def map_file(fd: int, size: int, *, private: bool = False) -> Bytes:
 
 def _unmap(address: int) -> None:
     _libc.munmap(address, mappings.pop(address))
+
+
+def file_id(fd: int) -> tuple[int, int]:
+    """The same for every descriptor of one file, in any process."""
+    status = os.fstat(fd)
+    return status.st_dev, status.st_ino
 
 
 def punch(fd: int, start: int, end: int) -> bool:

@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(_clear(options.directory, options.source, options.unused))
         else:
             print(_live_caches() if options.directory is None else _stored(options.directory))
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         print(f"epochless: {error}", file=sys.stderr)
         return 1
     return 0

@@ -125,12 +125,11 @@ class SharedDict(MutableMapping[_K, _V]):
         digest, data = mapping_digest(key), codec.encode(value)
         try:
             return self._writable().put(digest, codec.encode(canonical(key)), data, overwrite)
-        except FullError:
-            limit = self._store.budget.limit
-            why = "a quarter of the memory is kept free" if limit is None else f"memory={format_size(limit)}"
+        except FullError as error:
+            why, remedy = error.refusal
             raise MemoryError(
-                f"{self!r} is full ({why}) and has no room for {format_size(len(data))} more. Delete entries, raise "
-                "memory=, or use cached(), which goes on loading what it cannot keep."
+                f"{self!r} is full ({why}) and has no room for {format_size(len(data))} more. {remedy}, delete "
+                "entries, or use cached(), which goes on loading what it cannot keep."
             ) from None
 
     def _epochless_handle_(self) -> str:

@@ -1,5 +1,6 @@
 """One identity's entries, across the tiers: memory, then disk and the server, then the source."""
 
+import errno
 import itertools
 import time
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 
 from epochless import _codec as codec
+from epochless import _ulimits as ulimits
 from epochless._cache.far_tiers import FarTiers, Loaded, Origin
 from epochless._cache.inherited import EarlierEntries
 from epochless._cache.options import Storage
@@ -97,8 +99,8 @@ class TieredCache:
         loaded = 0
         for _ in range(0 if self.segment.lock_held_here else _TRIES):  # a signal handler must not write under another
             generation, cells = store.find(keys)
-            if isinstance(cells, np.ndarray) and cells[cells.argmin()] > 0:
-                rows: Any = WindowRows(store.window(), cells)
+            if isinstance(cells, np.ndarray) and cells[cells.argmin()] > 0 and (window := store.window()) is not None:
+                rows: Any = WindowRows(window, cells)
             else:
                 if isinstance(keys, np.ndarray):
                     keys, cells = keys.tolist(), cells.tolist()
@@ -108,6 +110,12 @@ class TieredCache:
                     loaded += self._fill(missing, origin, found, fresh)
                 values = {**dict(zip(found, store.values(list(found.values())), strict=True)), **fresh}
                 rows = [values[key] for key in keys]
+                if store.unmapped:
+                    self.warn_once(
+                        "unmapped",
+                        f"The cache of {self.label} is too large to be mapped ({ulimits.cause_of(errno.ENOMEM)}), "
+                        "so reading it is slower. Raise that limit: it counts addresses, not memory.",
+                    )
             if not (gather and gather.takes_large) and len(keys) > 1 and _are_large(rows):
                 return self._in_chunks(keys, rows, fresh, generation, len(keys) - loaded, origin)
             try:
@@ -254,9 +262,9 @@ class TieredCache:
             if total
             else f"{stats.entries:,} entries"
         )
-        limit = self.storage.budget.limit
-        why = "a quarter of the memory is kept free" if limit is None else f"memory={format_size(limit)}"
-        rest = "come from the other tiers" if self._tiers else "are loaded each time. Raise memory=, or add directory="
+        why, remedy = self.store.refusal()
+        remedy += "" if "ulimit -f" in why else ", or add directory="  # whose files have the same limit
+        rest = "come from the other tiers" if self._tiers else f"are loaded each time. {remedy}"
         self.warn_once(
             "full",
             f"The cache of {self.label} is full ({why}): it holds {held} in {format_size(stats.bytes)}. "
@@ -304,7 +312,11 @@ def attach_cache(
     """What a pickle calls. None if no process holds the entries any more."""
     if segment is None:
         return None
-    tiered = TieredCache(segment, dense, storage, identity, label, checked)
+    try:
+        tiered = TieredCache(segment, dense, storage, identity, label, checked)
+    except OSError as error:
+        warn(f"A worker cannot open the cache of {label} ({ulimits.cause_of(error.errno)}), so it loads samples again.")
+        return None
     tiered.inherit(earlier and EarlierEntries(*earlier))
     return tiered
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from epochless._sizes import Size, parse_size
 from epochless._store.backoff import WarnOnce
-from epochless._store.disk import layout
+from epochless._store.disk import index, layout
 from epochless._store.disk.tier import Disk
 from epochless._store.remote import signing
 from epochless._store.remote.client import Address
@@ -39,6 +39,7 @@ class TierOptions:
         if directory is not None:
             path = resolved = layout.resolve(directory)
             layout.check(path)
+            index.require_sqlite()
             if disk is not None:
                 budget = parse_size(disk, "disk", lambda: layout.file_system(resolved)[0])
         elif disk is not None:

@@ -1,6 +1,7 @@
 """Where an array's bytes live, and a hash of them."""
 
 import bisect
+import contextlib
 import ctypes
 import enum
 import functools
@@ -247,9 +248,11 @@ def hash_all(blocks: list[memoryview]) -> list[bytes]:
 
     threads = [threading.Thread(target=work, args=(first,), name="epochless-hash") for first in range(1, count)]
     try:
-        for thread in threads:
-            thread.start()
-        work(0)
+        with contextlib.suppress(RuntimeError):  # no more threads are allowed, so this one does their shares
+            for thread in threads:
+                thread.start()
+        for first in [0, *(first for first, thread in enumerate(threads, 1) if thread.ident is None)]:
+            work(first)
     finally:
         for thread in threads:
             if thread.ident is not None:

@@ -5,14 +5,22 @@ kills the process. Between two calls a connection then holds no lock, and one pr
 `fork` also takes, makes sure that a child never inherits a call in progress.
 """
 
+from __future__ import annotations
+
 import atexit
 import contextlib
 import os
-import sqlite3
 import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
+
+try:
+    import sqlite3
+except ImportError:  # Python builds without it if SQLite's headers are missing, and only folders need it
+    AVAILABLE = False
+else:
+    AVAILABLE = True
 
 T = TypeVar("T")
 Row = tuple[bytes, int, int, int]  # key, start, size, checksum
@@ -88,6 +96,7 @@ class Index:
         self._run(change)
 
     def _run(self, action: Callable[[sqlite3.Connection], T]) -> T:
+        require_sqlite()
         deadline = time.monotonic() + LOCK_WAIT
         retries = 2  # A file that is replaced during a call gives all sorts of errors, which a real fault repeats.
         while True:
@@ -116,8 +125,17 @@ class Index:
         return Damaged(text) if damaged else OSError(text)
 
 
+def require_sqlite() -> None:
+    if not AVAILABLE:
+        raise ImportError(
+            "A cache folder (directory=) needs the module sqlite3, and this Python was built without it. Install "
+            "SQLite's headers (libsqlite3-dev or sqlite-devel) and build Python again, or use conda's or uv's Python."
+        )
+
+
 def create(path: str) -> None:
     """Put the table into an empty file that nobody else knows of."""
+    require_sqlite()
     with _mutex, contextlib.closing(_open(path)) as connection:
         connection.execute(_SCHEMA)
 

@@ -17,6 +17,7 @@ from collections.abc import Iterator, Sequence
 
 from xxhash import xxh3_64_intdigest
 
+from epochless import _ulimits as ulimits
 from epochless._os import keep_freed_memory
 from epochless._signals import pass_on_interruption
 from epochless._sizes import format_size
@@ -33,6 +34,9 @@ _ROW_BYTES = 64  # an upper estimate of what an entry adds to the index
 # checkpoints and logs. With it, it is only room for the index to record what was appended.
 _DEFAULT_RESERVE = (0.10, 50_000_000_000)
 _BUDGET_RESERVE = (0.02, 16_000_000)
+
+_NO_ROOM = "the file system has no room"
+_INDEX_GROWTH = 2**16  # bytes that one transaction may add, so an index this near to ulimit -f has met it
 
 Item = tuple[bytes, bytes]
 
@@ -162,7 +166,7 @@ class Disk:
                         rows.append((key, start, len(value), checksums[key]))
                     start += len(value)
                 if start > end:
-                    full = "the file system has no room"
+                    full = _NO_ROOM
                     break
             self._index.add(rows, still_valid=lambda: self._is_current(descriptor))
         return full
@@ -244,8 +248,10 @@ class Disk:
         except Exception as error:
             pass_on_interruption(error)
             pause.failed(started)
-            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or "is full" in str(error):
-                self._warn_full("the file system has no room")
+            is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            # SQLite reports a file that may not grow as an I/O error.
+            if is_full or "is full" in str(error) or ("disk I/O error" in str(error) and self._is_at_size_limit()):
+                self._warn_full(_NO_ROOM)
             else:
                 self._warn_once(
                     "disk-unusable",
@@ -269,11 +275,20 @@ class Disk:
             "loaded and stored again. If this recurs without a crash or a power cut, check the disk.",
         )
 
+    def _is_at_size_limit(self) -> bool:
+        largest = 0
+        for name in layout.VALUES, layout.INDEX:
+            with contextlib.suppress(OSError):
+                largest = max(largest, os.path.getsize(os.path.join(self._path, name)))
+        return largest + _INDEX_GROWTH > ulimits.largest_file()
+
     def _warn_full(self, reason: str) -> None:
+        remedy = f"Set a larger disk=, free some space, or run `epochless clear {shlex.quote(self._directory)}`."
+        if reason == _NO_ROOM and self._is_at_size_limit():
+            reason, remedy = ulimits.cause_of(errno.EFBIG), "Raise that limit."
         self._warn_once(
             "disk-full",
-            f"The cache in {self._directory} is full: {reason}. It serves what it holds and admits no more. "
-            f"Set a larger disk=, free some space, or run `epochless clear {shlex.quote(self._directory)}`.",
+            f"The cache in {self._directory} is full: {reason}. It serves what it holds and admits no more. {remedy}",
         )
 
 

@@ -3,6 +3,7 @@
     index file   | header | one cell for each index below `dense` | hash table for other keys |
     data file    | length | value | padding to 8 bytes, or after a large value to 64 | length | value | ...
 
+The cells count against the budget. If they would take too much of it, there are none, and indices are hashed too.
 A cell is 0, the offset of a value, or minus the ticket of whoever is loading it. A claim needs no
 clean-up: it is void as soon as its ticket's lock is free, whether the holder finished, raised or died.
 
@@ -10,6 +11,8 @@ Values are copied outside the lock and published last, and no offset is ever use
 given back reads as zeros, so GENERATION rises first and a reader confirms it after copying.
 """
 
+import contextlib
+import errno
 import itertools
 import os
 import struct
@@ -18,11 +21,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from epochless import _os as system
+from epochless import _ulimits as ulimits
 from epochless._os import ALIGNED_FROM, LINE, PAGE, Buffer, Bytes
-from epochless._store.shm.budget import Budget
+from epochless._store.shm.budget import Budget, Refusal
 from epochless._store.shm.hash_table import CELL, Table
 from epochless._store.shm.segment import (
     BYTES,
@@ -33,6 +38,7 @@ from epochless._store.shm.segment import (
     GENERATION,
     HEADER,
     HITS,
+    INDEXING,
     MISSES,
     PAUSED,
     RETIRED,
@@ -50,6 +56,8 @@ Entry = tuple[Key, int, int]  # with its value's offset and its footprint
 MOST_DENSE = 2**28  # beyond this, a sparsely used array of cells would cost more than hashing
 _SMALLEST_WINDOW = 2**28
 _FREE_TABLE = 2**17  # bytes outside the budget, so that even a store without room can hold claims
+_FREE_CELLS = 2**20  # likewise: those of 131,072 samples
+_BY_CELLS, _BY_HASH = 1, 2
 _READ_AHEAD = 2**17  # bytes past the last value that a gather may read, so the file must reach that far
 _GROWTH = 2**22
 _MANY = 32  # keys from which NumPy is faster than a loop
@@ -74,17 +82,43 @@ class MemoryStore:
     def __init__(self, segment: Segment, dense: int, budget: Budget) -> None:
         self.segment, self.dense, self.budget = segment, dense, budget
         self._words = segment.words
-        self._cells_end = -(-(HEADER + 8 * dense) // PAGE) * PAGE
-        segment.with_lock(lambda: system.grow(segment.index, self._cells_end, claim_from=0))
-        self._cells = system.map_file(segment.index, self._cells_end)[HEADER:].view(np.int64)[:dense]
+        self._cells = self._open_cells()
+        self._hashes_all = not len(self._cells)
+        self._cells_end = _end_of_cells(len(self._cells))
         self._cell_words = self._cells.data
         self._table = Table(segment, self._cells_end, width=3)
         self._window: Bytes = np.zeros(0, np.uint8)
+        self.unmapped = False  # the values do not fit in this process's address space, so each is read by a call
+        self._failure: int | None = None  # the error number behind the latest refusal, if it was not the budget's
+        self._wanted = 0  # otherwise, what the store would have held
+
+    @locked
+    def _open_cells(self) -> Offsets:
+        words, index, end = self._words, self.segment.index, _end_of_cells(self.dense)
+        if not words[INDEXING]:
+            indexing = _BY_HASH
+            if self.dense and self.segment.fault is None and self._can_afford_cells(8 * self.dense):
+                with contextlib.suppress(OSError):
+                    system.grow(index, end, claim_from=0)
+                    indexing = _BY_CELLS
+            words[INDEXING] = indexing
+        if words[INDEXING] == _BY_HASH:
+            return np.zeros(0, np.int64)
+        return system.map_file(index, end)[HEADER:].view(np.int64)[: self.dense]
+
+    def _can_afford_cells(self, size: int) -> bool:
+        """Even a read makes a page of them real, so they are counted in full from the start."""
+        if size <= _FREE_CELLS:
+            return True
+        limit = self.budget.limit
+        return (limit is None or size <= limit // 2) and size <= min(self.budget.room() // 4, ulimits.largest_mapping())
 
     @locked
     def find(self, keys: Sequence[Key] | Offsets) -> tuple[int, Any]:
         """The generation, and each key's cell: an array for an array of indices, otherwise a list."""
-        cells = self._cells[keys] if isinstance(keys, np.ndarray) else [self._cell(key) for key in keys]
+        if not isinstance(keys, np.ndarray):
+            return self._words[GENERATION], [self._cell(key) for key in keys]
+        cells = np.array(list(map(self._cell, keys.tolist())), np.int64) if self._hashes_all else self._cells[keys]
         return self._words[GENERATION], cells
 
     @locked
@@ -103,17 +137,32 @@ class MemoryStore:
     def reset_counts(self) -> None:
         self._words[HITS] = self._words[MISSES] = 0
 
-    def window(self) -> Bytes:
-        """The data file, mapped far enough for every offset that this thread has been given."""
+    def window(self) -> Bytes | None:
+        """The data file, mapped far enough for every offset that this thread has been given. None if `unmapped`."""
         window, end = self._window, self._words[DATA_END] + _READ_AHEAD
-        if len(window) < end:
-            size = max(_SMALLEST_WINDOW, 8 << end.bit_length())
-            window = self._window = system.map_file(self.segment.data, size)
-        return window
+        if len(window) >= end:
+            return window
+        window = self._window = np.zeros(0, np.uint8)  # first, so that the addresses are free again
+        if not self.unmapped:
+            size = min(max(_SMALLEST_WINDOW, 8 << end.bit_length()), ulimits.largest_mapping() // PAGE * PAGE)
+            with contextlib.suppress(OSError):
+                if size >= end:
+                    window = self._window = system.map_file(self.segment.data, size)
+                    return window
+        self.unmapped = True
+        return None
 
     def values(self, offsets: Sequence[int]) -> list[memoryview]:
-        data, length = self.window().data, _LENGTH.unpack_from
+        if (window := self.window()) is None:
+            spans = zip(self._lengths(offsets), offsets, strict=True)
+            return [memoryview(system.read_at(self.segment.data, *span)) for span in spans]
+        data, length = window.data, _LENGTH.unpack_from
         return [data[offset : offset + length(data, offset - 8)[0]] for offset in offsets]
+
+    def _lengths(self, offsets: Sequence[int]) -> list[int]:
+        if self.window() is None:
+            return [_LENGTH.unpack(system.read_at(self.segment.data, 8, offset - 8))[0] for offset in offsets]
+        return list(map(len, self.values(offsets)))
 
     @locked
     def claim(self, claim: Claim, keys: Sequence[Key], patient: bool) -> None:
@@ -122,7 +171,7 @@ class MemoryStore:
         claim.generation = words[GENERATION]
         claim.ticket = words[SERIAL] = words[SERIAL] + 1
         self.segment.hold_ticket(claim.ticket)
-        if len(keys) >= _MANY and set(map(type, keys)) == {int} and not words[RETIRED]:
+        if len(keys) >= _MANY and set(map(type, keys)) == {int} and not (words[RETIRED] or self._hashes_all):
             indices = np.array(keys)
             if not self._cells[indices].any():  # as in most of a first pass
                 claim.mine += keys
@@ -145,11 +194,11 @@ class MemoryStore:
     def release(self, claim: Claim) -> None:
         if claim.ticket:
             self.segment.drop_ticket(claim.ticket)
-            if hashed := [key for key in claim.mine if isinstance(key, bytes)]:
+            if hashed := claim.mine if self._hashes_all else [key for key in claim.mine if isinstance(key, bytes)]:
                 self._unclaim(hashed, claim.ticket)
 
     @locked
-    def _unclaim(self, keys: Sequence[bytes], ticket: int) -> None:
+    def _unclaim(self, keys: Sequence[Key], ticket: int) -> None:
         """Void claims harm nobody, but their rows would make the table grow."""
         for key in keys:
             if self._cell(key) == -ticket:
@@ -178,8 +227,8 @@ class MemoryStore:
         sizes = [_footprint(len(value)) for _, value in items]
         try:
             start, admitted = self._reserve(sizes)
-        except OSError:  # a limit on file sizes
-            return False
+        except OSError as error:
+            return self._failed(error.errno)
         parts: list[Buffer] = []
         entries, end = [], start
         for (key, value), size in itertools.compress(zip(items, sizes, strict=True), admitted):
@@ -188,25 +237,39 @@ class MemoryStore:
             end += size
         try:
             system.write_at(self.segment.data, parts, start)
-        except OSError:  # a full disk under the temporary file, or a limit on file sizes
+        except OSError as error:  # a full disk under the temporary file
             self.segment.with_lock(self._free, start, end)
-            return False
-        return self._commit(claim, entries, start, end) and all(admitted)
+            return self._failed(error.errno)
+        if not self._commit(claim, entries, start, end):
+            return self._failed(self._table.failure)
+        return all(admitted)
+
+    @locked
+    def _failed(self, code: int | None) -> bool:
+        self._failure, self._words[FULL] = code, 1
+        return False
+
+    def refusal(self) -> Refusal:
+        """Why `publish` has just returned False."""
+        return Refusal.of(self._failure) if self._failure else self.budget.refusal(self.segment, self._wanted)
 
     @locked
     def _reserve(self, sizes: list[int]) -> tuple[int, list[bool]]:
         """Where the values start, and which of them have room."""
         words, held = self._words, self._held()
         start = end = words[DATA_END] + (-words[DATA_END] % LINE if sizes[0] > ALIGNED_FROM else 0)
-        if self.budget.has_credit(self.segment, held, total := sum(sizes)):
+        total, largest = sum(sizes), ulimits.largest_file()
+        last = largest - _READ_AHEAD
+        self._failure, self._wanted = errno.EFBIG if start + total > last else None, held + total
+        if self._failure is None and self.budget.has_credit(self.segment, held, total):
             admitted, end = [True] * len(sizes), start + total
         else:
             admitted = []
             for size in sizes:
-                admitted.append(self.budget.allows(self.segment, held + end - start, size))
+                admitted.append(end + size <= last and self.budget.allows(self.segment, held + end - start, size))
                 end += size * admitted[-1]
-        if not start or (words[DATA_END] + _READ_AHEAD) // _GROWTH != (end + _READ_AHEAD) // _GROWTH:
-            system.grow(self.segment.data, ((end + _READ_AHEAD) // _GROWTH + 1) * _GROWTH)
+        if end > start and os.fstat(self.segment.data).st_size < end + _READ_AHEAD:
+            system.grow(self.segment.data, min(largest, ((end + _READ_AHEAD) // _GROWTH + 1) * _GROWTH))
         words[DATA_END] = end
         words[USED] += end - start
         words[FULL] = not all(admitted)
@@ -242,10 +305,10 @@ class MemoryStore:
                 offsets.add(cell)
         runs: list[list[int]] = []
         ordered = sorted(offset for offset in offsets if offset > 0)
-        for offset, value in zip(ordered, self.values(ordered), strict=True):
+        for offset, length in zip(ordered, self._lengths(ordered), strict=True):
             if not runs or runs[-1][1] != offset - 8:
                 runs.append([offset - 8, offset - 8])
-            runs[-1][1] += _footprint(len(value))
+            runs[-1][1] += _footprint(length)
         words[ENTRIES] -= len(ordered)
         words[BYTES] -= sum(end - start for start, end in runs)
         words[DIRTY] -= 1
@@ -284,16 +347,20 @@ class MemoryStore:
         words = self._words
         if words[DIRTY]:
             cells = np.concatenate([self._cells, self._table.rows()[:, CELL]])
-            values = self.values(cells[cells > 0].tolist())
-            words[ENTRIES], words[BYTES] = len(values), sum(_footprint(len(value)) for value in values)
+            lengths = self._lengths(cells[cells > 0].tolist())
+            words[ENTRIES], words[BYTES] = len(lengths), sum(map(_footprint, lengths))
             words[DIRTY] = 0
         return words[HITS], words[MISSES], words[ENTRIES], words[BYTES]
 
     def _held(self) -> int:
-        return self._words[USED] + max(0, self._table.size() - _FREE_TABLE)
+        index = max(0, self._cells.nbytes - _FREE_CELLS) + max(0, self._table.size() - _FREE_TABLE)
+        return self._words[USED] + index
 
     def _afford_table(self, more: int) -> bool:
-        return self._table.size() + more <= _FREE_TABLE or self.budget.allows(self.segment, self._held(), more)
+        if self._table.size() + more <= _FREE_TABLE or self.budget.allows(self.segment, self._held(), more):
+            return True
+        self._wanted = self._held() + more
+        return False
 
     def _free(self, start: int, end: int) -> None:
         """Only whole pages can go back, so only they stop counting against the budget."""
@@ -304,18 +371,30 @@ class MemoryStore:
 
     def _cell(self, key: Key) -> int:
         if isinstance(key, int):
-            return self._cell_words[key]
+            if not self._hashes_all:
+                return self._cell_words[key]
+            key = _digest_of(key)
         row = self._table.find(key)
         return 0 if row is None else self._table.words[row + CELL]
 
     def _set_cell(self, key: Key, cell: int) -> bool:
         if isinstance(key, int):
-            self._cell_words[key] = cell
-            return True
+            if not self._hashes_all:
+                self._cell_words[key] = cell
+                return True
+            key = _digest_of(key)
         row = self._table.insert(key, self._afford_table)
         if row is not None:
             self._table.words[row + CELL] = cell
         return row is not None
+
+
+def _end_of_cells(count: int) -> int:
+    return -(-(HEADER + 8 * count) // PAGE) * PAGE
+
+
+def _digest_of(index: int) -> bytes:
+    return xxhash.xxh3_128_digest(_LENGTH.pack(index), seed=1)  # no other key is made with that seed
 
 
 def _footprint(length: int) -> int:

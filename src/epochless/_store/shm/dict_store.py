@@ -16,7 +16,7 @@ import numpy as np
 
 from epochless import _os as system
 from epochless._os import PAGE, Buffer
-from epochless._store.shm.budget import Budget
+from epochless._store.shm.budget import Budget, Refusal
 from epochless._store.shm.hash_table import CELL, Table, home_of
 from epochless._store.shm.segment import BYTES, CREDIT, DATA_END, DIRTY, ENTRIES, HEADER, SERIAL, TAIL, Segment, locked
 
@@ -29,6 +29,9 @@ _EFFORT = 8  # bytes of log to go through for each byte of garbage made; a fifth
 class FullError(Exception):
     """There is no room for a value."""
 
+    def __init__(self, refusal: Refusal) -> None:
+        self.refusal = refusal
+
 
 class MutableStore:
     """A `SharedDict`'s entries, which are replaced and deleted."""
@@ -37,6 +40,7 @@ class MutableStore:
         self.segment, self.budget = segment, budget
         self._words = segment.words
         self._table = Table(segment, HEADER, width=4)
+        self._wanted = 0  # what the store would have held, had its last request been granted
 
     @property
     def changes(self) -> int:
@@ -74,13 +78,17 @@ class MutableStore:
                 return self._value(old)
             key, old_size = self._key(old), self._head(old)[0]  # like dict, keep the key as first given
         size = _RECORD.size + len(key) + len(value)
-        row = self._table.insert(digest, self._afford) if self._afford(size - old_size) else None
-        if row is None:
-            raise FullError
+        if not self._afford(size - old_size):
+            raise FullError(self.budget.refusal(self.segment, self._wanted))
+        if (row := self._table.insert(digest, self._afford)) is None:
+            failure = self._table.failure
+            raise FullError(Refusal.of(failure) if failure else self.budget.refusal(self.segment, self._wanted))
         try:
             offset = self._append([_RECORD.pack(size, home_of(digest), len(key)), key, value])
-        except (OSError, struct.error) as error:  # the latter for a key of 4 GB
-            raise FullError from error
+        except OSError as error:
+            raise FullError(Refusal.of(error.errno)) from error
+        except struct.error as error:
+            raise FullError(Refusal("a key may take 4 GB", "Use a shorter key")) from error
         words[SERIAL] += 1
         if old is None:
             self._table.words[row + _ORDER] = words[SERIAL]
@@ -121,7 +129,8 @@ class MutableStore:
 
     def _afford(self, more: int) -> bool:
         self._words[CREDIT] = max(0, self._words[CREDIT])  # a refusal raises here, so it must be current
-        return self.budget.allows(self.segment, self._words[BYTES] + self._table.size(), more)
+        self._wanted = self._words[BYTES] + self._table.size() + more
+        return self.budget.allows(self.segment, self._wanted - more, more)
 
     def _point(self, row: int, cell: int, more_entries: int, more_bytes: int) -> None:
         words = self._words

@@ -4,13 +4,17 @@ A process has at most one descriptor of each file, since closing a second would 
 """
 
 import contextlib
+import errno
 import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+import psutil
+
 from epochless import _os as system
+from epochless import _ulimits as ulimits
 from epochless._store.shm import fd_server
 
 
@@ -77,6 +81,19 @@ def find(prefix: str, first: Iterable[int] = ()) -> Iterator[tuple[int, list[str
         asked.add(pid)
         if names := [name for name in _names(pid) if name.startswith(prefix)]:
             yield pid, names
+
+
+def why_closed(pid: int) -> str | None:
+    """What keeps this process from the files of that one. None if nothing does, or if that one has ended."""
+    try:
+        fd_server.greet(pid) if system.FALLBACK else os.readlink(f"/proc/{pid}/exe")  # guarded as its descriptors are
+    except OSError as error:
+        if error.errno == errno.EMFILE:
+            return ulimits.cause_of(error.errno)
+        if psutil.pid_exists(pid):
+            where = "its socket does not answer" if system.FALLBACK else f"/proc/{pid}/fd cannot be read"
+            return f"{where}: {error.strerror or error}"
+    return None
 
 
 def _names(pid: int) -> list[str]:

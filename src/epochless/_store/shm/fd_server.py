@@ -29,7 +29,12 @@ def serve(held: Callable[[], dict[str, int]]) -> None:
         _listener.bind(path + ".new")
         _listener.listen(128)
         os.rename(path + ".new", path)  # only now, or it would look like a dead process's
-        threading.Thread(target=_answer, args=(_listener, held), name="epochless-handover", daemon=True).start()
+        try:
+            threading.Thread(target=_answer, args=(_listener, held), name="epochless-handover", daemon=True).start()
+        except RuntimeError:  # whoever misses this process's files says so, and the next call tries again
+            _remove(path)
+            _listener.close()
+            _listener = None
 
 
 def processes() -> list[int]:
@@ -41,6 +46,13 @@ def names(pid: int) -> list[str]:
         _ask(connection, pid, "?")
         return b"".join(iter(lambda: connection.recv(65536), b"")).decode().split()
     return []
+
+
+def greet(pid: int) -> None:
+    """Raises OSError unless that process answers."""
+    with socket.socket(socket.AF_UNIX) as connection:
+        _ask(connection, pid, "?")
+        connection.recv(1)
 
 
 def fetch(pid: int, name: str) -> int | None:

@@ -7,6 +7,7 @@ A table of c rows starts at row 2c or 3c, so the one word TABLE tells both place
 table takes over in one write. Death at any instant therefore leaves a valid table.
 """
 
+import errno
 import struct
 from collections.abc import Callable
 
@@ -14,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epochless import _os as system
-from epochless._store.shm.segment import TABLE, TABLE_FILL, Segment
+from epochless import _ulimits as ulimits
+from epochless._store.shm.segment import ENTRIES, TABLE, TABLE_FILL, Segment
 
 CELL = 2
 _SMALLEST = 64
@@ -29,6 +31,8 @@ class Table:
         self._segment, self._base, self._width = segment, base, width
         self._start = 0
         self._capacity = 0
+        self._counted = 0, -1, 0  # a place and a number of entries, and the capacity that they were found to need
+        self.failure: int | None = None  # the error number, if that is why the table last failed to grow
         self._rows: NDArray[np.int64] = np.zeros((0, width), np.int64)
         self.words = self._rows.reshape(-1).data
 
@@ -92,7 +96,9 @@ class Table:
 
     def _map(self, start: int) -> NDArray[np.int64]:
         first, end = self._extent(start)
-        return system.map_file(self._segment.index, end)[first:].view(np.int64).reshape(-1, self._width)
+        skipped = first - first % system.PAGE
+        memory = system.map_file(self._segment.index, end - skipped, offset=skipped)
+        return memory[first - skipped :].view(np.int64).reshape(-1, self._width)
 
     def _follow(self) -> None:
         start = self._segment.words[TABLE]
@@ -104,20 +110,27 @@ class Table:
             self._start = start
 
     def _rebuild(self, afford: Callable[[int], bool]) -> bool:
-        kept = self._rows[:, CELL] != 0
-        capacity = _SMALLEST
-        while np.count_nonzero(kept) > capacity * _FULLEST * 0.6:
-            capacity *= 2
-        if not afford((capacity - self._capacity) * self._width * 8):
+        old, self.failure = self._start, self._segment.fault
+        state = old, self._segment.words[ENTRIES]
+        if self._counted[:2] != state:  # a table that cannot grow is asked to for every key
+            self._counted = *state, _capacity_for(int(np.count_nonzero(self._rows[:, CELL])))
+        capacity = self._counted[2]
+        if self.failure or not afford((capacity - self._capacity) * self._width * 8):
             return False
-        old = self._start
         start = 3 * capacity if old == 2 * capacity else 2 * capacity
         first, end = self._extent(start)
         try:
+            if end - first > ulimits.largest_mapping():
+                raise OSError(errno.ENOMEM, "no room to map the table")
             system.grow(self._segment.index, end, claim_from=first)
-        except OSError:
+            rows = self._map(start)
+        except OSError as error:
+            self.failure = error.errno
             return False
-        rows = self._map(start)
+        self._counted = 0, -1, 0
+        kept = self._rows[:, CELL] != 0
+        if _capacity_for(int(np.count_nonzero(kept))) > capacity:  # claims have come since they were counted
+            return self._rebuild(afford)
         rows[:] = 0
         _place(self._rows[kept], rows)
         header = self._segment.words
@@ -131,6 +144,13 @@ class Table:
 def home_of(key: bytes) -> int:
     """The 32 bits of a key that decide where probing starts, in any table that fits a machine's memory."""
     return int.from_bytes(key[8:12], "little")
+
+
+def _capacity_for(keys: int) -> int:
+    capacity = _SMALLEST
+    while keys > capacity * _FULLEST * 0.6:
+        capacity *= 2
+    return capacity
 
 
 def _capacity(start: int) -> int:

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 
 from epochless import _os as system
 from epochless._os import Buffer
+from epochless._store.shm.budget import Refusal
 from epochless._store.shm.segment import BYTES, ENTRIES, HEADER, Segment, locked
 
 _BOUNDS = struct.Struct("qq")
@@ -39,12 +40,22 @@ class PackedStore:
         values, count, end = iter(values), 0, 0
         while group := list(itertools.islice(values, _VALUES_PER_WRITE)):
             bounds = array.array("q", itertools.accumulate(map(len, group), initial=end))
-            system.write_at(self.segment.data, group, end)
-            system.write_at(self.segment.index, [bounds.tobytes()], HEADER + 8 * count)
+            self._write(self.segment.data, group, end)
+            self._write(self.segment.index, [bounds.tobytes()], HEADER + 8 * count)
             count, end = count + len(group), bounds[-1]
         self.segment.words[BYTES] = end
         self.segment.words[ENTRIES] = count
         return True
+
+    def _write(self, fd: int, parts: list[Buffer], offset: int) -> None:
+        code = self.segment.fault
+        if code is None:
+            try:
+                return system.write_at(fd, parts, offset)
+            except OSError as error:
+                code = error.errno
+        cause, remedy = Refusal.of(code)
+        raise OSError(code, f"A SharedList has no room for its items ({cause}). {remedy}, or use a plain list.")
 
     def get(self, index: int) -> Buffer:
         start, end = _BOUNDS.unpack(system.read_at(self.segment.index, _BOUNDS.size, HEADER + 8 * index))

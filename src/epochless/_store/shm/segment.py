@@ -12,7 +12,10 @@ bytes of the index file, which the kernel drops when their process dies:
     byte 2 + n   exclusive, held while ticket n is loading the keys that it claimed
 """
 
+import errno
 import functools
+import mmap
+import multiprocessing
 import os
 import secrets
 import threading
@@ -26,9 +29,11 @@ import numpy as np
 import xxhash
 
 from epochless import _os as system
+from epochless import _ulimits as ulimits
 from epochless._store.shm import discovery, election
+from epochless._warnings import warn
 
-LAYOUT = "1"  # part of each name, so that releases with different layouts never meet
+LAYOUT = "2"  # part of each name, so that releases with different layouts never meet
 
 (
     ENTRIES,
@@ -47,7 +52,8 @@ LAYOUT = "1"  # part of each name, so that releases with different layouts never
     RETIRED,
     PAUSED,
     FULL,  # the last value offered found no room
-) = range(16)
+    INDEXING,  # how a cache finds an index, once its first user has decided that
+) = range(17)
 _TITLE = slice(256, 512)
 _FLAGS = range(64, 512)  # in words
 HEADER = 4096
@@ -64,13 +70,15 @@ class Segment:
     There is one for each segment. Its descriptors close when it is collected, never under a reader.
     """
 
-    def __init__(self, name: str, index: int, data: int) -> None:
+    def __init__(self, name: str, index: int, data: int, fault: int | None = None) -> None:
         self.name, self.index, self.data = name, index, data
+        # The error number, if not even the header fitted in its file. Such a segment holds nothing.
+        self.fault = fault or (None if os.fstat(index).st_size else errno.EFBIG)
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()
         self.creator: int | None = None
         for suffix in (".index", ".data"):
             weakref.finalize(self, discovery.release, name + suffix).atexit = False
-        self._header = system.map_file(index, HEADER)
+        self._header = np.frombuffer(mmap.mmap(-1, HEADER), np.uint8) if self.fault else system.map_file(index, HEADER)
         self.words = self._header.data.cast("q")
         self._depth: int
         self.joined: bool
@@ -82,9 +90,13 @@ class Segment:
     def create(cls, label: str = "private") -> "Segment":
         name = f"{LAYOUT}-{label}-{time.time_ns():016x}{secrets.token_hex(8)}"
         with _opening:
-            index = discovery.create(name + ".index")
-            system.grow(index, HEADER, claim_from=0)
-            segment = cls(name, index, discovery.create(name + ".data"))  # others look for this one
+            index, fault = discovery.create(name + ".index"), None
+            try:
+                system.grow(index, HEADER, claim_from=0)
+            except OSError as error:
+                os.ftruncate(index, 0)
+                fault = error.errno
+            segment = cls(name, index, discovery.create(name + ".data"), fault)  # others look for this one
         segment.creator = os.getpid()
         return segment
 
@@ -134,10 +146,11 @@ class Segment:
                 yield segment
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if (starting := get_spawning_popen()) is not None:  # the new process attaches after start() has returned
-            vars(starting).setdefault("_epochless_segments", []).append(self)
         discovery.offer()
-        return attach_segment, (self.name, os.getpid())
+        if (starting := get_spawning_popen()) is None:
+            return attach_segment, (self.name, os.getpid())
+        vars(starting).setdefault("_epochless_segments", []).append(self)  # it attaches after start() has returned
+        return attach_segment, (self.name, os.getpid(), True)
 
     def with_lock(self, action: Callable[..., Any], *arguments: Any) -> Any:
         """Call `action` under the lock. A signal handler or a finalizer may re-enter, but only to read."""
@@ -231,9 +244,21 @@ class Segment:
         self.joined = False
 
 
-def attach_segment(name: str, holder: int) -> Segment | None:
-    """What a pickle calls."""
-    return Segment.attach(name, holder)
+def attach_segment(name: str, holder: int, is_held: bool = False) -> Segment | None:
+    """What a pickle calls. A pickle may outlive its segment, unless the holder keeps that for this very process."""
+    try:
+        if (segment := Segment.attach(name, holder)) is not None:
+            return segment
+        is_child = is_held or multiprocessing.parent_process() is not None
+        cause = discovery.why_closed(holder) if is_child else None
+    except OSError as error:
+        cause = ulimits.cause_of(error.errno)
+    if cause is not None or is_held:
+        warn(
+            f"A worker cannot reach the shared memory of process {holder} ({cause or 'it was not found there'}), so it "
+            'loads samples again that are in the cache. Pass multiprocessing_context="fork", under which it is inherited.'
+        )
+    return None
 
 
 def _flag_word(text: str) -> int:
