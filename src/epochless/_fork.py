@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 
 from epochless._cache import torch_hooks
-from epochless._loader.execution import pool
+from epochless._loader.execution import pool, worker
 from epochless._loader.ipc import slots
 from epochless._store.disk import index
 from epochless._store.remote import tier as remote
@@ -17,9 +17,10 @@ Hook = Callable[[], object]
 BEFORE: tuple[Hook, ...] = (
     torch_hooks.before_fork,  # first, since a scan may use anything below
     slots.count_fork,
+    worker.before_fork,
     index.before_fork,  # last: it closes SQLite's connections, and keeps others from opening one
 )
-IN_PARENT: tuple[Hook, ...] = index.after_fork_in_parent, slots.count_fork
+IN_PARENT: tuple[Hook, ...] = index.after_fork_in_parent, slots.count_fork, worker.after_fork_in_parent
 IN_CHILD: tuple[Hook, ...] = (
     # First new locks, for those that another thread held and will never release here,
     discovery.after_fork,
@@ -32,6 +33,7 @@ IN_CHILD: tuple[Hook, ...] = (
     # and then what belongs to the parent alone is let go, which takes those locks.
     election.after_fork,
     pool.after_fork,
+    worker.after_fork,
     lambda: forward_warnings(None),
 )
 

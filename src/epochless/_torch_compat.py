@@ -17,6 +17,8 @@ __all__ = [
     "pin_memory",
     "reported_length",
     "set_worker_info",
+    "shared_descriptor",
+    "shared_name",
 ]
 
 
@@ -28,6 +30,22 @@ def set_worker_info(id: int, num_workers: int, seed: int, dataset: Any) -> None:
 def loaded_by(iterator: Any) -> dict[str, Any]:
     """The dataset and the collate function of an iterator of torch's that is starting its workers."""
     return {"dataset": vars(iterator).get("_dataset"), "collate_fn": vars(iterator).get("_collate_fn")}
+
+
+def shared_descriptor(storage: torch.UntypedStorage) -> int | None:
+    """The open file behind a storage in shared memory, if it has one."""
+    try:
+        fd: int = storage._get_shared_fd()  # type: ignore[attr-defined]
+    except RuntimeError:
+        return None
+    return fd if fd >= 0 else None
+
+
+def shared_name(storage: torch.UntypedStorage) -> str | None:
+    """Its name instead, under the sharing strategy "file_system". It has the id of the process that made it."""
+    if torch.multiprocessing.get_sharing_strategy() != "file_system" or storage.filename is not None:
+        return None
+    return bytes(storage._share_filename_cpu_()[1]).decode()
 
 
 def reported_length(loader: Any) -> int | None:

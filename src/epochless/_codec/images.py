@@ -6,6 +6,7 @@ Pillow is imported only once an image is at hand. Stored pickles name the `rebui
 import contextlib
 import io
 import pickle
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,11 @@ _MOST_FIELDS = 64
 _NOT_CARRIED = frozenset(
     {"_im", "im", "_mode", "_size", "_readonly", "readonly", "palette", "pyaccess", "_exif", "fp", "_fp", "map", "png"}
 )
+
+
+def is_image(value: Any) -> bool:
+    module = sys.modules.get("PIL.Image")
+    return module is not None and isinstance(value, module.Image)
 
 
 def reduce(image: Any, out_of_band: Callable[[memoryview], object]) -> Any:
@@ -139,7 +145,12 @@ def _streams(image: Any) -> list[io.IOBase]:
 def _exif(image: Any) -> bytes | dict[int, Any] | None:
     """Only if it has been asked for, and so perhaps edited. A TIFF's is its own tags, which have no such bytes."""
     exif = vars(image).get("_exif")
-    return None if exif is None else dict(exif) if hasattr(image, "tag_v2") else bytes(exif.tobytes())
+    if exif is None:
+        return None
+    if not hasattr(image, "tag_v2"):
+        with ignoring_failure():  # Pillow reads tags of the wrong type, as some cameras write them, but writes none
+            return bytes(exif.tobytes())
+    return dict(exif)
 
 
 def _restore_exif(image: Any, saved: bytes | dict[int, Any] | None) -> None:
@@ -147,7 +158,14 @@ def _restore_exif(image: Any, saved: bytes | dict[int, Any] | None) -> None:
         from PIL import Image
 
         image._exif = exif = Image.Exif()
-        exif.load(saved) if isinstance(saved, bytes) else exif.update(saved)
+        if isinstance(saved, bytes):
+            exif.load(saved)
+        else:
+            if original := image.info.get("exif"):  # it has the directories that some of the tags point to
+                exif.load(original)
+                for tag in set(exif) - set(saved):
+                    del exif[tag]
+            exif.update(saved)
         exif._loaded = True
 
 

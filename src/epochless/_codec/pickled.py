@@ -6,7 +6,6 @@
 import io
 import pickle
 import struct
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -41,8 +40,7 @@ class Bulk:
             return self._reduce_array(value)
         if type(value) in (np.longlong, np.ulonglong):  # NumPy's own pickle turns these into int64 and uint64
             return type(value), (int(value),)
-        image = sys.modules.get("PIL.Image")
-        if image is not None and isinstance(value, image.Image):
+        if images.is_image(value):
             return images.reduce(value, self._out_of_band)
         return NotImplemented
 

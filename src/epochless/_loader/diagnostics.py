@@ -56,9 +56,21 @@ def unsendable(paths: list[Path]) -> str:
 
 def too_many_deaths(exit_: WorkerExit, config: LoaderConfig) -> str:
     return (
-        f"{_death(exit_)}, and max_restarts={config.max_restarts} is used up for this pass. If the same samples "
-        "kill it each time, load them with num_workers=0 to see why."
+        f"{exit_.headline} {_death(exit_)}, and max_restarts={config.max_restarts} is used up for this pass. If the "
+        "same samples kill it each time, load them with num_workers=0 to see why."
     )
+
+
+def fewer_workers(wanted: int, count: int, cause: str) -> str:
+    return f"The DataLoader cannot start {wanted} workers ({cause}), so it goes on with num_workers={count}."
+
+
+def pins_late(cause: str) -> str:
+    return f"No thread can be started for pin_memory=True ({cause}), so batches are pinned while the loop waits."
+
+
+def edit_too_large(cause: str) -> str:
+    return f"An edit cannot be sent to the running workers ({cause}), so new ones are started, which is slower."
 
 
 def _death(exit_: WorkerExit) -> str:

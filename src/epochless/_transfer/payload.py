@@ -6,6 +6,7 @@ each other's writes. No pipe carries it, so sending never waits for a worker.
 
 import os
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,7 +58,12 @@ class SharedPayload:
 def unpack(fd: int, label: PayloadSpans) -> Any:
     memory = system.map_file(fd, max(offset + size for offset, size in label.spans), private=True)
     stream, *buffers = (memory[offset : offset + size] for offset, size in label.spans)
-    value, by_value = pickled.loads(stream.data, [data if len(data) >= _SHARED_FROM else data.data for data in buffers])
+    return load(stream.data, [data if len(data) >= _SHARED_FROM else data.data for data in buffers])
+
+
+def load(stream: bytes | memoryview, buffers: Iterable[system.Bytes | memoryview]) -> Any:
+    """What a `WorkerPickler` has shipped."""
+    value, by_value = pickled.loads(stream, buffers)
     for token, qualname, cls in by_value:
         if cls.__qualname__ != qualname:  # cloudpickle keeps only its last part
             cls.__qualname__ = qualname

@@ -37,6 +37,7 @@ class WorkerExit(NamedTuple):
     worker: int
     cause: str | None
     loading: BatchRequest | None
+    headline: str = ""  # the same in torch's words, which scripts search logs for
 
 
 class Executor(Protocol):

@@ -1,14 +1,17 @@
 """The executor of `num_workers` above 0."""
 
 import signal
+import threading
 from collections.abc import Iterable
 from typing import Any
 
 from epochless import _codec as codec
+from epochless import _ulimits as ulimits
 from epochless._loader import diagnostics
 from epochless._loader.config import LoaderConfig
 from epochless._loader.execution import pinning, updates
 from epochless._loader.execution.executor import Job, WorkerExit
+from epochless._loader.execution.listener import Listener
 from epochless._loader.execution.pool import Pool, WorkerHandle
 from epochless._loader.execution.startup import StartupPayload
 from epochless._loader.execution.worker import WorkerConfig
@@ -24,7 +27,7 @@ from epochless._loader.ipc.messages import (
     UpdateRejected,
 )
 from epochless._loader.seeding import derive_seed
-from epochless._signals import is_interruption
+from epochless._signals import is_interruption, pass_on_interruption
 from epochless._watch.compare import Changes
 from epochless._watch.kinds import BASIC
 from epochless._watch.snapshot import Snapshot
@@ -41,8 +44,12 @@ class ProcessExecutor:
         self.copy_only = False
         self._config = config
         self._pool = Pool(config.context, config.prefetch)
-        self._pinner = pinning.Pinner() if config.pin_memory and pinning.can_pin() else None
-        self.pins = self._pinner is not None
+        self.pins = config.pin_memory and pinning.can_pin()
+        self._pinner: pinning.Pinner | None = None
+        self._listener: Listener | None = None
+        self._reading = threading.RLock()  # between the trainer and the listener
+        self._heard = False  # the listener has taken something in since the last poll
+        self._deafened: tuple[Pool, Exception] | None = None  # what it failed with, for the next poll to raise
         self._jobs: dict[int, Job] = {}
         self._submitted = 0
         self._warnings: list[str] = []
@@ -62,10 +69,18 @@ class ProcessExecutor:
         self.snapshot = now
         if self.missing():
             self._launch(now)
+        if self.pins and self._listener is None:
+            self._start_pinning()
 
     def _update(self, changes: Changes, earlier: Snapshot, now: Snapshot) -> None:
         forks = self._config.forks
-        if (packed := updates.pack(changes, earlier, now, forks)) is None:
+        try:
+            packed = updates.pack(changes, earlier, now, forks)
+        except OSError as error:
+            pass_on_interruption(error)
+            packed = None
+            self._warnings.append(diagnostics.edit_too_large(ulimits.cause_of(error.errno)))
+        if packed is None:
             self._replace_pool(kill=False)
             if not forks and (stuck := updates.unsendable_variables(changes)):
                 self._warnings.append(diagnostics.unsendable(stuck))
@@ -84,6 +99,17 @@ class ProcessExecutor:
         except BaseException:
             self._replace_pool(kill=True)
             raise
+        if self._listener is not None:
+            self._listener.wake()
+
+    def _start_pinning(self) -> None:
+        try:
+            self._pinner = self._pinner or pinning.Pinner()
+            self._listener = Listener(self._listen)
+        except RuntimeError:
+            if ulimits.can_start_threads(1):  # so it is the device's error
+                raise
+            self._warnings.append(diagnostics.pins_late(ulimits.cause_of_no_thread()))
 
     def open(self, worker: int, message: OpenStream) -> None:
         self._pool.workers[worker].channel.post(message)
@@ -117,6 +143,33 @@ class ProcessExecutor:
             channel.flush(block=False)
 
     def poll(self, timeout: float | None) -> list[WorkerExit] | None:
+        if self._listener is None:
+            return self._poll(timeout)
+        with self._reading:
+            (heard, self._heard), (deafened, self._deafened) = (self._heard, False), (self._deafened, None)
+            if deafened is not None and deafened[0] is self._pool and not self._pool.closed():
+                raise deafened[1]
+            return self._poll(0) or [] if heard else self._poll(timeout)
+
+    def _listen(self) -> list[int]:
+        """In the listener's thread: take in what has come, and return the sockets to wait for next."""
+        with self._reading:
+            pool = self._pool
+            handles = [handle for handle in list(pool.workers.values()) if handle.process is not None]
+            try:
+                for handle in handles:
+                    while (received := handle.channel.receive(block=False)) is not None:
+                        self._heard = True
+                        for message, fd in received:
+                            self._take(handle, message, fd)
+            except Exception as error:  # most often, the trainer has just closed the pool
+                self._deafened = pool, error
+                return []
+            return [
+                fd for handle in handles if not handle.channel.closed and (fd := handle.channel.socket.fileno()) >= 0
+            ]
+
+    def _poll(self, timeout: float | None) -> list[WorkerExit] | None:
         events = self._pool.wait(timeout)
         if self._pool.closed():
             return []
@@ -162,7 +215,8 @@ class ProcessExecutor:
             elif message.packed is None:
                 job.ended = True
             elif self._pinner is None:
-                job.batch = handle.slots.unpack(message.packed)
+                batch = handle.slots.unpack(message.packed)
+                job.batch = pinning.pin(batch) if self.pins else batch
             else:
                 job.pinned = self._pinner.submit(handle.slots.unpack(message.packed))
         except Exception as error:
@@ -174,21 +228,23 @@ class ProcessExecutor:
     def _lose(self, worker_id: int) -> WorkerExit:
         handle = self._pool.workers[worker_id]
         jobs = [job for job in self._jobs.values() if job.worker == worker_id]
+        pid = handle.process.pid
         code = self._pool.remove(worker_id)
         self.cancel(jobs)
         if handle.stale:
             return WorkerExit(worker_id, None, None)
         if code is not None and code < 0:
-            return WorkerExit(
-                worker_id, f"was killed by {_signal_name(-code)}", jobs[0].load if jobs and handle.ready else None
-            )
+            headline = f"DataLoader worker (pid {pid}) is killed by signal: {_signal_text(-code)}."
+            loading = jobs[0].load if jobs and handle.ready else None
+            return WorkerExit(worker_id, f"was killed by {_signal_name(-code)}", loading, headline)
         if not handle.ready and code != 255:  # 255 is all that is known once a fork server has gone
             raise RuntimeError(
                 f"DataLoader worker {worker_id} exited with code {code} while it was starting; its error is "
                 "printed above. Workers that are not forked import the main script, so it needs an "
                 "`if __name__ == '__main__':` guard."
             )
-        return WorkerExit(worker_id, f"exited with code {code}", jobs[0].load if jobs else None)
+        headline = f"DataLoader worker (pid {pid}) exited unexpectedly with exit code {code}."
+        return WorkerExit(worker_id, f"exited with code {code}", jobs[0].load if jobs else None, headline)
 
     def stacks(self, worker_ids: Iterable[int]) -> str:
         return "\n".join(
@@ -207,13 +263,18 @@ class ProcessExecutor:
     def close(self) -> None:
         self._jobs.clear()
         self._pool.close()
-        if self._pinner is not None:
-            self._pinner.close()
+        for thread in self._listener, self._pinner:
+            if thread is not None:
+                thread.close()
 
     def _replace_pool(self, kill: bool) -> None:
         self._jobs.clear()
         old, self._pool = self._pool, Pool(self._config.context, self.prefetch_per_worker)
         old.kill() if kill else old.close()
+
+
+def _signal_text(number: int) -> str:
+    return signal.strsignal(number) or f"Unknown signal {number}"
 
 
 def _signal_name(number: int) -> str:

@@ -4,13 +4,15 @@
       channel  ── tasks, updates, cancels ──▶
                ◀── batches, slots, warnings ──
       lifeline ── never written; closes ────▶  killed by the kernel
-               ◀── its stack, when asked ─────
+      stacks   ◀── where it is, when asked ───
 
 One call to poll waits for messages and deaths together. Nothing is shared between workers, so one that is
 killed at any instant cannot harm another.
 """
 
 import contextlib
+import errno
+import multiprocessing
 import operator
 import os
 import select
@@ -23,6 +25,7 @@ from collections.abc import Iterable, Iterator
 from multiprocessing import forkserver, resource_tracker, util
 from typing import Any
 
+from epochless import _ulimits as ulimits
 from epochless._loader.execution import worker
 from epochless._loader.execution.startup import StartupPayload
 from epochless._loader.execution.worker import GROUP_SIGNALS, SHOW_STACK, WorkerConfig
@@ -31,8 +34,19 @@ from epochless._loader.ipc.slots import TrainerSlots
 
 _GRACE = 5.0  # seconds for a worker to finish the batch in hand, as in torch
 _STACK_WAIT = 1.0
+_STACK_PAUSE = 0.2  # seconds of silence that end a stack
 
 _handles: "weakref.WeakSet[WorkerHandle]" = weakref.WeakSet()
+
+
+class CannotStart(OSError):
+    """The system allows no more processes. `running` workers were alive at that moment."""
+
+    def __init__(self, code: int, running: int) -> None:
+        self.cause, self.running = ulimits.cause_of(code), running
+        super().__init__(
+            code, f"A DataLoader worker cannot be started ({self.cause}). Raise that, or use fewer workers."
+        )
 
 
 class WorkerHandle:
@@ -41,7 +55,9 @@ class WorkerHandle:
     def __init__(self, prefetch: int) -> None:
         ours, self._their_end = socket.socketpair()
         self._lifeline, self._their_lifeline = socket.socketpair()
-        self.channel, self.slots = Channel(ours), TrainerSlots(prefetch)
+        # Not the lifeline: once a long stack had filled that, its having room again would count as an event.
+        self._stacks, self._their_stacks = multiprocessing.Pipe(duplex=False)
+        self.channel, self.slots = Channel(ours, blocking=False), TrainerSlots(prefetch)
         self.ready = self.stale = False
         self.process: Any = None
         self.exit_fd = -1  # readable once the process has ended
@@ -51,11 +67,11 @@ class WorkerHandle:
     def start(self, context: Any, config: WorkerConfig, payload: StartupPayload) -> None:
         method = context.get_start_method()
         name = f"epochless-worker-{config.id}"
-        arguments = config, payload, self._their_end, self._their_lifeline
+        arguments = config, payload, self._their_end, self._their_lifeline, self._their_stacks
         process = context.Process(target=worker.main, args=arguments, daemon=True, name=name)
         if method == "forkserver":
             process.name = _SignalIgnoringName(name)
-        with _group_signals_held(method), self._their_end, self._their_lifeline:
+        with self._their_end, self._their_lifeline, self._their_stacks, _group_signals_held(method):
             process.start()
             process._popen.terminate = process._popen.kill  # what multiprocessing does at exit, should it come first
             self.process, self.exit_fd = process, process.sentinel
@@ -75,11 +91,11 @@ class WorkerHandle:
 
     def stack(self) -> str:
         """Where the worker is now, even if it is stuck outside Python."""
+        fd, text = self._stacks.fileno(), b""
+        while _readable(fd, 0) and os.read(fd, 65536):  # the rest of an earlier one
+            pass
         self.signal(SHOW_STACK)
-        text, deadline = b"", time.monotonic() + _STACK_WAIT
-        while _readable(self._lifeline.fileno(), 0.05 if text else deadline - time.monotonic()):
-            if not (more := self._lifeline.recv(65536)):
-                break
+        while _readable(fd, _STACK_PAUSE if text else _STACK_WAIT) and (more := os.read(fd, 65536)):
             text += more
         return text.decode(errors="replace").strip() or "(it is still starting, or has been stopped)"
 
@@ -110,6 +126,7 @@ class WorkerHandle:
         self.process = None
         self.channel.close()
         self._lifeline.close()
+        self._stacks.close()
         self.slots.clear()
         if self._pidfd is not None:
             pidfd, self._pidfd = self._pidfd, None
@@ -166,7 +183,14 @@ class Pool:
         for config in configs:
             leave_if_exiting()
             handle = self.workers[config.id] = WorkerHandle(self._prefetch)
-            handle.start(self._context, config, payload)
+            try:
+                handle.start(self._context, config, payload)
+            except (OSError, EOFError) as error:
+                code = getattr(error, "errno", None)
+                # A fork server dies if it cannot fork, without saying why. That frees its own place.
+                if code != errno.EAGAIN and (code not in (None, errno.EPIPE) or ulimits.can_start_threads(2)):
+                    raise
+                raise CannotStart(errno.EAGAIN, len(self.workers) - 1) from error
 
     def closed(self) -> bool:
         """By a signal handler, another thread or the end of the program, while this thread was waiting."""

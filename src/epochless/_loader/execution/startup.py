@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from multiprocessing import reduction
 from typing import Any, Protocol
 
+from epochless import _ulimits as ulimits
 from epochless._signals import pass_on_interruption
 from epochless._transfer import payload
 from epochless._transfer.payload import PayloadSpans, SharedPayload
 from epochless._transfer.pickler import WorkerPickler, can_ship
+from epochless._warnings import warn
 from epochless._watch import assignments, kinds
 from epochless._watch.baseline import WorkerBaseline
 from epochless._watch.paths import AttributeFilter, Path, Roots
@@ -46,9 +48,17 @@ class StartupPayload:
                 f"{_culprit(graph.roots)} cannot be pickled, so it cannot reach a worker that is not forked: {error}. "
                 'Create it in the worker (lazily, or in worker_init_fn), or pass multiprocessing_context="fork".'
             ) from error
-        shared = self._payload = self._payload or SharedPayload()
-        variables = [shared.add(*shipped) for shipped in assignments.for_new_process(graph)]
-        return _Shipped, (reduction.DupFd(shared.fd), shared.add(*roots), variables)
+        pickles = [*assignments.for_new_process(graph), roots]
+        try:
+            shared = self._payload = self._payload or SharedPayload()
+            spans = [shared.add(*shipped) for shipped in pickles]
+        except OSError as error:
+            warn(
+                f"The dataset does not fit in shared memory ({ulimits.cause_of(error.errno)}), so each worker gets a "
+                "copy of its own, which takes more time and memory."
+            )
+            return _Copied, ([(stream, list(map(bytes, buffers))) for stream, buffers in pickles],)
+        return _Shipped, (reduction.DupFd(shared.fd), spans[-1], spans[:-1])
 
 
 def _culprit(roots: Roots) -> str:
@@ -80,3 +90,17 @@ class _Shipped:
             return WorkerBaseline.take(payload.unpack(fd, self.roots), keep)
         finally:
             os.close(fd)
+
+
+@dataclass
+class _Copied:
+    """The same, sent through multiprocessing's pipe: the variables, and last the roots."""
+
+    pickles: list[tuple[bytes, list[bytes]]]
+
+    def load(self, keep: AttributeFilter) -> WorkerBaseline:
+        *variables, roots = ((stream, list(map(memoryview, buffers))) for stream, buffers in self.pickles)
+        self.pickles = []
+        for shipped in variables:
+            assignments.take_on_start(functools.partial(payload.load, *shipped))
+        return WorkerBaseline.take(payload.load(*roots), keep)

@@ -14,14 +14,17 @@ _MOST_NAMED = 3
 
 
 def pack(changes: Changes, earlier: Snapshot, now: Snapshot, forked: bool) -> tuple[SharedPayload, PayloadSpans] | None:
-    """None if only new workers can have these changes."""
+    """None if only new workers can have these changes. Raises OSError if they do not fit in shared memory."""
+    shipped = None
     if not changes.needs_new_workers:
         with ignoring_failure():
-            shipped, payload = patch.make(changes, earlier.graph, now.graph, forked), SharedPayload()
-            spans = payload.add(*shipped)
-            payload.seal()
-            return payload, spans
-    return None
+            shipped = patch.make(changes, earlier.graph, now.graph, forked)
+    if shipped is None:
+        return None
+    payload = SharedPayload()
+    spans = payload.add(*shipped)
+    payload.seal()
+    return payload, spans
 
 
 def edited_names(changes: Changes) -> list[str]:

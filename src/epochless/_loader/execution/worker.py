@@ -10,6 +10,7 @@ import signal
 import socket
 import threading
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -46,6 +47,8 @@ GROUP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, si
 SHOW_STACK = signal.SIGURG  # does nothing to a process that has no handler for it yet
 _SMALL_BATCH = 2**21  # bytes up to which waking a process costs about as much as the copy
 
+_fork = threading.local()
+
 
 @dataclass(frozen=True)
 class WorkerConfig:
@@ -61,30 +64,55 @@ class WorkerConfig:
     unwatched: Excluded
 
 
-def main(config: WorkerConfig, payload: Arrival, end: socket.socket, lifeline: socket.socket) -> None:
+def main(
+    config: WorkerConfig, payload: Arrival, end: socket.socket, lifeline: socket.socket, stacks: "Connection"
+) -> None:
     _leave_signals_to_the_trainer()
     _die_with_the_trainer(lifeline)
-    faulthandler.register(SHOW_STACK, lifeline.fileno(), all_threads=True)
+    os.set_blocking(stacks.fileno(), False)  # nobody may be reading
+    faulthandler.register(SHOW_STACK, stacks.fileno(), all_threads=True)
     torch.set_num_threads(1)
     keep_freed_memory()
     gc.freeze()  # a collection would write to every object that a fork has shared, and so copy them all
-    _Worker(config, payload, Channel(end)).run()
+    _Worker(config, payload, Channel(end, blocking=True)).run()
     faulthandler.unregister(SHOW_STACK)
 
 
 def _leave_signals_to_the_trainer() -> None:
     signal.set_wakeup_fd(-1)
     for number in GROUP_SIGNALS:
-        signal.signal(number, lambda *_: None)  # SIG_IGN would be passed on to programs that the dataset runs
+        signal.signal(number, _ignore)  # SIG_IGN would be passed on to programs that the dataset runs
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, GROUP_SIGNALS)
 
 
+def _ignore(*_: object) -> None:
+    pass
+
+
+def before_fork() -> None:
+    """A helper that the dataset forks must obey `terminate()`, even one that comes before it has run a line."""
+    is_ignored = signal.getsignal(signal.SIGTERM) is _ignore
+    _fork.holds_term = is_ignored and signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def after_fork_in_parent() -> None:
+    if getattr(_fork, "holds_term", False):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+def after_fork() -> None:
+    if signal.getsignal(signal.SIGTERM) is _ignore:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    after_fork_in_parent()
+
+
 def _die_with_the_trainer(lifeline: socket.socket) -> None:
-    """The trainer never writes to the lifeline, so any event on it means that its end has closed."""
+    """Nobody ever writes to the lifeline, so any event on it means that its end has closed."""
     lifeline.setblocking(True)
     if not hasattr(fcntl, "F_SETSIG"):
-        threading.Thread(target=lambda: (lifeline.recv(1), os._exit(0)), daemon=True).start()
+        with contextlib.suppress(RuntimeError):  # without the thread, it still ends when it next reads its channel
+            threading.Thread(target=lambda: (lifeline.recv(1), os._exit(0)), daemon=True).start()
         return
     # The kernel sends the signal, so this works even in the middle of a call that never returns.
     fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
@@ -117,6 +145,7 @@ class _Worker:
             self._adopt(WorkerBaseline.take(Roots(dataset=None, collate_fn=None), config.unwatched))
             self._broken = error
         else:
+            self._slots.note_shared_tensors()
             self._start(config.base_seed)
 
     def run(self) -> None:

@@ -4,10 +4,12 @@
 
 A worker's sends block. The trainer's never do: what the socket will not take waits in an outbox, which
 drains while the trainer waits for batches. So the two ends cannot both be stuck on a full socket.
+macOS ignores MSG_DONTWAIT on a send, so it is the trainer's socket itself that is set not to block.
 """
 
 import array
 import collections
+import errno
 import os
 import pickle
 import socket
@@ -24,13 +26,14 @@ _NO_WAIT = int(socket.MSG_DONTWAIT)  # plain numbers: combining enum flags takes
 _TRUNCATED = int(socket.MSG_CTRUNC)
 _NO_SIGNAL = int(getattr(socket, "MSG_NOSIGNAL", 0))
 _CLOEXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+_NO_ROOM = errno.EMSGSIZE, errno.ENOBUFS  # what macOS says when a descriptor does not fit in a full socket
 
 
 class Channel:
     """One end of the socket between the trainer and a worker."""
 
-    def __init__(self, end: socket.socket) -> None:
-        end.setblocking(True)  # whatever default time-out the program has set
+    def __init__(self, end: socket.socket, blocking: bool) -> None:
+        end.setblocking(blocking)  # whatever default time-out the program has set
         self.socket = end
         self.closed = False  # by the other end
         self.outbox: collections.deque[tuple[memoryview, int | None, object]] = collections.deque()
@@ -60,6 +63,10 @@ class Channel:
                 return
             except ConnectionError:  # reading tells that the other end has gone
                 self.outbox.clear()
+                return
+            except OSError as error:
+                if block or error.errno not in _NO_ROOM:
+                    raise
                 return
             if sent < len(data):
                 self.outbox[0] = data[sent:], None, None

@@ -50,7 +50,7 @@ class Update(NamedTuple):
 
 
 class NewSlot(NamedTuple):
-    """Comes with the slot's descriptor."""
+    """Comes with the slot's descriptor. Below 0, it is the file of a shared tensor, which is never reused."""
 
     slot: int
     size: int

@@ -17,10 +17,13 @@ from typing import Any
 import numpy as np
 
 from epochless import _os as system
+from epochless import _ulimits as ulimits
 from epochless._codec import arrays, pickled
 from epochless._loader.execution.executor import DEEP
 from epochless._loader.ipc.messages import DropSlot, NewSlot, Packed
 from epochless._os import Buffer, Bytes
+from epochless._transfer import batches
+from epochless._warnings import warn
 
 LARGE = 2**15  # bytes from which a slot is cheaper than copying through the socket
 _MOST_SLOTS = 1024  # for each worker; past that, fields are copied
@@ -50,13 +53,24 @@ class WorkerSlots:
         self._by_address: dict[int, _Slot] = {}
         self._made = self._batches = 0
         self._mutex = threading.Lock()  # a dataset may collate in threads
+        self._shared: batches.SharedTensors | None = None
+        self._warned = False
+
+    def note_shared_tensors(self) -> None:
+        """Once the dataset has arrived."""
+        self._shared = batches.SharedTensors(self._hand_over)
+
+    def _hand_over(self, fd: int, size: int) -> None:
+        with self._mutex:
+            self._send(NewSlot(~self._made, size), fd)
+            self._made += 1
 
     def allocate(self, size: int) -> Bytes | None:
         leased = self._lease(size) if size >= LARGE else None
         return None if leased is None else leased[1]
 
     def pack(self, batch: Any) -> Packed:
-        stream, buffers = pickled.dumps(batch)
+        stream, buffers = batches.dumps(batch, self._shared)
         small: list[Buffer] = [stream]
         parts: list[tuple[int | None, int]] = [(None, len(stream))]
         for buffer in buffers:
@@ -102,7 +116,7 @@ class WorkerSlots:
         if len(self._slots) >= _MOST_SLOTS:
             return None
         step = 1 << (size.bit_length() - 3)  # four sizes to each doubling
-        size = -(-size // step) * step
+        size = max(size, min(-(-size // step) * step, ulimits.largest_file()))
         try:
             fd = system.nameless_file("batch")
             try:
@@ -111,7 +125,13 @@ class WorkerSlots:
                 self._send(NewSlot(slot.number, size), fd)
             finally:
                 os.close(fd)
-        except OSError:  # out of descriptors or space: the socket still works
+        except OSError as error:
+            if not self._warned:
+                self._warned = True
+                warn(
+                    f"Workers cannot put a batch in shared memory ({ulimits.cause_of(error.errno)}), so they send it "
+                    "through a socket, which is slower."
+                )
             return None
         self._made += 1
         self._slots[slot.number] = self._by_address[arrays.address_of(slot.memory)] = slot
@@ -147,7 +167,9 @@ class TrainerSlots:
 
     def add(self, message: NewSlot, fd: int) -> None:
         try:
-            self._memory[message.slot] = system.map_file(fd, message.size)
+            memory = system.map_file(fd, message.size)
+            is_slot = message.slot >= 0
+            self._memory[message.slot] = memory if is_slot else batches.mapped.setdefault(system.file_id(fd), memory)
         finally:
             os.close(fd)
 

@@ -256,7 +256,7 @@ def attach_segment(name: str, holder: int, is_held: bool = False) -> Segment | N
     if cause is not None or is_held:
         warn(
             f"A worker cannot reach the shared memory of process {holder} ({cause or 'it was not found there'}), so it "
-            'loads samples again that are in the cache. Pass multiprocessing_context="fork", under which it is inherited.'
+            'loads samples again that are in the cache. Pass multiprocessing_context="fork", which passes it on.'
         )
     return None
 
