@@ -14,7 +14,8 @@ from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, Iterab
 from accelerate.utils import synchronize_rng_states
 from torch.utils.data import IterableDataset
 
-from epochless._loader.dataloader import DataLoader, as_int
+from epochless._loader.arguments import as_int
+from epochless._loader.dataloader import DataLoader
 from epochless._loader.steps import CountedSteps, Steps, StepsUntil
 
 _END: Any = object()
@@ -33,7 +34,7 @@ class _Source:
 
     def __init__(self, loader: DataLoader[Any], reads_per_batch: int) -> None:
         self.loader, self._reads_per_batch = loader, reads_per_batch
-        self.keeps_workers = False
+        self.keeps_workers = self.was_empty = False
         self.before_latest: dict[str, Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
@@ -43,10 +44,12 @@ class _Source:
             batches.begin()
         else:
             batches = iter(self.loader)
+        count = 0
         for count, batch in enumerate(batches, 1):
             yield batch
             if count % self._reads_per_batch == 0:
                 self.before_latest = self.loader.state_dict()
+        self.was_empty = not count
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -225,6 +228,7 @@ class PreparedLoader:
                 self._source.before_latest = None
                 synchronize_rng_states(self._rng_types or [], vars(adapter).get("synchronized_generator"))
             self._loader.set_epoch(self._next_epoch if opens else self._epoch)
+            self._source.was_empty = False
             self._batches = type(adapter).__iter__(adapter)
         try:
             batch = next(self._batches, _END)
@@ -232,6 +236,9 @@ class PreparedLoader:
             self._go_back()
             raise
         self._resumes = self._loaded = False
+        if batch is None and self._source.was_empty:  # what older versions of Accelerate make of an empty pass
+            self._leave()
+            batch = _END
         if batch is _END:
             self._batches = self._position = None
             return _END

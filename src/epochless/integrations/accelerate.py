@@ -22,7 +22,7 @@ def prepare(accelerator: Accelerator, loader: data.DataLoader[Any]) -> PreparedL
         return loader
     if getattr(loader, "_is_accelerate_prepared", False) or hasattr(loader, "base_dataloader"):
         raise ValueError("Accelerate has already prepared this loader. Leave it out of accelerator.prepare(...).")
-    ours: DataLoader[Any] = DataLoader.from_loader(loader)
+    ours: DataLoader[Any] = DataLoader.from_loader(loader, shard=False)  # Accelerate deals the batches out
     adapter = _adapt(accelerator, ours)
     if accelerator.num_processes > 1 and not PreparedLoader.dispatches(adapter):
         names = "seed", "max_restarts", "unwatched", "in_order"
