@@ -23,6 +23,7 @@ run() {
     "$folder/bin/python" -m pip install --quiet "pip>=25.1"
     "$folder/bin/python" -m pip install --quiet --upgrade --editable ".[fast]" --group core "$@"
     "$folder/bin/python" -c "import sys, torch; print('Python', sys.version.split()[0], 'with torch', torch.__version__)"
+    "$folder/bin/python" -m epochless doctor | grep "^shared memory"  # memfd, or temporary files
     "$folder/bin/python" -m pytest -n "${JOBS:-2}" -k "not spawn" "${core[@]}" "${arguments[@]}"
 }
 
@@ -40,6 +41,7 @@ oldest=("torch==2.6.*" "pillow==10.*")
 core=(tests/cache/test_{values,identity,randomness,inputs,large_samples,memoize,containers}.py
       tests/loader/test_{parity,batches,edits,seeds,steps,schedule}.py tests/cache/test_wrapper.py tests/watch
       tests/loader/test_seeds_*.py tests/frameworks/test_seeds_across_ranks.py
+      tests/platform
       tests/split/test_{tangled,never_frozen}.py tests/fast)
 arguments=("$@")
 run 3.10 "${oldest[@]}"

@@ -1,6 +1,7 @@
 """A loader's attributes as they are when a pass opens. Frameworks assign some of them after construction."""
 
 import multiprocessing
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,7 @@ class LoaderConfig:
     in_order: bool
     timeout: float
     pin_memory: bool
+    pin_memory_device: str
     context: Any
     worker_init_fn: Callable[[int], Any] | None
     generator: torch.Generator | None
@@ -63,6 +65,7 @@ class LoaderConfig:
             in_order=loader.in_order,
             timeout=loader.timeout,
             pin_memory=loader.pin_memory,
+            pin_memory_device=loader.pin_memory_device,
             context=loader.multiprocessing_context or multiprocessing,
             worker_init_fn=loader.worker_init_fn,
             generator=loader.generator,
@@ -82,6 +85,9 @@ class LoaderConfig:
             raise AssertionError("A timeout needs workers to wait for: use timeout=0 with num_workers=0.")
         if self.workers and self.prefetch <= 0:
             raise AssertionError("prefetch_factor must be at least 1 when there are workers.")
+        if self.pin_memory and self.pin_memory_device:
+            message = f"pin_memory_device is deprecated, and {self.pin_memory_device!r} is ignored"
+            warnings.warn(f"{message}: memory is pinned for the current accelerator.", stacklevel=2)
 
     @property
     def stream(self) -> bool:

@@ -6,6 +6,7 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from epochless._loader import diagnostics
@@ -14,7 +15,7 @@ from epochless._loader.edits import Edits
 from epochless._loader.execution.executor import Executor, Job, WorkerExit
 from epochless._loader.execution.inline import InlineExecutor
 from epochless._loader.execution.multiprocess import ProcessExecutor
-from epochless._loader.execution.pool import leave_if_exiting
+from epochless._loader.execution.pool import CannotStart, leave_if_exiting
 from epochless._loader.randomness.across_ranks import Twins
 from epochless._loader.schedule.cursor import Cursor
 from epochless._loader.schedule.dispatch import Dispatcher
@@ -234,6 +235,24 @@ class LoaderIterator(BaseIterator):
     # PLANNED to STARTED
 
     def _start(self, endless: bool) -> EpochPlan:
+        """With fewer workers, if the system does not allow as many as are asked for."""
+        while True:
+            try:
+                return self._start_as_configured(endless)
+            except CannotStart as error:
+                config, count, cause = self._config, error.affordable, error.cause
+                if not count and config.worker_init_fn is not None:  # samples may depend on it
+                    raise
+            if self._plan is not None:
+                self._plan.rewind()
+            self.drop()
+            self.close()
+            self._config = replace(config, workers=count, timeout=config.timeout if count else 0)
+            if (loader := self._loader()) is not None:
+                loader.num_workers, loader.timeout = count, self._config.timeout
+            warn(diagnostics.fewer_workers(config.workers, count, cause))
+
+    def _start_as_configured(self, endless: bool) -> EpochPlan:
         """The pass that the next batch belongs to, made from things as they are now."""
         plan = self._plan
         if plan is None and self._ahead is not None and self._read_config().same_workers(self._executor_config):

@@ -103,7 +103,7 @@ class _BatchPickler(ForkingPickler):
 def dumps(batch: Any, shared: SharedTensors | None) -> tuple[bytes, list[memoryview]]:
     """Like `pickled.dumps`, and read by `pickled.loads`."""
     file, bulk = io.BytesIO(), pickled.Bulk()
-    pickler = _BatchPickler(file, 5, True, bulk.take)  # type: ignore[call-arg]
+    pickler = _BatchPickler(file, 5, True, bulk.take)
     pickler.bulk, pickler.shared = bulk, shared
     pickler.dump(batch)
     return file.getvalue(), bulk.buffers

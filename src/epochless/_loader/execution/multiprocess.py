@@ -149,7 +149,7 @@ class ProcessExecutor:
             (heard, self._heard), (deafened, self._deafened) = (self._heard, False), (self._deafened, None)
             if deafened is not None and deafened[0] is self._pool and not self._pool.closed():
                 raise deafened[1]
-            return self._poll(0) or [] if heard else self._poll(timeout)
+            return (self._poll(0) or []) if heard else self._poll(timeout)
 
     def _listen(self) -> list[int]:
         """In the listener's thread: take in what has come, and return the sockets to wait for next."""
@@ -165,9 +165,8 @@ class ProcessExecutor:
             except Exception as error:  # most often, the trainer has just closed the pool
                 self._deafened = pool, error
                 return []
-            return [
-                fd for handle in handles if not handle.channel.closed and (fd := handle.channel.socket.fileno()) >= 0
-            ]
+            sockets = [handle.channel.socket.fileno() for handle in handles if not handle.channel.closed]
+            return [number for number in sockets if number >= 0]
 
     def _poll(self, timeout: float | None) -> list[WorkerExit] | None:
         events = self._pool.wait(timeout)

@@ -40,10 +40,11 @@ _handles: "weakref.WeakSet[WorkerHandle]" = weakref.WeakSet()
 
 
 class CannotStart(OSError):
-    """The system allows no more processes. `running` workers were alive at that moment."""
+    """The system allows no more processes. `affordable` is how many workers to try instead."""
 
     def __init__(self, code: int, running: int) -> None:
-        self.cause, self.running = ulimits.cause_of(code), running
+        self.cause = ulimits.cause_of(code)
+        self.affordable = (running + 1) // 2  # the trainer's threads count against the same limit
         super().__init__(
             code, f"A DataLoader worker cannot be started ({self.cause}). Raise that, or use fewer workers."
         )

@@ -99,7 +99,7 @@ class _Copied:
     pickles: list[tuple[bytes, list[bytes]]]
 
     def load(self, keep: AttributeFilter) -> WorkerBaseline:
-        *variables, roots = ((stream, list(map(memoryview, buffers))) for stream, buffers in self.pickles)
+        *variables, roots = ((stream, [memoryview(data) for data in buffers]) for stream, buffers in self.pickles)
         self.pickles = []
         for shipped in variables:
             assignments.take_on_start(functools.partial(payload.load, *shipped))
