@@ -41,7 +41,7 @@ oldest=("torch==2.6.*" "pillow==10.*")
 core=(tests/cache/test_{values,identity,randomness,inputs,large_samples,memoize,containers}.py
       tests/loader/test_{parity,batches,edits,seeds,steps,schedule}.py tests/cache/test_wrapper.py tests/watch
       tests/loader/test_seeds_*.py tests/frameworks/test_seeds_across_ranks.py
-      tests/platform
+      tests/machine
       tests/split/test_{tangled,never_frozen}.py tests/fast)
 arguments=("$@")
 run 3.10 "${oldest[@]}"

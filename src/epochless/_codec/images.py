@@ -27,13 +27,21 @@ def is_image(value: Any) -> bool:
 def reduce(image: Any, out_of_band: Callable[[memoryview], object]) -> Any:
     if (unopened := _reduce_unloaded(image, out_of_band)) is not None:
         return unopened
-    if _is_open(image) and getattr(image, "is_animated", False):
-        raise TypeError("a partly read animation cannot be stored; return it unread, or return frame.copy()")
+    if has_more_frames(image):
+        if (at_start := _reduce_at_first_frame(image, out_of_band)) is None:
+            raise TypeError("a partly read animation cannot be stored; return it unread, or return frame.copy()")
+        return at_start
     pixels = image.tobytes()
     palette = None
     if image.mode in ("P", "PA") and image.palette is not None:
         palette = image.palette.mode, bytes(image.getpalette(image.palette.mode))
     return rebuild_image, (out_of_band(memoryview(pixels)), image.mode, image.size, palette, *besides_pixels(image))
+
+
+def has_more_frames(image: Any) -> bool:
+    """Whether one frame is loaded, and `seek()` can still reach others. Many cameras put a second in a JPEG."""
+    is_open = bool(_open_streams(image)) or "_decoder" in vars(image)  # WebP's has the file inside
+    return is_open and not _is_unloaded(image) and bool(getattr(image, "is_animated", False))
 
 
 def besides_pixels(image: Any) -> tuple[dict[str, Any], Any, type | None]:
@@ -93,17 +101,21 @@ def _is_unloaded(image: Any) -> bool:
 
 
 def _file_of(image: Any) -> bytes:
-    position = image.fp.tell()
-    image.fp.seek(0)
-    data: bytes = image.fp.read()
-    image.fp.seek(position)
+    return _contents(image.fp)
+
+
+def _contents(stream: Any) -> bytes:
+    position = stream.tell()
+    stream.seek(0)
+    data: bytes = stream.read()
+    stream.seek(position)
     return data
 
 
 def _reduce_unloaded(image: Any, out_of_band: Callable[[memoryview], object]) -> Any:
     if not _is_unloaded(image):
         return None
-    state, data = vars(image), _file_of(image)
+    data = _file_of(image)
     try:
         again = _open(data, image.format)
     except Exception as error:  # opened in some way of its own
@@ -111,10 +123,29 @@ def _reduce_unloaded(image: Any, out_of_band: Callable[[memoryview], object]) ->
         return None
     if (type(again), again.size, again.mode, again.tell()) != (type(image), image.size, image.mode, image.tell()):
         return None  # draft() or seek() has changed what loading gives
-    attributes = {name: value for name, value in state.items() if name not in vars(again) and name not in _NOT_CARRIED}
+    return _as_file(image, again, data, out_of_band)
+
+
+def _reduce_at_first_frame(image: Any, out_of_band: Callable[[memoryview], object]) -> Any:
+    """As its file, which alone has the other frames. None unless loading that gives just what the image holds now."""
+    with ignoring_failure():
+        data = _contents(_open_streams(image)[-1])
+        again = _open(data, image.format)
+        again.load()
+        views = [(type(each), each.tell(), each.size, each.mode, each.getpalette(None)) for each in (image, again)]
+        if views[0] == views[1] and image.tobytes() == again.tobytes():
+            return _as_file(image, again, data, out_of_band)
+    return None
+
+
+def _as_file(image: Any, again: Any, data: bytes, out_of_band: Callable[[memoryview], object]) -> Any:
+    """`again` was opened from `data`. What the image has beyond that is stored too."""
+    own = vars(image).keys() - vars(again).keys() - _NOT_CARRIED
+    attributes = {name: value for name, value in vars(image).items() if name in own}
     if image.info != again.info:
         attributes["info"] = image.info
-    if image.filename and all(tile[0] != "raw" for tile in image.tile):  # Pillow would map a raw image by its name
+    is_raw = any(tile[0] == "raw" for tile in image.tile) or (image.format == "TIFF" and not _is_unloaded(image))
+    if image.filename and not is_raw:  # Pillow would map a raw image by its name
         attributes["filename"] = image.filename
     return rebuild_unloaded_image, (out_of_band(memoryview(data)), image.format, attributes, _exif(image))
 
@@ -134,12 +165,9 @@ def _open(data: bytes, format: str) -> Any:
     return Image.open(io.BytesIO(data))
 
 
-def _is_open(image: Any) -> bool:
-    return any(not getattr(stream, "closed", True) for stream in _streams(image))
-
-
-def _streams(image: Any) -> list[io.IOBase]:
-    return [stream for stream in map(vars(image).get, ("fp", "_fp")) if isinstance(stream, io.IOBase)]
+def _open_streams(image: Any) -> list[io.IOBase]:
+    streams = map(vars(image).get, ("fp", "_fp"))
+    return [stream for stream in streams if isinstance(stream, io.IOBase) and not stream.closed]
 
 
 def _exif(image: Any) -> bytes | dict[int, Any] | None:

@@ -18,7 +18,7 @@ import torch
 from epochless import _os as system
 from epochless._codec import arrays, classes, images, pickled
 from epochless._os import Bytes
-from epochless._signals import pass_on_interruption
+from epochless._signals import ignoring_failure
 from epochless._torch_compat import shared_descriptor, shared_name
 
 FileId = tuple[int, int]
@@ -74,13 +74,12 @@ class _BatchPickler(ForkingPickler):
                 )
             # torch's reducers would move these to /dev/shm.
             return value.__reduce_ex__(5) if isinstance(value, torch.Tensor | torch.TypedStorage) else NotImplemented
-        try:
+        if not images.is_image(value):
             return self.bulk.reduce(value)
-        except Exception as error:
-            pass_on_interruption(error)
-            if not images.is_image(value):
-                raise
-            return NotImplemented  # Pillow's own pickle has the current frame, which is all that torch delivers
+        with ignoring_failure():
+            if not images.has_more_frames(value):
+                return self.bulk.reduce(value)
+        return NotImplemented  # Pillow's own pickle has the current frame, which is all that torch delivers
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if arrays.traits_of(tensor) != arrays.PLAIN or vars(tensor):
