@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch._C._autograd import _profiler_enabled as is_profiling
 from torch.utils.data._utils import worker as _worker
 from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 from torch.utils.data._utils.pin_memory import pin_memory
@@ -13,6 +14,7 @@ __all__ = [
     "collate_tensor_fn",
     "default_collate_fn_map",
     "default_store",
+    "is_profiling",
     "loaded_by",
     "pin_memory",
     "reported_length",

@@ -212,7 +212,7 @@ def test_a_cached_image_keeps_its_other_frames(format, change, recwarn):
 
 
 def with_odd_exif():
-    """XResolution is text, which Pillow reads and cannot write. There is an orientation, and a directory with an ISO."""
+    """XResolution is text, which Pillow reads and cannot write. There is an orientation and an ISO too."""
     tags = [(274, 3, 1, b"\6"), (282, 2, 3, b"72"), (305, 2, 3, b"ab"), (0x8769, 4, 1, struct.pack("<I", 62))]
     first = struct.pack("<H", 4) + b"".join(struct.pack("<HHI4s", *tag) for tag in tags) + bytes(4)
     inner = struct.pack("<HHHI4sI", 1, 34855, 3, 1, b"\x64", 0)

@@ -1,6 +1,7 @@
 """`cached`: a map-style dataset whose samples are loaded once for all processes."""
 
 import copy
+import dataclasses
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -9,7 +10,6 @@ from typing import Any
 from torch.utils.data import Dataset, IterableDataset, Subset, get_worker_info
 
 from epochless._cache import diagnostics, explanation, torch_hooks
-from epochless._cache import warm as warming
 from epochless._cache.guard import Guard
 from epochless._cache.keys import key_of, listed_indices, normalised
 from epochless._cache.options import Directory, Options, Storage, parse_threads
@@ -189,9 +189,14 @@ class CachedDataset(Dataset[Any]):
         return explanation.explain(_read(self, batched=False), self.stats(), self._epochless_.options)
 
     def warm(self, num_workers: int | None = None, progress: bool = True) -> CacheStats:
-        """Load every sample now, with one worker per core by default. Stops early when the cache is full."""
-        warming.warm(self, num_workers, self._epochless_.options.threads, progress)
-        return self.stats()
+        """Load every sample now, with one worker per core by default. Stops early when the cache is full.
+
+        It goes on past samples that fail, warns of them, and lists them in the result's `errors`.
+        """
+        from epochless._loader import warming  # the loader builds on this module
+
+        errors = warming.warm(self, num_workers, self._epochless_.options.threads, progress)
+        return dataclasses.replace(self.stats(), errors=tuple(errors))
 
     def invalidate(self, indices: Any = None) -> None:
         """Forget one sample, several, or all, in every process and tier: say, after their files changed."""

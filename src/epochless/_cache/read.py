@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from epochless import _rng as rng
 from epochless._cache import files
 from epochless._cache.batches import AsTheyAre, Transformed
 from epochless._cache.far_tiers import Origin
@@ -25,6 +26,7 @@ from epochless._cache.tiered import Gather, Gathered, SampleChunks, TieredCache,
 from epochless._codec.batch.chunked_collate import collate_chunks
 from epochless._codec.batch.gather import Allocate
 from epochless._fast import catalogue
+from epochless._stopwatch import CACHE, COLLATING, LOADING, TRANSFORMS, count_cached, lapped, laps
 from epochless._store.shm.cache_store import Key
 
 _VECTORISED_FROM = 8  # indices; fewer are looked up faster one by one
@@ -44,6 +46,7 @@ class Read:
     batched: bool  # through __getitems__
     _vouch: Callable[[], None] | None = None
     _defer: bool = False
+    _left_to_source: list[Any] | None = None  # the indices, if they are being collected
     _is_ahead: bool = False  # so nothing may be loaded alone, which could draw out of turn
 
     def samples(self, indices: Sequence[Any]) -> list[Any]:
@@ -55,14 +58,20 @@ class Read:
         samples = self._samples(indices, allocate)
         if isinstance(samples, Gathered):
             return samples
-        if isinstance(samples, list) and not (samples and self.plan.pipelines):
-            return Gathered(collate(samples), warm=False)
-        chunks = iter([samples]) if isinstance(samples, list) else samples
-        return Gathered(collate_chunks(chunks, len(indices), collate, allocate), warm=False)
+        with COLLATING:
+            if isinstance(samples, list) and not (samples and self.plan.pipelines):
+                return Gathered(collate(samples), warm=False)
+            chunks = iter([samples]) if isinstance(samples, list) else samples
+            return Gathered(collate_chunks(chunks, len(indices), collate, allocate), warm=False)
 
     def fill(self, indices: Sequence[int]) -> None:
+        """Raises what the source raises. A load that fails in the cached part only says to ask the source."""
         if self.tiered is not None:
+            left = self._left_to_source = []
             self._cached(self.tiered, *self._keys(indices), None)
+            with rng.preserved(rng.GLOBAL if left else ()):
+                for index in left:
+                    self.source[index]
 
     def load_ahead(self, indices: Sequence[Any], later: Callable[[], list[Any]]) -> None:
         """If a batch has a miss, load the misses of later ones in the same wave. What fails is left to its turn."""
@@ -76,7 +85,8 @@ class Read:
         if keys is not None:
             index_of = dict(zip(keys.tolist() if isinstance(keys, np.ndarray) else keys, indices, strict=True))
             self._is_ahead = True
-            tiered.load_ahead(list(index_of), self._origin(tiered, index_of))
+            with CACHE:
+                tiered.load_ahead(list(index_of), self._origin(tiered, index_of))
 
     def invalidate(self, indices: Sequence[Any], keys: list[Key]) -> None:
         if self.tiered is not None:
@@ -95,13 +105,16 @@ class Read:
         self._defer = allocate is not None and self.after is None and bool(self.plan.pipelines)
         values = self._cached(self.tiered, indices, keys, gather)
         if isinstance(values, Gathered):
-            return Gathered(values.batch(), warm=False) if isinstance(gather, Transformed) else values
+            if not isinstance(gather, Transformed):
+                return values
+            with TRANSFORMS:
+                return Gathered(values.batch(), warm=False)
         if self.batched and self.plan.reader.is_split and known.transforms_batches(self.source):
             rows = _listed(values)
-            is_plain = any(row is PLAIN for row in rows)
-            return self._after(
-                self._together(indices) if is_plain else known.transform_batch(self.source, rows), indices
-            )
+            if any(row is PLAIN for row in rows):
+                return self._after(self._together(indices), indices)
+            with TRANSFORMS:
+                return self._after(known.transform_batch(self.source, rows), indices)
         return self._finished(values, indices) if isinstance(values, list) else self._finished_chunks(values, indices)
 
     def _gather(self, allocate: Allocate) -> Gather | None:
@@ -112,7 +125,7 @@ class Read:
     def _finished_chunks(self, chunks: SampleChunks, indices: list[Any]) -> SampleChunks:
         """Each is changed in place, so that its reader can empty it."""
         start = 0
-        for chunk in chunks:
+        for chunk in CACHE.each(chunks):
             end = start + len(chunk)
             chunk[:] = self._finished(chunk, indices[start:end])
             start = end
@@ -128,13 +141,18 @@ class Read:
         if value is not PLAIN:
             with contextlib.suppress(Outdated):
                 return self.plan.reader.finish(self.source, index, value, self._defer)
-        return self.source[index]
+        with LOADING:
+            return self.source[index]
 
     def _after(self, samples: Iterable[Any], indices: list[Any]) -> list[Any]:
         after = self.after
-        if after is not None and self.with_index:
-            return [after(sample, index) for sample, index in zip(samples, indices, strict=True)]
-        return list(samples) if after is None else [after(sample) for sample in samples]
+        if after is None and isinstance(samples, list):
+            return samples
+        pairs = zip(laps(self.source, indices), samples, strict=True)
+        with TRANSFORMS:
+            if after is None:
+                return [sample for _, sample in pairs]
+            return [after(sample, index) if self.with_index else after(sample) for index, sample in pairs]
 
     def _keys(self, indices: Sequence[Any]) -> tuple[list[Any], Any]:
         """The indices in their one spelling, and their keys, or None if one of them has none."""
@@ -159,7 +177,8 @@ class Read:
                 "Such reads are not cached.",
             )
         together = self.batched and getattr(self.source, "__getitems__", None)
-        return self._together(indices) if together else [self.source[index] for index in indices]
+        with LOADING:
+            return self._together(indices) if together else [self.source[index] for index in laps(self.source, indices)]
 
     def _cached(
         self, tiered: TieredCache, indices: list[Any], keys: Any, gather: Gather | None
@@ -169,10 +188,12 @@ class Read:
         origin = self._origin(tiered, None if isinstance(keys, np.ndarray) else dict(zip(keys, indices, strict=True)))
         source = None if self.owner is None else self.owner.source
         disturbances = source and source.disturbances
-        try:
-            found = tiered.read(keys, origin, gather)
-        except Redo:
-            found = tiered.read(keys, origin, gather)
+        count_cached(len(indices))
+        with CACHE:
+            try:
+                found = tiered.read(keys, origin, gather)
+            except Redo:
+                found = tiered.read(keys, origin, gather)
         if source is not None and source.disturbances != disturbances:
             tiered.invalidate(keys.tolist() if isinstance(keys, np.ndarray) else keys, origin)
         return found
@@ -181,7 +202,9 @@ class Read:
         def load(keys: list[Key]) -> Iterator[Any]:
             if self.owner is not None and tiered.storage.portable:
                 self.owner.unverified += keys
-            return self._load(keys if index_of is None else [index_of[key] for key in keys])
+            indices = keys if index_of is None else [index_of[key] for key in keys]
+            values = self._load(indices)
+            return values if self._left_to_source is None else _noting_plain(values, indices, self._left_to_source)
 
         folders = self.plan.folders if tiered.storage.keeps_files else None
         if folders is None:
@@ -207,21 +230,25 @@ class Read:
             elif guard.threads is not None:
                 yield from self._in_threads(guard, guard.threads, indices)
             else:
-                for index in indices:
+                for index in laps(source, indices):
                     yield self._alone(guard, index)
 
     def _alone(self, guard: Guard, index: Any) -> Any:
         if self._is_ahead:
             return Unstored(PLAIN)
         source, fetch = self.source, functools.partial(self._one, index)
-        return (guard.unchecked(source, fetch) if self._vouch else guard.checked(self.plan, source, [index], fetch))[0]
+        with LOADING:
+            values = guard.unchecked(source, fetch) if self._vouch else guard.checked(self.plan, source, [index], fetch)
+        return values[0]
 
     def _in_threads(self, guard: Guard, threads: ThreadedLoads, indices: list[Any]) -> Iterator[Any]:
         """The first loads of a process are made alone, and watched."""
         source, plan, done = self.source, self.plan, 0
-        while done < len(indices) and not (threads.are_ready and guard.start()):
+        for index in laps(source, indices):
+            if threads.are_ready and guard.start():
+                break
             with threads.probing(source, plan):
-                value = self._alone(guard, indices[done])
+                value = self._alone(guard, index)
             yield value
             done += 1
 
@@ -229,8 +256,9 @@ class Read:
             return guard.unchecked(source, functools.partial(self._one, index))[0]
 
         rest = indices[done:]
-        loaded = threads.wave(source, plan, rest, load) if len(rest) > 1 else {}
-        for position, index in enumerate(rest):
+        with LOADING:
+            loaded = threads.wave(source, plan, rest, lapped(source, load)) if len(rest) > 1 else {}
+        for position, index in enumerate(laps(source, rest)):
             value, opened = loaded.pop(position) if position in loaded else (self._alone(guard, index), {})
             files.note_opened(opened)
             yield value
@@ -239,7 +267,8 @@ class Read:
         return [self.plan.reader.load(self.source, index)]
 
     def _together(self, indices: list[Any]) -> list[Any]:
-        samples = self.source.__getitems__(indices)
+        with LOADING:
+            samples = self.source.__getitems__(indices)
         if not isinstance(samples, list | np.ndarray | torch.Tensor) or len(samples) != len(indices):
             raise TypeError(
                 f"{type(self.source).__name__}.__getitems__ returned a {type(samples).__name__}, not a list with one "
@@ -252,6 +281,13 @@ class Read:
 def _must_keep_order(tiered: TieredCache, keys: Any) -> bool:
     """Loads that draw must come in the batch's order, once for each place in it, whoever else is loading them."""
     return len(set(keys)) < len(keys) or not tiered.stats().entries or any(map(tiered.segment.has_flag, FLAGS))
+
+
+def _noting_plain(values: Iterator[Any], indices: list[Any], noted: list[Any]) -> Iterator[Any]:
+    for value, index in zip(values, indices, strict=True):
+        if isinstance(value, Unstored) and value.value is PLAIN:
+            noted.append(index)
+        yield value
 
 
 def _listed(samples: list[Any] | SampleChunks) -> list[Any]:

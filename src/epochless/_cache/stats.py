@@ -1,6 +1,7 @@
 """What a cache has done."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from epochless._sizes import format_size
 
@@ -13,6 +14,7 @@ class CacheStats:
     misses: int
     entries: int
     bytes: int
+    errors: tuple[Any, ...] = field(default=(), compare=False, repr=False)  # from warm(): pairs of index and error
 
     @property
     def hit_rate(self) -> float:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import IterableDataset
 
+from epochless._loader.arguments import as_count_or_share
 from epochless._loader.ranks import Part, parse_shard, place_in_job
 from epochless._signals import pass_on_interruption
 from epochless._torch_compat import reported_length
@@ -16,6 +17,12 @@ from epochless._watch.paths import Excluded
 
 if TYPE_CHECKING:
     from epochless._loader.dataloader import DataLoader
+    from epochless._loader.errors.suspects import Suspects
+
+NO_ERRORS_IN_STREAMS = (
+    "max_errors= needs a map-style dataset, since an iterator that has raised cannot go on. In an IterableDataset, "
+    "put try and except around the loading of one item."
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,8 @@ class LoaderConfig:
     world: int
     shard: Part | None
     max_restarts: int
+    max_errors: int | float  # a count, or a share
+    suspects: "Suspects"
     unwatched: Excluded
     reported_length: int | None
 
@@ -75,6 +84,10 @@ class LoaderConfig:
             world=world,
             shard=shard,
             max_restarts=loader.max_restarts,
+            max_errors=as_count_or_share(loader.max_errors, "max_errors")
+            if loader._max_errors_is_ours and loader.max_errors
+            else 0,
+            suspects=loader._runtime.tolerance.suspects,
             unwatched=Excluded.parse(loader.unwatched, "unwatched"),
             reported_length=reported_length(loader),
         )
@@ -85,6 +98,8 @@ class LoaderConfig:
             raise AssertionError("A timeout needs workers to wait for: use timeout=0 with num_workers=0.")
         if self.workers and self.prefetch <= 0:
             raise AssertionError("prefetch_factor must be at least 1 when there are workers.")
+        if self.max_errors and self.stream:
+            raise ValueError(NO_ERRORS_IN_STREAMS)
         if self.pin_memory and self.pin_memory_device:
             message = f"pin_memory_device is deprecated, and {self.pin_memory_device!r} is ignored"
             warnings.warn(f"{message}: memory is pinned for the current accelerator.", stacklevel=2)
@@ -96,6 +111,10 @@ class LoaderConfig:
     @property
     def forks(self) -> bool:
         return bool(self.context.get_start_method() == "fork")
+
+    def samples_in(self, indices: Any) -> list[Any]:
+        """Of what the sampler gave for one batch."""
+        return list(indices) if self.batched else [indices]
 
     def dataset_length(self) -> int | None:
         return length_of(self.dataset)

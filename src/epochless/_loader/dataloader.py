@@ -3,18 +3,20 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
 from torch.utils import data
 
 from epochless._loader import checkpoint, fabric, lightning, peeking, pickling, ranks, sharding
-from epochless._loader.arguments import as_int
-from epochless._loader.config import LoaderConfig
+from epochless._loader.arguments import as_count_or_share, as_int
+from epochless._loader.config import NO_ERRORS_IN_STREAMS, LoaderConfig
+from epochless._loader.errors.ledger import SampleError
 from epochless._loader.iterator import LoaderIterator, Runtime
 from epochless._loader.schedule import dealing, samplers
 from epochless._loader.schedule.sampler_chain import SamplerChain
 from epochless._loader.schedule.state import LoaderState
+from epochless._loader.speed import advice, auto
 from epochless._loader.stats import LoaderStats
 from epochless._loader.steps import CountedSteps, Steps, StepsUntil
 from epochless._warnings import warn
@@ -30,13 +32,13 @@ _PLAIN_OPTIONS = (
 )
 
 
-class _Shadowable:
+class _Shadowable(Generic[_T_co]):
     """A property that gives way to an attribute: subclasses written for torch keep an `epoch` of their own."""
 
-    def __init__(self, getter: Callable[[Any], int]) -> None:
+    def __init__(self, getter: Callable[[Any], _T_co]) -> None:
         self._getter, self.__doc__ = getter, getter.__doc__
 
-    def __get__(self, loader: Any, owner: type | None = None) -> int:
+    def __get__(self, loader: Any, owner: type | None = None) -> _T_co:
         return self if loader is None else self._getter(loader)  # type: ignore[return-value]
 
 
@@ -48,15 +50,19 @@ class DataLoader(data.DataLoader[_T_co]):
     behaviour and no more.
 
     Args:
+        num_workers: may be "auto", which starts from this rank's cores and follows the measured waiting.
         seed: makes the order a function of the epoch, and augmentation of rank, epoch and position, whatever
             the number of workers. Without it, batches are torch's, bit for bit.
         max_restarts: how many dead workers are replaced in one pass.
         unwatched: attributes and globals that are never compared or sent to running workers.
         shard: True, or `(rank, world)`. Every rank draws the same order, and loads only its share of each step.
+        max_errors: how many failing samples are left out in one epoch: a count, or a share such as 0.01.
     """
 
     _iterator: Any
     _shard_is_ours = False  # not a subclass's own, nor missing from an older pickle
+    max_errors: int | float = 0
+    _max_errors_is_ours = True
     _given_rank: int | None = None  # by a framework that deals the batches out
 
     def __init__(
@@ -66,7 +72,7 @@ class DataLoader(data.DataLoader[_T_co]):
         shuffle: bool | None = None,
         sampler: data.Sampler[Any] | Iterable[Any] | None = None,
         batch_sampler: data.Sampler[list[Any]] | Iterable[list[Any]] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -83,11 +89,18 @@ class DataLoader(data.DataLoader[_T_co]):
         max_restarts: int = 3,
         unwatched: str | Iterable[str] = (),
         shard: bool | tuple[int, int] = False,
+        max_errors: int | float | str = 0,
     ) -> None:
         # Plain attributes under their own names, which is where Lightning finds them when it rebuilds a loader.
         self.seed = vars(self).get("seed") if seed is None else as_int(seed, "seed", negative=True)
         self._seed_is_ours = seed is not None or type(self).__init__ is DataLoader.__init__  # not a subclass's own
         self.max_restarts = as_int(max_restarts, "max_restarts")
+        if max_errors or type(self).__init__ is DataLoader.__init__:
+            self.max_errors = as_count_or_share(max_errors, "max_errors")
+            if self.max_errors and isinstance(dataset, (data.IterableDataset, *_DATAPIPES)):
+                raise ValueError(NO_ERRORS_IN_STREAMS)
+        else:
+            self._max_errors_is_ours = False
         self.unwatched = tuple(unwatched) if isinstance(unwatched, Iterator) else unwatched
         Excluded.parse(self.unwatched, "unwatched")
         self._runtime = Runtime(LoaderState())
@@ -101,8 +114,14 @@ class DataLoader(data.DataLoader[_T_co]):
                 shard = False  # its sampler is inside a batch sampler, so the split is left to that
         if shard or (type(self).__init__ is DataLoader.__init__ and not hasattr(type(self), "shard")):
             self.shard, self._shard_is_ours = shard, True
+        workers: Any = num_workers
+        if auto.is_asked_for(num_workers):
+            only_for_workers = timeout, worker_init_fn, multiprocessing_context, persistent_workers
+            wants_workers = any(only_for_workers) or (prefetch_factor is not None and isinstance(num_workers, str))
+            workers = auto.first_count(dataset, collate_fn, wants_workers)
+            prefetch_factor = prefetch_factor if workers else None
         super().__init__(
-            *(dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn, pin_memory),
+            *(dataset, batch_size, shuffle, sampler, batch_sampler, workers, collate_fn, pin_memory),
             *(drop_last, timeout, worker_init_fn, multiprocessing_context, generator),
             prefetch_factor=prefetch_factor,
             persistent_workers=persistent_workers,
@@ -128,6 +147,9 @@ class DataLoader(data.DataLoader[_T_co]):
         options = {name: getattr(loader, name) for name in _PLAIN_OPTIONS}
         if isinstance(loader, DataLoader):
             options.update(seed=loader.seed, max_restarts=loader.max_restarts, unwatched=loader.unwatched)
+            options.update(
+                {"max_errors": loader.max_errors} if loader._max_errors_is_ours and loader.max_errors else {}
+            )
             options.update({"shard": loader.shard} if loader._shard_is_ours and loader.shard else {})
         if loader.batch_size is None and loader.batch_sampler is not None:
             return cls(loader.dataset, batch_sampler=loader.batch_sampler, **options | ours)
@@ -202,6 +224,11 @@ class DataLoader(data.DataLoader[_T_co]):
         cursor = self._runtime.state.position.cursor
         return 0 if cursor is None else cursor.epoch
 
+    @_Shadowable
+    def errors(self) -> list[SampleError]:
+        """The samples that `max_errors=` has left out so far, each once, with its `index` and latest `error`."""
+        return list(self._runtime.tolerance.ledger.errors.values())
+
     def set_epoch(self, epoch: int) -> None:
         """Number the next pass. When it opens, the sampler and the dataset are told."""
         self._runtime.state.position.choose_epoch(as_int(epoch, "epoch"))
@@ -241,8 +268,10 @@ class DataLoader(data.DataLoader[_T_co]):
         saved.restore(self._runtime.state)
 
     def stats(self) -> LoaderStats:
-        """Prints as a short report, with the share of the time that the training loop waited for data."""
-        return self._runtime.state.statistics.report()
+        """Prints as a short report: how long the training loop waited for data, on what, and what to do about it."""
+        statistics, iterator = self._runtime.state.statistics, self._runtime.latest()
+        setup = advice.Setup.of(LoaderConfig.of(self), statistics.workers, bool(iterator and iterator.runs_by_steps))
+        return statistics.report(advice.advise(statistics.seen(), setup))
 
     def close(self) -> None:
         """End the workers now. The position stays, and using the loader again starts new ones."""
@@ -261,11 +290,15 @@ class DataLoader(data.DataLoader[_T_co]):
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self) | {"_iterator": None, "_progress": pickling.to_data(self._runtime.state)}
         del state["_runtime"]
+        if isinstance(self.num_workers, auto.Auto):
+            state.update(num_workers=int(self.num_workers), _is_automatic=True)
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _runtime=Runtime(pickling.from_data(state["_progress"])))
         del vars(self)["_progress"]
+        if vars(self).pop("_is_automatic", False):
+            vars(self)["num_workers"] = auto.Auto(self.num_workers)
 
     def _persistent_iterator(self) -> LoaderIterator:
         """`_iterator` owns the workers that persist, because Lightning ends them by setting it to None."""

@@ -57,7 +57,7 @@ def unsendable(paths: list[Path]) -> str:
 def too_many_deaths(exit_: WorkerExit, config: LoaderConfig) -> str:
     return (
         f"{exit_.headline} {_death(exit_)}, and max_restarts={config.max_restarts} is used up for this pass. If the "
-        "same samples kill it each time, load them with num_workers=0 to see why."
+        "same samples kill it each time, load them with num_workers=0 to see why, or skip them with max_errors=."
     )
 
 

@@ -10,22 +10,26 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import torch
+
 from epochless import _rng as rng
 from epochless._loader import diagnostics
 from epochless._loader.config import LoaderConfig
 from epochless._loader.edits import Edits
+from epochless._loader.errors.tolerance import Tolerance
 from epochless._loader.execution.executor import Executor, Job, WorkerExit
 from epochless._loader.execution.inline import InlineExecutor
 from epochless._loader.execution.multiprocess import ProcessExecutor
 from epochless._loader.execution.pool import CannotStart, leave_if_exiting
 from epochless._loader.randomness.across_ranks import Twins
 from epochless._loader.schedule.cursor import Cursor
-from epochless._loader.schedule.dispatch import Dispatcher
+from epochless._loader.schedule.dispatch import Dispatcher, MapDispatcher
 from epochless._loader.schedule.plan import EpochPlan, Phase, open_pass, what_is_given_up
 from epochless._loader.schedule.state import LoaderState
 from epochless._loader.seeding import derive_seed
+from epochless._loader.speed import auto
 from epochless._signals import is_interruption
-from epochless._torch_compat import BaseIterator
+from epochless._torch_compat import BaseIterator, is_profiling
 from epochless._warnings import warn
 from epochless._watch import tracker
 from epochless._watch.paths import Roots
@@ -35,6 +39,7 @@ if TYPE_CHECKING:
     from epochless._loader.dataloader import DataLoader
 
 _T = TypeVar("_T")
+_PROFILED = "enumerate(DataLoader)#LoaderIterator.__next__"  # the form that tools which read torch's traces look for
 _Delivery = tuple[Dispatcher, Cursor, Job]  # the cursor is where the pass stands once the job is handed over
 
 
@@ -45,7 +50,7 @@ class Runtime:
         self.state, self.edits = state, Edits()
         self.iterators: weakref.WeakSet[LoaderIterator] = weakref.WeakSet()
         self.warned: set[str] = set()  # by workers
-        self.twins = Twins()
+        self.twins, self.tolerance, self.tuner = Twins(), Tolerance(), auto.Tuner()
         self.latest: Callable[[], LoaderIterator | None] = lambda: None  # the one that last opened a pass
 
 
@@ -112,12 +117,12 @@ class LoaderIterator(BaseIterator):
     def advance(self, endless: bool) -> Any:
         """The next batch. An interruption at any point loses nothing: the cursor moves in the last lines,
         which hold no call at which Python could run a signal handler."""
-        delivery = self._guarded(self._next, endless)
+        delivery = self._guarded(self._profiled_next if is_profiling() else self._next, endless)
         if delivery is None:
             raise StopIteration
         dispatcher, cursor, job = delivery
         batch, error, state = job.batch, job.error, self._state
-        job.batch, job.error, job.pinned, job.delivered = None, None, None, True
+        job.batch, job.error, job.pinned, job.failed, job.delivered = None, None, None, (), True
         dispatcher.cursor = state.position.cursor = cursor
         if error is not None:
             try:
@@ -164,7 +169,7 @@ class LoaderIterator(BaseIterator):
                 "A DataLoader's iterator cannot be used across a fork. Call iter(loader) in this process."
             )
         state, scope = self._state, tracker.current
-        started, outer = state.statistics.start_waiting(), scope.scanned
+        started, outer = time.perf_counter(), scope.scanned
         try:
             scope.scanned = self._scanned
             if self._plan is not None:
@@ -203,6 +208,7 @@ class LoaderIterator(BaseIterator):
 
     def _begin(self) -> None:
         """The workers wait for the first batch to be asked for, so that one scan sees all edits made until then."""
+        self._tune_between_passes()
         plan = self._open(endless=False)
         executor = self._ensure_executor(plan)
         plan.draw_first(executor.prefetch_per_worker * executor.size)
@@ -251,6 +257,10 @@ class LoaderIterator(BaseIterator):
             self._config = LoaderConfig.of(loader)
         return self._config
 
+    def _tune_between_passes(self) -> None:
+        if (loader := self._loader()) is not None and auto.is_asked_for(loader.num_workers):
+            self._runtime.tuner.between_epochs(loader, self._state.statistics)
+
     # PLANNED to STARTED
 
     def _start(self, endless: bool) -> EpochPlan:
@@ -274,6 +284,8 @@ class LoaderIterator(BaseIterator):
     def _start_as_configured(self, endless: bool) -> EpochPlan:
         """The pass that the next batch belongs to, made from things as they are now."""
         plan = self._plan
+        if plan is None:
+            self._tune_between_passes()
         if plan is None and self._ahead is not None and self._read_config().same_workers(self._executor_config):
             self._end_of_pass()
             plan, self._ahead = self._take_up(self._ahead), None
@@ -319,6 +331,10 @@ class LoaderIterator(BaseIterator):
 
     # STARTED and DELIVERING
 
+    def _profiled_next(self, endless: bool) -> _Delivery | None:
+        with torch.autograd.profiler.record_function(_PROFILED):
+            return self._next(endless)
+
     def _next(self, endless: bool) -> _Delivery | None:
         if endless and self._plan is not None and not self._plan.endless:
             self.drop()
@@ -328,15 +344,25 @@ class LoaderIterator(BaseIterator):
             plan = self._plan
             if plan is None or plan.phase is Phase.PLANNED:
                 plan = self._start(endless)
-            job = self._await_job(plan)
-            if job is None:
-                if self._finish(plan, endless):
-                    return None
-            elif job.ended:
-                plan.dispatcher.cursor, job.delivered = plan.dispatcher.after(job), True
-                plan.dispatcher.drop_delivered()
-            else:
+            elif type(plan.config.workers) is auto.Auto and time.perf_counter() >= self._runtime.tuner.due:
+                self._tune_within_pass(plan)
+            if (job := self._await_batch(plan)) is not None:
                 return self._prepare(plan, job)
+            if self._finish(plan, endless):
+                return None
+
+    def _tune_within_pass(self, plan: EpochPlan) -> None:
+        loader, executor, tuner = self._loader(), self._executor, self._runtime.tuner
+        if loader is None or executor is None or self._out_of_sync or type(loader.num_workers) is not auto.Auto:
+            return
+        count = tuner.within_epoch(loader, LoaderConfig.of(loader), self._state.statistics, executor)
+        if count > executor.size:
+            try:
+                executor.grow(count)
+            except CannotStart:
+                tuner.cannot_grow(loader, executor.size)
+                self._out_of_sync = executor.missing()
+            self._executor_config = replace(self._executor_config, workers=loader.num_workers)
 
     def _peek(self, plan: EpochPlan) -> list[Any]:
         if plan.phase is Phase.PLANNED:
@@ -347,9 +373,7 @@ class LoaderIterator(BaseIterator):
         if again:
             plan.draw_first(1)
         with rng.preserved(generators_in_use(plan.config) if again and plan.config.seed is None else ()):
-            while (job := self._await_job(plan)) is not None and job.ended:
-                dispatcher.cursor, job.delivered = dispatcher.after(job), True
-                dispatcher.drop_delivered()
+            job = self._await_batch(plan)
         if job is None:
             return []
         if again:
@@ -358,6 +382,21 @@ class LoaderIterator(BaseIterator):
             raise job.error
         batch = job.batch if job.pinned is None else job.pinned.result()
         return [batch if again else copy.deepcopy(batch)]
+
+    def _await_batch(self, plan: EpochPlan) -> Job | None:
+        """The next job that has a batch or an error. None if the pass is over."""
+        while (job := self._await_job(plan)) is not None:
+            dispatcher, tolerance = plan.dispatcher, self._runtime.tolerance
+            if job.load.tolerant:
+                assert isinstance(dispatcher, MapDispatcher) and self._executor is not None
+                self._count_deaths(plan, tolerance.suspects.acquit(plan.config, job))
+                if not tolerance.settle(dispatcher, self._executor, job):
+                    continue
+            if not job.ended:
+                break
+            dispatcher.cursor, job.delivered = dispatcher.after(job), True
+            dispatcher.drop_delivered()
+        return job
 
     def _await_job(self, plan: EpochPlan) -> Job | None:
         """None if the pass is over."""
@@ -388,8 +427,20 @@ class LoaderIterator(BaseIterator):
             if exits is not None and timeout:
                 deadline = time.monotonic() + timeout
             elif exits is None and dispatcher.ready() is None:
-                stuck = [job.worker for job in dispatcher.jobs if not job.done]
-                raise RuntimeError(f"DataLoader timed out after {timeout} seconds. {executor.stacks(stuck)}")
+                self._time_out(plan, executor)
+                deadline = time.monotonic() + timeout
+
+    def _time_out(self, plan: EpochPlan, executor: Executor) -> None:
+        """Raises, unless `max_errors=` may put it down to a sample."""
+        config, stuck = plan.config, [job.worker for job in plan.dispatcher.jobs if not job.done]
+        headline = f"DataLoader timed out after {config.timeout} seconds."
+        if not config.max_errors:
+            raise RuntimeError(f"{headline} {executor.stacks(stuck)}")
+        self._out_of_sync |= set(stuck)
+        exits = executor.abort(stuck, headline)
+        self._state.statistics.count(restarts=len(exits))
+        if unexplained := [gone.stack for gone in exits if not config.suspects.take_up(config, gone)]:
+            raise RuntimeError(f"{headline} " + "\n".join(unexplained))
 
     def _prepare(self, plan: EpochPlan, job: Job) -> _Delivery:
         executor, dispatcher = self._executor, plan.dispatcher
@@ -408,6 +459,8 @@ class LoaderIterator(BaseIterator):
         if plan.phase is Phase.STARTED:
             self._runtime.twins.look(plan.config, plan.seed_shuffled, job.load.indices, job.batch)
             plan.commit()
+            self._state.statistics.open_epoch(dispatcher.cursor.epoch)
+        self._state.statistics.add(job.timing, job.unpacking, 0 if executor.is_inline else executor.size)
         if self._runtime.twins.waiting:
             self._runtime.twins.ask()
         if executor.prefetch_per_worker:
@@ -453,11 +506,17 @@ class LoaderIterator(BaseIterator):
     def _replace(self, plan: EpochPlan, exits: list[WorkerExit]) -> None:
         self._out_of_sync |= {gone.worker for gone in exits}
         deaths = [gone for gone in exits if gone.cause is not None]
+        self._count_deaths(
+            plan, [gone for gone in deaths if not plan.config.suspects.take_up(plan.config, gone)], len(deaths)
+        )
+
+    def _count_deaths(self, plan: EpochPlan, deaths: list[WorkerExit], replaced: int = 0) -> None:
+        """Those that no sample has caused."""
         plan.restarts += len(deaths)
         if deaths and plan.restarts > plan.config.max_restarts:
             self.close()
             raise RuntimeError(diagnostics.too_many_deaths(deaths[-1], plan.config))
-        self._state.statistics.count(restarts=len(deaths))
+        self._state.statistics.count(restarts=replaced)
         for death in deaths:
             warn(diagnostics.replaced(death, plan.restarts, plan.config))
 
@@ -483,6 +542,8 @@ class LoaderIterator(BaseIterator):
         if endless:
             return False
         self._loop_has_ended = True
+        if not empty:
+            self._state.statistics.close_epoch()
         if not self._keeps_workers:
             self.close()
         self._end_of_pass()

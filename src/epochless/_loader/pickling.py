@@ -1,6 +1,5 @@
 """A loader's state in a pickle of the loader: plain data, under the keys that format 1 gave its attributes."""
 
-import dataclasses
 from typing import Any
 
 from epochless._loader.schedule.cursor import Cursor, EpochStart, ShardState, Tally
@@ -10,7 +9,7 @@ from epochless._loader.stats import Statistics
 FORMAT = 2
 
 _TALLIES = "tally", "upcoming"
-_STATISTICS = "batches", "updates", "restarts", "waited", "first_asked", "last_delivered"
+_COUNTS = "batches", "updates", "restarts"
 
 
 class StateOfFormat1:
@@ -20,7 +19,7 @@ class StateOfFormat1:
 def to_data(state: LoaderState) -> dict[str, Any]:
     position, resume = state.position, state.resume
     persistent, with_workers = resume.saved_with or (None, None)
-    cursor = _flatten(position.cursor)
+    cursor, total = _flatten(position.cursor), state.statistics.report()
     return {
         "format": FORMAT,
         "step": position.step,
@@ -35,7 +34,10 @@ def to_data(state: LoaderState) -> dict[str, Any]:
         "resumed_with_workers": with_workers,
         "continuation": dict(resume.rng),
         "seed_at_resume": resume.initial_seed,
-        **dict(zip(_STATISTICS, dataclasses.astuple(state.statistics), strict=True)),
+        **{key: getattr(total, key) for key in _COUNTS},
+        "waited": total.wait_seconds,
+        "first_asked": 0.0,
+        "last_delivered": total.seconds,
     }
 
 
@@ -52,7 +54,13 @@ def from_data(saved: "dict[str, Any] | StateOfFormat1") -> LoaderState:
             data["step"], data["passes"], cursor, data["chosen_epoch"], data["sampler_mark"], None, data["unspent"]
         ),
         Resume(queue, data["epoch_after_resume"], saved_with, data["continuation"], data["seed_at_resume"]),
-        Statistics(*(data[key] for key in _STATISTICS)),
+        Statistics(
+            data["batches"],
+            data["updates"],
+            data["restarts"],
+            data["waited"],
+            max(0.0, data["last_delivered"] - data["first_asked"]),
+        ),
     )
 
 

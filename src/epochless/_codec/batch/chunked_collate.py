@@ -15,6 +15,7 @@ import torch
 from epochless._codec import arrays
 from epochless._codec.batch import gather
 from epochless._codec.batch.gather import Allocate
+from epochless._stopwatch import TRANSFORMS
 
 _LARGE = 2**15  # bytes
 _CONTAINERS = tuple, list, dict
@@ -141,8 +142,9 @@ def _are_plain(parts: list[Any]) -> bool:
 def _copy(tensors: list[Any], out: torch.Tensor) -> None:
     """torch's threads would draw the memory that is about to be reused into other cores' caches."""
     if any(isinstance(tensor, Deferred) for tensor in tensors):
-        for at, (row, tensor) in enumerate(zip(arrays.elements_of(out), tensors, strict=True)):
-            tensor.write(row) if isinstance(tensor, Deferred) else out[at].copy_(tensor)
+        with TRANSFORMS:
+            for at, (row, tensor) in enumerate(zip(arrays.elements_of(out), tensors, strict=True)):
+                tensor.write(row) if isinstance(tensor, Deferred) else out[at].copy_(tensor)
     elif torch.get_num_threads() == 1 or any(
         tensor.is_conj() or tensor.is_neg() or not tensor.data_ptr() for tensor in tensors
     ):

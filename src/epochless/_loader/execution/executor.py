@@ -1,6 +1,6 @@
 """A job is one batch to be made, and an executor is whoever makes them: worker processes, or the trainer itself."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from epochless._loader.config import LoaderConfig
 from epochless._loader.ipc.messages import BatchRequest, OpenStream
 from epochless._loader.schedule.cursor import ShardState
+from epochless._stopwatch import Timing
 from epochless._watch.compare import Changes
 from epochless._watch.snapshot import Snapshot
 
@@ -27,8 +28,13 @@ class Job:
     batch: Any = None
     pinned: "Future[Any] | None" = None
     error: BaseException | None = None
-    ended: bool = False  # a stream had no more
+    ended: bool = False  # there is no batch: a stream had no more, or every sample was left out
     shard: ShardState | None = None
+    timing: Timing | None = None
+    unpacking: float = 0.0  # seconds, in the trainer
+    failed: tuple[tuple[int, BaseException], ...] = ()  # the places that raised
+    place: int | None = None  # that the worker has announced
+    stand_ins: Iterator[Any] | None = None  # if it stands in for a batch without samples: those yet to be tried
 
 
 class WorkerExit(NamedTuple):
@@ -38,6 +44,9 @@ class WorkerExit(NamedTuple):
     cause: str | None
     loading: BatchRequest | None
     headline: str = ""  # the same in torch's words, which scripts search logs for
+    place: int | None = None  # in the batch, if it was announcing its samples
+    waiting: tuple[BatchRequest, ...] = ()  # behind `loading`
+    stack: str = ""
 
 
 class Executor(Protocol):
@@ -59,6 +68,12 @@ class Executor(Protocol):
 
     def stacks(self, worker_ids: Iterable[int]) -> str:
         """Where these workers are."""
+
+    def abort(self, worker_ids: Iterable[int], headline: str) -> list[WorkerExit]:
+        """Kill workers that are stuck."""
+
+    def grow(self, size: int) -> None:
+        """Start more workers beside those that run, which the dataset must still be the same for."""
 
     def missing(self) -> set[int]:
         """The workers that are not running."""

@@ -1,19 +1,15 @@
-"""Making one batch, in a worker or in the trainer: from indices, or from a stream."""
+"""Making one batch, in a worker or in the trainer: what all kinds share, and the kind that reads a stream."""
 
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import Subset, default_collate, get_worker_info
+from torch.utils.data import default_collate, get_worker_info
 
 from epochless import _codec as codec
 from epochless import _rng as rng
-from epochless._cache.dataset import CachedDataset
-from epochless._codec.batch import in_memory
-from epochless._codec.batch.gather import Allocate
 from epochless._loader.execution import loaded_states
 from epochless._loader.execution.memoryless import Probe
 from epochless._loader.ipc.messages import BatchRequest, OpenStream
@@ -22,14 +18,12 @@ from epochless._loader.schedule.cursor import ShardState
 from epochless._loader.schedule.sampler_chain import is_stateful
 from epochless._loader.seeding import CollateSeeder, Seeder, derive_seed
 from epochless._signals import ignoring_failure
-from epochless._torch_compat import default_collate_fn_map
+from epochless._stopwatch import COLLATING
 from epochless._warnings import warn
 from epochless._watch.paths import Roots
 from epochless._watch.walk import Graph
 
-END: Any = object()  # in place of a batch, when a stream has no more
-
-_GATHERED_TYPES = torch.Tensor, np.ndarray, np.float32, np.int64, int, float, bool, str, bytes, tuple, list, dict
+END: Any = object()  # in place of a batch, when a stream has no more or every sample is left out
 
 
 class Fetcher:
@@ -54,81 +48,15 @@ class Fetcher:
     def expect(self, request: BatchRequest, later: Callable[[], list[Any]]) -> None:
         """Before `fetch`, in a worker. `later` gives the indices of the batches that are waiting."""
 
+    def take_failed(self) -> tuple[tuple[int, Exception], ...]:
+        """After `fetch`: the places in the batch whose samples raised, and were left out."""
+        return ()
+
     def open(self, message: OpenStream) -> None:
         raise NotImplementedError
 
     def fetch(self, load: BatchRequest) -> Any:
         raise NotImplementedError
-
-
-class MapFetcher(Fetcher):
-    """For a map-style dataset."""
-
-    def __init__(self, roots: Roots, batched: bool, allocate: Allocate) -> None:
-        super().__init__(roots)
-        self._batched, self._allocate = batched, allocate
-        self._may_gather: bool | None = None
-
-    def notice_edits(self) -> None:
-        super().notice_edits()
-        self._may_gather = None
-
-    def expect(self, request: BatchRequest, later: Callable[[], list[Any]]) -> None:
-        subsets, dataset = list[Any](), self._roots.dataset
-        while type(dataset) is Subset:
-            subsets, dataset = [*subsets, dataset], dataset.dataset
-
-        def located(batches: list[Any]) -> list[Any]:
-            indices = list(itertools.chain.from_iterable(batches)) if self._batched else batches
-            for subset in subsets:
-                indices = [subset.indices[index] for index in indices]
-            return indices
-
-        if issubclass(type(dataset), CachedDataset) and dataset._epochless_.options.threads:
-            with ignoring_failure():  # it is raised in its turn
-                dataset._epochless_load_ahead_(located([request.indices]), lambda: located(later()))
-
-    def fetch(self, load: BatchRequest) -> Any:
-        self.copy_only, roots = False, self._roots
-        try:
-            if load.seed is None:
-                return self._fetch(roots.dataset, roots.collate_fn, load.indices)
-            return self.seeder.run(load.seed, lambda: self._fetch(roots.dataset, roots.collate_fn, load.indices))
-        except StopIteration as error:  # it would end the pass early, without a word
-            raise RuntimeError("StopIteration was raised while a batch was being loaded") from error
-
-    def _fetch(self, dataset: Any, collate: Any, indices: Any) -> Any:
-        if not self._batched:
-            return collate(dataset[indices])
-        if collate is default_collate:
-            inner = dataset
-            while type(inner) is Subset:
-                inner = inner.dataset
-            # By its real class: a user's wrapper that forwards attributes must not be bypassed.
-            is_cached = issubclass(type(inner), CachedDataset)
-            if (is_cached or type(inner) in in_memory.KINDS) and self._gathers():
-                while dataset is not inner:
-                    dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
-                if is_cached:
-                    batch, self.copy_only = inner._epochless_batch_(indices, collate, self._allocate)
-                    return batch
-                if (batch := in_memory.batch_of(inner, indices, self._allocate)) is not None:
-                    self.copy_only = True
-                    return batch
-        if getattr(dataset, "__getitems__", None):
-            return collate(dataset.__getitems__(indices))
-        return collate([dataset[index] for index in indices])
-
-    def _gathers(self) -> bool:
-        """Not if the program has registered a collate function of its own for a type that is gathered."""
-        if self._may_gather is None:
-            self._may_gather = not any(
-                issubclass(cls, key)
-                for key, function in default_collate_fn_map.items()
-                if not str(getattr(function, "__module__", "")).startswith(("torch.", "epochless."))
-                for cls in _GATHERED_TYPES
-            )
-        return self._may_gather
 
 
 class StreamFetcher(Fetcher):
@@ -268,11 +196,12 @@ class StreamFetcher(Fetcher):
         if not items or (self._exhausted and self._drop_last):
             return END
         collate, samples = self._roots.collate_fn, items if self._batch_size else items[0]
-        if self._seed is None or collate is default_collate:
-            return collate(samples)
-        if self._collate_seeder is None:
-            self._collate_seeder = CollateSeeder(self._roots)
-        return self._collate_seeder.run(derive_seed(self._seed, number), lambda: collate(samples))
+        with COLLATING:
+            if self._seed is None or collate is default_collate:
+                return collate(samples)
+            if self._collate_seeder is None:
+                self._collate_seeder = CollateSeeder(self._roots)
+            return self._collate_seeder.run(derive_seed(self._seed, number), lambda: collate(samples))
 
     def _state(self) -> bytes:
         owners = {"dataset": self._roots.dataset, "iterator": self._iterator}

@@ -8,11 +8,13 @@ from epochless import _rng as rng
 from epochless._loader.config import LoaderConfig
 from epochless._loader.execution import pinning
 from epochless._loader.execution.executor import Job, WorkerExit
-from epochless._loader.execution.fetch import END, Fetcher, MapFetcher, StreamFetcher
+from epochless._loader.execution.fetch import END, Fetcher, StreamFetcher
+from epochless._loader.execution.map_fetch import MapFetcher
 from epochless._loader.execution.recycled import RecycledMemory
 from epochless._loader.ipc.messages import OpenStream
 from epochless._loader.randomness.isolation import Isolation
 from epochless._signals import is_interruption
+from epochless._stopwatch import TRANSPORT, Stopwatch
 from epochless._watch.compare import Changes
 from epochless._watch.paths import Roots
 from epochless._watch.snapshot import Snapshot
@@ -35,11 +37,11 @@ class InlineExecutor:
         self._job: Job | None = None
         self._private: list[Any] | None = None  # a stream's own states of the global generators
         self._isolation = Isolation(config.dataset, is_sampler=False)
-        self._memory = RecycledMemory()
+        self._memory, self._watch = RecycledMemory(), Stopwatch(owns_process=False)
         self._fetcher: Fetcher = (
             StreamFetcher(self._roots, config.batch_size, config.drop_last)
             if config.stream
-            else MapFetcher(self._roots, config.batched, self._memory.allocate)
+            else MapFetcher(self._roots, config.batched, self._memory.allocate, self._watch)
         )
 
     def apply(self, config: LoaderConfig, now: Snapshot | None, changes: Changes, keep_seed: bool) -> None:
@@ -52,6 +54,12 @@ class InlineExecutor:
 
     def stacks(self, worker_ids: Iterable[int]) -> str:
         return ""
+
+    def abort(self, worker_ids: Iterable[int], headline: str) -> list[WorkerExit]:
+        raise NotImplementedError
+
+    def grow(self, size: int) -> None:
+        raise NotImplementedError
 
     def missing(self) -> set[int]:
         return set()
@@ -73,6 +81,7 @@ class InlineExecutor:
     def poll(self, timeout: float | None) -> list[WorkerExit]:
         job = self._job
         assert job is not None
+        self._watch.start()
         try:
             if self._seeded or self._private is not None:
                 with self._own_randomness():
@@ -82,12 +91,16 @@ class InlineExecutor:
                         batch = self._fetcher.fetch(job.load)
             else:
                 batch = self._fetcher.fetch(job.load)
-            job.ended = batch is END
-            job.batch = pinning.pin(batch) if self._pins and not job.ended else batch
+            job.batch, job.ended, job.failed = batch, batch is END, self._fetcher.take_failed()
+            if self._pins and not job.ended:
+                with TRANSPORT:
+                    job.batch = pinning.pin(batch)
         except Exception as error:
             if is_interruption(error):
                 raise
             job.error = error
+        finally:
+            job.timing = self._watch.stop()
         job.shard, job.done, self._job = self._fetcher.shard, True, None
         return []
 

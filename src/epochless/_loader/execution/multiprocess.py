@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,6 +20,7 @@ from epochless._loader.ipc.messages import (
     Cancel,
     Done,
     DropSlot,
+    Loading,
     NewSlot,
     OpenStream,
     Ready,
@@ -119,9 +121,11 @@ class ProcessExecutor:
         job.id = self._submitted = self._submitted + 1
         freed = handle.slots.freed()
         try:
-            indices, seed = job.load
+            indices, seed, tolerant, skipped = job.load
             encoded = not set(map(type, indices if type(indices) is list else [indices])) <= BASIC
-            handle.channel.post(Task(job.id, codec.encode(indices) if encoded else indices, seed, encoded, freed))
+            handle.channel.post(
+                Task(job.id, codec.encode(indices) if encoded else indices, seed, encoded, freed, tolerant, skipped)
+            )
         except Exception as error:  # the indices cannot be pickled
             if is_interruption(error):
                 raise
@@ -195,6 +199,9 @@ class ProcessExecutor:
             handle.slots.add(message, fd)
         elif isinstance(message, DropSlot):
             handle.slots.drop(message)
+        elif isinstance(message, Loading):
+            if (job := self._jobs.get(message.id)) is not None:
+                job.place = message.place
         elif isinstance(message, Ready):
             handle.ready = True
         elif isinstance(message, UpdateRejected):
@@ -208,7 +215,10 @@ class ProcessExecutor:
             if message.packed is not None:
                 handle.slots.discard(message.packed)
             return
+        started = time.perf_counter()
         try:
+            if message.failed:
+                job.failed = tuple((place, failure.rebuild()) for place, failure in message.failed)
             if message.failure is not None:
                 job.error = message.failure.rebuild()
             elif message.packed is None:
@@ -222,6 +232,7 @@ class ProcessExecutor:
             if is_interruption(error):
                 raise
             job.error = error
+        job.timing, job.unpacking = message.timing, time.perf_counter() - started
         job.shard, job.done, self.copy_only = message.shard, True, message.copy_only
 
     def _lose(self, worker_id: int) -> WorkerExit:
@@ -232,10 +243,11 @@ class ProcessExecutor:
         self.cancel(jobs)
         if handle.stale:
             return WorkerExit(worker_id, None, None)
+        progress = jobs[0].place if jobs else None, tuple(job.load for job in jobs[1:])
         if code is not None and code < 0:
             headline = f"DataLoader worker (pid {pid}) is killed by signal: {_signal_text(-code)}."
             loading = jobs[0].load if jobs and handle.ready else None
-            return WorkerExit(worker_id, f"was killed by {_signal_name(-code)}", loading, headline)
+            return WorkerExit(worker_id, f"was killed by {_signal_name(-code)}", loading, headline, *progress)
         if not handle.ready and code != 255:  # 255 is all that is known once a fork server has gone
             raise RuntimeError(
                 f"DataLoader worker {worker_id} exited with code {code} while it was starting; its error is "
@@ -243,13 +255,33 @@ class ProcessExecutor:
                 "`if __name__ == '__main__':` guard."
             )
         headline = f"DataLoader worker (pid {pid}) exited unexpectedly with exit code {code}."
-        return WorkerExit(worker_id, f"exited with code {code}", jobs[0].load if jobs else None, headline)
+        return WorkerExit(worker_id, f"exited with code {code}", jobs[0].load if jobs else None, headline, *progress)
 
     def stacks(self, worker_ids: Iterable[int]) -> str:
         return "\n".join(
             f"Worker {worker_id} is here:\n{self._pool.workers[worker_id].stack()}"
             for worker_id in sorted(set(worker_ids))
         )
+
+    def abort(self, worker_ids: Iterable[int], headline: str) -> list[WorkerExit]:
+        exits = []
+        with self._reading:
+            for worker_id in sorted(set(worker_ids)):
+                handle = self._pool.workers[worker_id]
+                stack = f"Worker {worker_id} is here:\n{handle.stack()}"
+                handle.signal(signal.SIGKILL)
+                cause = f"was stuck for timeout={self._config.timeout} seconds"
+                exits.append(self._lose(worker_id)._replace(cause=cause, headline=headline, stack=stack))
+        return exits
+
+    def grow(self, size: int) -> None:
+        assert self.snapshot is not None
+        before, self.size = self.size, size
+        try:
+            self._launch(self.snapshot)
+        except BaseException:
+            self.size = before
+            raise
 
     def recover(self) -> bool:
         """Anywhere but in the wait, a message may have been half sent or half taken in."""

@@ -20,7 +20,9 @@ from epochless import _codec as codec
 from epochless._codec import arrays
 from epochless._codec.batch import gather
 from epochless._loader import diagnostics, seeding
-from epochless._loader.execution.fetch import END, Fetcher, MapFetcher, StreamFetcher
+from epochless._loader.execution.fetch import END, Fetcher, StreamFetcher
+from epochless._loader.execution.map_fetch import MapFetcher
+from epochless._loader.execution.private_caches import PrivateCaches
 from epochless._loader.execution.startup import Arrival
 from epochless._loader.ipc.channel import Channel
 from epochless._loader.ipc.messages import (
@@ -28,6 +30,7 @@ from epochless._loader.ipc.messages import (
     Cancel,
     Done,
     Failure,
+    Loading,
     OpenStream,
     Ready,
     Task,
@@ -37,6 +40,8 @@ from epochless._loader.ipc.messages import (
 )
 from epochless._loader.ipc.slots import WorkerSlots
 from epochless._os import keep_freed_memory
+from epochless._signals import ignoring_failure
+from epochless._stopwatch import TRANSPORT, Stopwatch
 from epochless._torch_compat import collate_tensor_fn, default_collate_fn_map, set_worker_info
 from epochless._warnings import forward_warnings, warn
 from epochless._watch import patch
@@ -125,7 +130,9 @@ def _die_with_the_trainer(lifeline: socket.socket) -> None:
 
 
 def _request_of(task: Task) -> BatchRequest:
-    return BatchRequest(codec.decode(task.indices) if task.encoded else task.indices, task.seed)
+    return BatchRequest(
+        codec.decode(task.indices) if task.encoded else task.indices, task.seed, task.tolerant, task.skipped
+    )
 
 
 class _Worker:
@@ -136,7 +143,9 @@ class _Worker:
         self._pid = os.getpid()
         self._sending = threading.RLock()
         self._queue: collections.deque[tuple[Any, int | None]] = collections.deque()
-        self._slots = WorkerSlots(self._send)
+        self._slots, self._watch = WorkerSlots(self._send), Stopwatch(owns_process=True)
+        self._task_id = -1
+        self._private_caches: PrivateCaches | None = None
         self._broken: Exception | None = None  # by worker_init_fn or the dataset's arrival; fails every task
         self._unopened: Exception | None = None  # by iter(dataset); fails the next task
         forward_warnings(lambda message: self._send(Warned(message)))
@@ -180,27 +189,38 @@ class _Worker:
         return not self._channel.closed
 
     def _work(self, task: Task) -> Done:
+        fetcher, self._task_id = self._fetcher, task.id
+        self._watch.start()
         try:
             error, self._unopened = self._broken or self._unopened, None
             if error is not None:
                 raise error
             request = _request_of(task)
-            self._fetcher.expect(request, self._waiting_indices)
-            batch = self._fetcher.fetch(request)
-            packed = None if batch is END else self._slots.pack(batch)
-            copy_only = (
-                self._fetcher.copy_only and packed is not None and sum(size for _, size in packed[1]) <= _SMALL_BATCH
-            )
-            return Done(task.id, packed, None, self._fetcher.shard, copy_only)
+            fetcher.expect(request, self._waiting_indices)
+            batch = fetcher.fetch(request)
+            with TRANSPORT:
+                packed = None if batch is END else self._slots.pack(batch)
         except Exception as error:
-            shard = self._fetcher.shard
+            shard = fetcher.shard
             if shard is not None and self._broken is not None:
                 shard = shard._replace(ended=True)
-            return Done(task.id, None, Failure.of(error, self._config.id), shard)
+            return Done(task.id, None, Failure.of(error, self._config.id), shard, False, self._watch.stop())
+        timing, failed = self._watch.stop(), tuple[Any, ...]()
+        copy_only = fetcher.copy_only and packed is not None and sum(size for _, size in packed[1]) <= _SMALL_BATCH
+        if request.tolerant:
+            failed = tuple((place, Failure.of(error, self._config.id)) for place, error in fetcher.take_failed())
+        if self._private_caches is not None and not fetcher.copy_only:
+            is_sized = self._config.batched and hasattr(request.indices, "__len__")
+            with ignoring_failure():  # it is only advice
+                self._private_caches.after_batch(len(request.indices) if is_sized else self._config.batch_size or 1)
+        return Done(task.id, packed, None, fetcher.shard, copy_only, timing, failed)
+
+    def _announce(self, place: int | None) -> None:
+        self._send(Loading(self._task_id, place))
 
     def _waiting_indices(self) -> list[Any]:
-        """Up to the next edit."""
-        tasks = itertools.takewhile(lambda item: isinstance(item[0], Task), self._queue)
+        """Up to the next edit, or batch that is watched."""
+        tasks = itertools.takewhile(lambda item: isinstance(item[0], Task) and item[0].skipped is None, self._queue)
         return [_request_of(task).indices for task, _ in tasks]
 
     def _open(self, message: OpenStream) -> None:
@@ -235,7 +255,7 @@ class _Worker:
         self._fetcher: Fetcher = (
             StreamFetcher(self._roots, config.batch_size, config.drop_last)
             if config.stream
-            else MapFetcher(self._roots, config.batched, self._slots.allocate)
+            else MapFetcher(self._roots, config.batched, self._slots.allocate, self._watch, self._announce)
         )
 
     def _start(self, base_seed: int) -> None:
@@ -248,6 +268,11 @@ class _Worker:
                 self._baseline.started()
         except Exception as error:
             self._broken = error
+        if (config := self._config).id == 0:
+            with ignoring_failure():
+                self._private_caches = PrivateCaches(
+                    self._baseline.graph, config.unwatched, config.count, config.stream
+                )
 
     def _identify(self, base_seed: int, dataset: Any) -> None:
         set_worker_info(self._config.id, self._config.count, base_seed + self._config.id, dataset)

@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 from epochless import _codec as codec
 from epochless._loader.schedule.cursor import ShardState
 from epochless._signals import pass_on_interruption
+from epochless._stopwatch import Timing
 from epochless._transfer.payload import PayloadSpans
+
+SUMMARY = "_epochless_summary_"  # an attribute of a sample's error: the sample and the cause, in one line
 
 
 class BatchRequest(NamedTuple):
@@ -14,6 +17,8 @@ class BatchRequest(NamedTuple):
 
     indices: Any
     seed: int | None
+    tolerant: bool = False  # leave out the samples that raise
+    skipped: tuple[int, ...] | None = None  # if set, leave out these places too, and announce each sample
 
 
 class OpenStream(NamedTuple):
@@ -33,6 +38,15 @@ class Task(NamedTuple):
     seed: int | None
     encoded: bool  # the indices went through the codec: pickle would send a tensor index's whole storage
     freed: list[int]  # slots that the trainer is done with; ~slot for one that must not be used again
+    tolerant: bool = False
+    skipped: tuple[int, ...] | None = None
+
+
+class Loading(NamedTuple):
+    """The worker is about to load the sample at this place of a task's batch. None after the last."""
+
+    id: int
+    place: int | None
 
 
 class Cancel(NamedTuple):
@@ -72,17 +86,26 @@ class Failure(NamedTuple):
 
     cls: bytes  # encoded, since it may be a local class
     text: str
+    summary: str | None
 
     @classmethod
     def of(cls, error: BaseException, worker_id: int) -> "Failure":
         trace = "".join(traceback.format_exception(error))
+        trace += "".join(f"{note}\n" for note in vars(error).get("__notes__", ()) if note not in trace)  # Python 3.10
         return cls(
             codec.encode(type(error)),
             f"Caught {type(error).__name__} in DataLoader worker process {worker_id}.\nOriginal {trace}",
+            vars(error).get(SUMMARY),
         )
 
     def rebuild(self) -> BaseException:
         """As torch does: the same type if it can be made from text, with the worker's traceback as that text."""
+        error = self._from_text()
+        if self.summary is not None:
+            vars(error)[SUMMARY] = self.summary
+        return error
+
+    def _from_text(self) -> BaseException:
         try:
             cls = codec.decode(self.cls)
             text = _Verbatim(self.text) if cls is KeyError else self.text
@@ -108,6 +131,8 @@ class Done(NamedTuple):
     failure: Failure | None
     shard: ShardState | None  # where a stream stands now
     copy_only: bool = False  # a small batch that was only copied from the cache
+    timing: Timing | None = None
+    failed: tuple[tuple[int, Failure], ...] = ()  # the places that were left out
 
 
 class Ready(NamedTuple):
@@ -126,4 +151,16 @@ class Warned(NamedTuple):
 
 # On the wire a message is a plain tuple that starts with its place here: looking up a class by name takes
 # longer than all the rest of a task.
-MESSAGES: tuple[Any, ...] = Task, Done, OpenStream, Cancel, Update, NewSlot, DropSlot, Ready, UpdateRejected, Warned
+MESSAGES: tuple[Any, ...] = (
+    Task,
+    Done,
+    OpenStream,
+    Cancel,
+    Update,
+    NewSlot,
+    DropSlot,
+    Ready,
+    UpdateRejected,
+    Warned,
+    Loading,
+)

@@ -5,7 +5,8 @@
 
 import collections
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from typing import Any
 
 from epochless._loader.config import LoaderConfig
 from epochless._loader.execution.executor import DEEP, Executor, Job
@@ -123,15 +124,34 @@ class MapDispatcher(Dispatcher):
             self.draw(prefetch_per_worker * executor.size - elsewhere + (leaving is not None))
         elif len(self._jobs) <= max((prefetch_per_worker + 1) * executor.size, deep // 2):
             self.draw(deep)
-        while self._held_back:
+        while self._held_back and not (executor.is_inline and self._jobs):
             position = self._held_back[0]
             worker = position % executor.size if self.config.in_order else self._least_busy(executor.size, position)
-            job = self._jobs[position] = Job(
-                worker, BatchRequest(self._draws[position].indices, self._seed(position)), position
-            )
+            job = self._jobs[position] = Job(worker, self._request(position, self._draws[position].indices), position)
             del self._held_back[0]
             executor.submit(job)
         executor.flush()
+
+    def later(self, job: Job) -> Iterator[Any]:
+        """The indices of the batches that follow it, drawn as they are asked for."""
+        for position in range(job.position + 1, job.position + 1 + _DEEPEST):
+            while self.order.drawn <= position and not self._exhausted:
+                self.draw(len(self._jobs) + len(self._held_back) + 1)
+            if position in self._draws:
+                yield self._draws[position].indices
+
+    def substitute(self, executor: Executor, job: Job, indices: Any, others: Iterator[Any]) -> None:
+        """Make a batch of other indices in its place."""
+        new = Job(job.worker, self._request(job.position, indices), job.position, stand_ins=others)
+        self._jobs[job.position] = new
+        executor.submit(new)
+        executor.flush()
+
+    def _request(self, position: int, indices: Any) -> BatchRequest:
+        config = self.config
+        if not config.max_errors:
+            return BatchRequest(indices, self._seed(position))
+        return BatchRequest(indices, self._seed(position), True, config.suspects.skipped(config, indices))
 
     def _least_busy(self, size: int, position: int) -> int:
         busy = collections.Counter(job.worker for job in self._jobs.values() if not job.done)

@@ -1,0 +1,193 @@
+"""Making one batch of a map-style dataset."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset, default_collate
+
+from epochless._cache.dataset import CachedDataset
+from epochless._codec.batch import in_memory
+from epochless._codec.batch.gather import Allocate
+from epochless._loader.errors import naming
+from epochless._loader.execution.fetch import END, Fetcher
+from epochless._loader.ipc.messages import BatchRequest
+from epochless._signals import ignoring_failure, pass_on_interruption
+from epochless._stopwatch import COLLATING, NO_SAMPLE, Stopwatch, laps
+from epochless._torch_compat import default_collate_fn_map
+from epochless._watch.paths import Roots
+
+_GATHERED_TYPES = torch.Tensor, np.ndarray, np.float32, np.int64, int, float, bool, str, bytes, tuple, list, dict
+
+
+class MapFetcher(Fetcher):
+    """Loads from the dataset inside any Subsets, and speaks of samples by the loader's indices.
+
+    `announce` is told each place of a watched batch before its sample is loaded, and None after the last.
+    """
+
+    def __init__(
+        self,
+        roots: Roots,
+        batched: bool,
+        allocate: Allocate,
+        watch: Stopwatch,
+        announce: Callable[[int | None], None] = lambda place: None,
+    ) -> None:
+        super().__init__(roots)
+        self._batched, self._allocate, self._watch, self._announce = batched, allocate, watch, announce
+        self._may_gather: bool | None = None
+        self._failed: list[tuple[int, Exception]] = []
+
+    def notice_edits(self) -> None:
+        super().notice_edits()
+        self._may_gather = None
+
+    def expect(self, request: BatchRequest, later: Callable[[], list[Any]]) -> None:
+        def located(batches: list[Any]) -> list[Any]:
+            indices = list(itertools.chain.from_iterable(batches)) if self._batched else batches
+            return list(_inside(self._roots.dataset, indices)[1])
+
+        dataset = _inside(self._roots.dataset, [])[0]
+        if _is_cached(dataset) and dataset._epochless_.options.threads and request.skipped is None:
+            self._watch.follows = dataset.dataset if dataset is self._roots.dataset else None
+            with ignoring_failure():  # it is raised in its turn
+                dataset._epochless_load_ahead_(located([request.indices]), lambda: located(later()))
+
+    def fetch(self, load: BatchRequest) -> Any:
+        self.copy_only, self._failed = False, []
+        try:
+            return self._tolerantly(load) if load.tolerant else self._seeded(load, self._whole)
+        except StopIteration as error:  # it would end the pass early, without a word
+            raise RuntimeError("StopIteration was raised while a batch was being loaded") from error
+
+    def take_failed(self) -> tuple[tuple[int, Exception], ...]:
+        failed, self._failed = self._failed, []
+        return tuple(failed)
+
+    def _seeded(self, load: BatchRequest, make: Callable[[BatchRequest], Any]) -> Any:
+        return make(load) if load.seed is None else self.seeder.run(load.seed, lambda: make(load))
+
+    def _tolerantly(self, load: BatchRequest) -> Any:
+        """A dataset that loads a batch at once gets its chance to, and is asked sample by sample if that fails."""
+        dataset = _inside(self._roots.dataset, [])[0]
+        at_once = self._batched and (type(dataset) in in_memory.KINDS or _loads_batches(dataset))
+        if at_once and load.skipped is None:
+            with ignoring_failure():
+                return self._seeded(load, self._whole)
+        batch = self._seeded(load, self._one_by_one)
+        if at_once and load.skipped == () and not (self._failed or load.seed is None or _is_cached(dataset)):
+            return self._seeded(load, self._whole)  # whose draws may be others, and nothing was wrong with it
+        return batch
+
+    def _whole(self, load: BatchRequest) -> Any:
+        outer = load.indices if self._batched else [load.indices]
+        dataset, indices = _inside(self._roots.dataset, outer) if self._batched else (self._roots.dataset, outer)
+        watch, known = self._watch, len(self._watch.slow)
+        watch.in_hand = NO_SAMPLE
+        try:
+            return self._make(dataset, indices)
+        except Exception as error:
+            pass_on_interruption(error)
+            if (index := _translated(watch.in_hand, indices, outer)) is not NO_SAMPLE:
+                naming.blame(error, self._roots.dataset, index)
+            elif self._batched and hasattr(outer, "__len__"):
+                naming.add_note(error, f"This happened in the batch of the samples {naming.shown(list(outer))}.")
+            raise
+        finally:
+            if len(watch.slow) > known:
+                self._translate_slow(known, indices, outer)
+
+    def _make(self, dataset: Any, indices: Any) -> Any:
+        collate, watch = self._roots.collate_fn, self._watch
+        # By its real class: a user's wrapper that forwards attributes must not be bypassed.
+        is_cached = _is_cached(dataset)
+        watch.follows = dataset.dataset if is_cached and self._batched else None
+        if self._batched and collate is default_collate and self._gathers():
+            if is_cached:
+                batch, self.copy_only = dataset._epochless_batch_(indices, collate, self._allocate)
+                return batch
+            batch = in_memory.batch_of(dataset, indices, self._allocate) if type(dataset) in in_memory.KINDS else None
+            if batch is not None:
+                self.copy_only = True
+                return batch
+        if self._batched and _loads_batches(dataset):
+            samples = dataset.__getitems__(indices)
+        else:
+            watch.follows = self
+            samples = [dataset[index] for index in laps(self, indices)]
+            watch.laps += len(samples)
+        watch.in_hand = NO_SAMPLE
+        with COLLATING:
+            return collate(samples if self._batched else samples[0])
+
+    def _one_by_one(self, load: BatchRequest) -> Any:
+        outer = list(load.indices) if self._batched else [load.indices]
+        dataset, indices = _inside(self._roots.dataset, outer) if self._batched else (self._roots.dataset, outer)
+        at_once, watch, known = self._batched and _loads_batches(dataset), self._watch, len(self._watch.slow)
+        loaded, self._failed, watch.follows = {}, [], self
+        for place, _ in enumerate(laps(self, outer)):
+            if load.skipped is not None:
+                if place in load.skipped:
+                    continue
+                self._announce(place)
+            try:
+                loaded[place] = dataset.__getitems__([indices[place]]) if at_once else [dataset[indices[place]]]
+            except Exception as error:
+                pass_on_interruption(error)
+                naming.blame(error, self._roots.dataset, outer[place])
+                self._failed.append((place, error))
+        watch.laps += len(outer)
+        self._translate_slow(known, outer, outer)
+        if load.skipped is not None:
+            self._announce(None)
+        if outer and not loaded:
+            return END
+        if all(type(part) is list for part in loaded.values()):
+            samples = [sample for part in loaded.values() for sample in part]
+        else:  # its __getitems__ collates
+            samples = dataset.__getitems__([indices[place] for place in loaded])
+        with COLLATING:
+            return self._roots.collate_fn(samples if self._batched else samples[0])
+
+    def _translate_slow(self, known: int, indices: Any, outer: Any) -> None:
+        slow = self._watch.slow
+        found = [(seconds, _translated(index, indices, outer), is_first) for seconds, index, is_first in slow[known:]]
+        slow[known:] = [
+            (seconds, naming.key_of(index), is_first) for seconds, index, is_first in found if index is not NO_SAMPLE
+        ]
+
+    def _gathers(self) -> bool:
+        """Not if the program has registered a collate function of its own for a type that is gathered."""
+        if self._may_gather is None:
+            self._may_gather = not any(
+                issubclass(cls, key)
+                for key, function in default_collate_fn_map.items()
+                if not str(getattr(function, "__module__", "")).startswith(("torch.", "epochless."))
+                for cls in _GATHERED_TYPES
+            )
+        return self._may_gather
+
+
+def _inside(dataset: Any, indices: Any) -> tuple[Any, Any]:
+    while type(dataset) is Subset:
+        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+    return dataset, indices
+
+
+def _translated(index: Any, indices: Any, outer: Any) -> Any:
+    """The loader's index for one of `indices`."""
+    if index is NO_SAMPLE or indices is outer:
+        return index
+    key = naming.key_of(index)
+    return next((theirs for ours, theirs in zip(indices, outer, strict=False) if naming.key_of(ours) == key), NO_SAMPLE)
+
+
+def _is_cached(dataset: Any) -> bool:
+    return issubclass(type(dataset), CachedDataset)
+
+
+def _loads_batches(dataset: Any) -> bool:
+    return bool(getattr(dataset, "__getitems__", None))

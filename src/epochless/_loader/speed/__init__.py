@@ -1,0 +1,1 @@
+"""What the measured times mean: their sums, the advice of `stats()`, and `num_workers="auto"`."""

@@ -1,0 +1,123 @@
+"""The one line of `stats()` that says what to do next."""
+
+import importlib.util
+import math
+from dataclasses import dataclass
+
+from torch.utils.data import Subset
+
+from epochless._cache.dataset import CachedDataset
+from epochless._cores import usable_cores
+from epochless._loader.config import LoaderConfig
+from epochless._loader.speed.account import Account
+from epochless._loader.speed.worker_count import HARDLY, most_useful
+from epochless._loader.stats import duration
+
+_STANDS_OUT = 3  # times as long as a whole batch of the others
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the advice depends on, beside the times."""
+
+    workers: int
+    cores: int
+    keeps_workers: bool = False
+    stream: bool = False
+    threads: int = 0  # of the cache
+
+    @classmethod
+    def of(cls, config: LoaderConfig, workers: int, by_steps: bool) -> "Setup":
+        dataset = config.dataset
+        while type(dataset) is Subset:
+            dataset = dataset.dataset
+        threads = dataset._epochless_.options.threads if issubclass(type(dataset), CachedDataset) else 0
+        return cls(workers, usable_cores(), config.persistent or by_steps, config.stream, threads)
+
+
+def advise(epoch: Account, setup: Setup) -> str:
+    if not epoch.batches:
+        return ""
+    if epoch.wait_share < HARDLY:
+        return (
+            f"The loop hardly waits for data: no change to the loader can save more than {epoch.wait_share:.0%}. "
+            "Look at the training step."
+        )
+    return _on_starting(epoch, setup) or _on_slow_samples(epoch, setup) or _on_the_costliest_stage(epoch, setup)
+
+
+def _on_starting(epoch: Account, setup: Setup) -> str | None:
+    set_up = max((seconds for seconds, _, is_first in _outliers(epoch) if is_first), default=0.0)
+    if epoch.starting + set_up < epoch.waited / 2:
+        return None
+    found = f"Most of the waiting ({duration(epoch.starting + set_up)}) is for the epoch to start."
+    if setup.workers and not setup.keeps_workers:
+        return f"{found} Pass persistent_workers=True, so that workers are set up only once."
+    return f"{found} If later epochs show it too, name large attributes that you never edit in unwatched=."
+
+
+def _on_slow_samples(epoch: Account, setup: Setup) -> str | None:
+    slow = [(seconds, index) for seconds, index, _ in _outliers(epoch)]
+    slow = [(seconds, index) for seconds, index in slow if seconds > slow[0][0] / 4]
+    if sum(seconds for seconds, _ in slow) < epoch.waited / 2:
+        return None
+    (seconds, index), others = slow[0], ", ".join(str(index) for _, index in slow[1:])
+    once = "" if epoch.cache else ", or load it only once with cached(dataset)"
+    return (
+        f"Sample {index} takes {duration(seconds)}, and the loop waits for it{f' (and for {others})' * bool(others)}. "
+        f"Mend it or leave it out{once}."
+    )
+
+
+def _outliers(epoch: Account) -> list[tuple[float, int | str, bool]]:
+    """The slowest samples that stand out from the rest."""
+    for count in range(min(len(epoch.slowest), epoch.batches - 1), 0, -1):
+        slow = epoch.slowest[:count]
+        usual = (epoch.making - sum(seconds for seconds, _, _ in slow)) / epoch.batches
+        if slow[-1][0] > _STANDS_OUT * usual and count <= max(1, epoch.batches // 4):
+            return slow
+    return []
+
+
+def _on_the_costliest_stage(epoch: Account, setup: Setup) -> str:
+    stages = epoch.loading, epoch.cache, epoch.transforms, epoch.collating, epoch.transport
+    most = max(stages)
+    share, more = f"{most / (epoch.making or 1):.0%} of the work", _more_workers(epoch, setup)
+    if most == epoch.loading:
+        return _on_loading(epoch, setup, share, more)
+    if most == epoch.transforms:
+        fast = "" if importlib.util.find_spec("numba") else ", or install epochless[fast] for torchvision's"
+        busy = f"The cores are all in use: move the costliest to the GPU or before the first random one{fast}."
+        return f"Transforms are {share}. {more or busy}"
+    if most == epoch.collating:
+        return f"Collating is {share}. {more or 'Return a few arrays from each sample, not many small values.'}"
+    if most == epoch.transport:
+        return f"Sending batches is {share}. Return arrays or tensors, not lists of objects, and images as uint8."
+    smaller = "Cache smaller samples, such as uint8 images at the size that you train on."
+    return f"Reading the cache is {share}. {more or smaller}"
+
+
+def _on_loading(epoch: Account, setup: Setup, share: str, more: str | None) -> str:
+    sleeps = epoch.computing_share < 0.5
+    found = f"Loading is {share}" + (", and mostly waits for storage." if sleeps else ".")
+    if setup.stream:
+        return f"{found} {more or 'Put @memoize on the function that reads or decodes one item.'}"
+    if sleeps and setup.threads <= 1:
+        return f"{found} Use cached(dataset, threads=32), which loads many samples at once, and each only once."
+    if not epoch.cache:
+        return f"{found} Use cached(dataset), so that later epochs repeat only the random transforms."
+    return (
+        f"{found} That ends once the cache is filled, and directory= keeps it for the next run. "
+        "If it goes on, dataset.explain() says why."
+    )
+
+
+def _more_workers(epoch: Account, setup: Setup) -> str | None:
+    """As many as would keep up with the loop, if there are cores for them."""
+    step = epoch.seconds - epoch.waited
+    enough = math.ceil(epoch.making / step) if step > 0 else epoch.batches
+    count = min(max(enough, setup.workers + 1), most_useful(epoch, setup.cores), epoch.batches)
+    if count <= setup.workers:
+        return None
+    split = ", and let each worker read its own part of the stream" * setup.stream
+    return f"Pass num_workers={count}{split}."

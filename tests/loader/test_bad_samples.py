@@ -1,0 +1,249 @@
+"""Errors that name their sample, and `max_errors=`."""
+
+import os
+import signal
+import threading
+import warnings
+
+import pytest
+import torch
+from PIL import Image, UnidentifiedImageError
+from support import Stream, assert_same, column, count_ours
+from torch.utils import data
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
+
+from epochless import DataLoader, EpochlessWarning, cached
+
+WORKERS = pytest.mark.parametrize("workers", [0, 2])
+
+
+class Failing(data.Dataset):
+    def __init__(self, length, raises=(), kills=(), hangs=()):
+        self.length, self.raises, self.kills, self.hangs = length, set(raises), set(kills), set(hangs)
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        if index in self.raises:
+            raise KeyError("no label")
+        if index in self.kills:
+            os.kill(os.getpid(), signal.SIGKILL)
+        if index in self.hangs:
+            threading.Event().wait()
+        return index, torch.rand(())
+
+
+class Photos(data.Dataset):
+    def __init__(self, paths):
+        self.paths, self.transform = paths, transforms.Compose([transforms.RandomCrop(4), transforms.ToTensor()])
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        image = Image.open(self.paths[index]).convert("RGB")
+        return self.transform(image), index
+
+
+@pytest.fixture
+def paths(tmp_path):
+    """Twelve images, of which the eighth is text."""
+    (tmp_path / "cat").mkdir()
+    made = [tmp_path / "cat" / f"{index:02}.png" for index in range(12)]
+    for index, path in enumerate(made):
+        Image.new("RGB", (8, 8), (index, 0, 0)).save(path)
+    made[7].write_text("<html>404</html>")
+    return made
+
+
+def shown(error):
+    return "\n".join([str(error), *getattr(error, "__notes__", ())])
+
+
+def quietly(action):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", EpochlessWarning)
+        return action()
+
+
+def all_but(length, *left_out):
+    return [index for index in range(length) if index not in left_out]
+
+
+@WORKERS
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, cached, lambda dataset: cached(dataset, threads=4)])
+@pytest.mark.parametrize("kind", ["own", "folder"])
+def test_an_error_keeps_its_type_and_names_the_index_and_the_file(paths, workers, wrap, kind):
+    dataset = Photos(paths) if kind == "own" else ImageFolder(paths[0].parent.parent, transforms.ToTensor())
+    with pytest.raises(UnidentifiedImageError) as caught:
+        list(DataLoader(wrap(dataset), batch_size=3, num_workers=workers))
+    assert f"sample 7 ({paths[7]})" in shown(caught.value)
+
+
+@WORKERS
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, cached])
+def test_the_index_is_the_loaders_and_not_that_inside_a_subset(paths, workers, wrap):
+    with pytest.raises(UnidentifiedImageError) as caught:
+        list(DataLoader(data.Subset(wrap(Photos(paths)), [1, 3, 7, 9]), batch_size=2, num_workers=workers))
+    assert f"sample 2 ({paths[7]})" in shown(caught.value)
+
+
+@WORKERS
+def test_an_error_in_collating_names_the_batch(workers):
+    with pytest.raises(RuntimeError, match="equal size") as caught:
+        list(DataLoader([torch.ones(1)] * 3 + [torch.ones(2)], batch_size=2, num_workers=workers))
+    assert "the samples [2, 3]" in shown(caught.value)
+
+
+@WORKERS
+def test_failing_samples_are_left_out_with_one_warning_each_and_listed(workers):
+    loader = DataLoader(Failing(12, raises=[2, 9]), batch_size=4, num_workers=workers, max_errors=2)
+    with pytest.warns(EpochlessWarning, match=r"sample [29] raised KeyError") as caught:
+        epochs = [[batch[0].tolist() for batch in loader] for _ in range(3)]
+    assert epochs == [[[0, 1, 3], [4, 5, 6, 7], [8, 10, 11]]] * 3
+    assert count_ours(caught) == 2
+    assert [(failed.index, type(failed.error)) for failed in loader.errors] == [(2, KeyError), (9, KeyError)]
+
+
+@WORKERS
+@pytest.mark.parametrize("max_errors", [2, 0.02, "2%", "2"])
+def test_the_error_past_the_count_or_share_is_raised(workers, max_errors):
+    loader = DataLoader(Failing(100, raises=[1, 12, 33]), batch_size=10, num_workers=workers, max_errors=max_errors)
+    seen = []
+    with pytest.raises(KeyError) as caught:
+        quietly(lambda: seen.extend(index for batch in loader for index in batch[0].tolist()))
+    assert seen == all_but(30, 1, 12)
+    assert "sample 33" in shown(caught.value) and "is used up" in shown(caught.value)
+
+
+@pytest.mark.parametrize("value", [-1, 1.5, "many", None.__class__])
+def test_a_wrong_max_errors_is_refused(value):
+    with pytest.raises((TypeError, ValueError), match="max_errors"):
+        DataLoader(Failing(4), max_errors=value)
+
+
+def test_a_stream_refuses_max_errors():
+    with pytest.raises(ValueError, match="max_errors"):
+        DataLoader(Stream(4), max_errors=1)
+
+
+@WORKERS
+def test_without_a_failure_batches_are_torchs(workers, paths):
+    def epochs(make, dataset, **ours):
+        torch.manual_seed(0)
+        loader = make(dataset, batch_size=4, shuffle=True, num_workers=workers, **ours)
+        return [list(loader) for _ in range(2)]
+
+    good = paths[:7]
+    assert_same(epochs(DataLoader, cached(Photos(good)), max_errors=3), epochs(data.DataLoader, Photos(good)))
+
+
+@WORKERS
+@pytest.mark.parametrize("threads", [0, 4])
+def test_a_cached_sample_that_failed_comes_back_once_its_file_is_repaired(paths, workers, threads):
+    loader = DataLoader(cached(Photos(paths), threads=threads), batch_size=4, num_workers=workers, max_errors=1)
+    with pytest.warns(EpochlessWarning, match="07.png"):
+        assert column(loader, 1) == all_but(12, 7)
+    Image.new("RGB", (8, 8)).save(paths[7])
+    assert column(loader, 1) == all_but(12)
+
+
+@WORKERS
+@pytest.mark.parametrize("batch_size", [None, 2])
+def test_a_batch_with_no_sample_left_is_skipped(workers, batch_size):
+    loader = DataLoader(Failing(6, raises=[2, 3]), batch_size=batch_size, num_workers=workers, max_errors=2)
+    batches = quietly(lambda: [torch.as_tensor(batch[0]).flatten().tolist() for batch in loader])
+    assert batches == ([[0, 1], [4, 5]] if batch_size else [[0], [1], [4], [5]])
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_sample_that_kills_its_worker_is_found_and_counts_the_same(persistent):
+    dataset = Failing(24, kills=[5, 18], raises=[6])
+    options = {"num_workers": 2, "persistent_workers": persistent, "max_errors": 3, "max_restarts": 0}
+    with DataLoader(dataset, batch_size=4, **options) as loader, pytest.warns(EpochlessWarning) as caught:
+        assert [column(loader) for _ in range(2)] == [all_but(24, 5, 6, 18)] * 2
+    assert count_ours(caught) == 3
+    assert [failed.index for failed in loader.errors] == [5, 6, 18]
+    assert "is killed by signal" in str(loader.errors[0].error)
+
+
+def test_a_killer_past_the_count_is_raised():
+    loader = DataLoader(Failing(8, kills=[1, 6]), batch_size=4, num_workers=2, max_errors=1)
+    with loader, pytest.raises(RuntimeError, match="It was loading sample 6"):
+        quietly(lambda: list(loader))
+
+
+class KilledOnce(Failing):
+    def __init__(self, length, mark):
+        super().__init__(length)
+        self.mark = mark
+
+    def __getitem__(self, index):
+        if index == 5 and not os.path.exists(self.mark):
+            os.mkdir(self.mark)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().__getitem__(index)
+
+
+def test_a_death_that_does_not_come_again_blames_no_sample(tmp_path):
+    loader = DataLoader(KilledOnce(16, str(tmp_path / "mark")), batch_size=4, num_workers=2, max_errors=5, seed=0)
+    with pytest.warns(EpochlessWarning, match="SIGKILL"):
+        batches = list(loader)
+    assert_same(batches, list(DataLoader(Failing(16), batch_size=4, seed=0)))
+    assert loader.errors == []
+
+
+def test_a_sample_that_outlasts_the_timeout_is_found():
+    loader = DataLoader(Failing(12, hangs=[6]), batch_size=4, num_workers=2, timeout=2, max_errors=1)
+    with pytest.warns(EpochlessWarning, match="timed out"):
+        assert column(loader) == all_but(12, 6)
+    assert [failed.index for failed in loader.errors] == [6]
+
+
+@WORKERS
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_resume_is_exact_at_every_step(workers, ranks):
+    def make():
+        dataset, shard = Failing(14, raises=[0, 1, 2, 3, 4, 5, 9, 12]), (0, ranks)
+        return DataLoader(dataset, batch_size=2, shuffle=True, num_workers=workers, seed=1, max_errors=8, shard=shard)
+
+    def check():
+        with make() as loader:
+            steps = [(batch, loader.state_dict()) for batch in loader.steps(10)]
+        for done, (_, state) in enumerate(steps[:-1], 1):
+            with make() as resumed:
+                resumed.load_state_dict(state)
+                assert_same(list(resumed.steps(until=10)), [batch for batch, _ in steps[done:]])
+
+    quietly(check)
+
+
+@WORKERS
+@pytest.mark.parametrize("split", ["shard", "sampler"])
+def test_ranks_make_the_same_number_of_steps(workers, split):
+    bad = [0, 1, 2, 3, 4, 6, 13, 14, 15]
+    dataset, steps = Failing(16, raises=bad), []
+    for rank in range(2):
+        sampler = data.DistributedSampler(dataset, 2, rank, shuffle=False)
+        options = {"shard": (rank, 2), "seed": 0} if split == "shard" else {"sampler": sampler}
+        with DataLoader(dataset, batch_size=2, num_workers=workers, max_errors=9, **options) as loader:
+            steps.append(quietly(lambda: [batch[0].tolist() for batch in loader]))
+    assert [len(batches) for batches in steps] == [4, 4]
+    assert {index for batches in steps for batch in batches for index in batch} == set(all_but(16, *bad))
+
+
+@WORKERS
+@pytest.mark.parametrize("threads", [0, 4])
+def test_warm_carries_on_and_reports(paths, workers, threads):
+    dataset = cached(Photos(paths), threads=threads)
+    with pytest.warns(EpochlessWarning, match=r"(?s)could not load 1 of 12 samples.*07\.png") as caught:
+        result = dataset.warm(num_workers=workers, progress=False)
+    assert count_ours(caught) == 1
+    assert (result.items, [failed.index for failed in result.errors]) == (11, [7])
+
+
+def test_warm_raises_when_nothing_loads(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        cached(Photos([tmp_path / f"{index}.png" for index in range(5)])).warm(num_workers=2, progress=False)
