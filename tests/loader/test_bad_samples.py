@@ -241,7 +241,7 @@ def test_warm_carries_on_and_reports(paths, workers, threads):
     with pytest.warns(EpochlessWarning, match=r"(?s)could not load 1 of 12 samples.*07\.png") as caught:
         result = dataset.warm(num_workers=workers, progress=False)
     assert count_ours(caught) == 1
-    assert (result.items, [failed.index for failed in result.errors]) == (11, [7])
+    assert (result.entries, [failed.index for failed in result.errors]) == (11, [7])
 
 
 def test_warm_raises_when_nothing_loads(tmp_path):

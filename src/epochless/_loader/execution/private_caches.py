@@ -9,7 +9,7 @@ import gc
 import itertools
 import operator
 import time
-from collections.abc import Iterator, ValuesView
+from collections.abc import Iterator
 from typing import Any
 
 from epochless._loader.config import length_of
@@ -97,10 +97,10 @@ class PrivateCaches:
 
 def _values(container: Any, backwards: bool = False) -> Iterator[Any]:
     base = kinds.mutable_base(container)
-    if issubclass(base, dict):
-        values: ValuesView[Any] = base.values(container)
-        return reversed(values) if backwards else iter(values)
-    return base.__reversed__(container) if backwards else base.__iter__(container)  # type: ignore[no-any-return]
+    values = base.values(container) if issubclass(base, dict) else container
+    order = type(values) if issubclass(base, dict) else base
+    entries: Iterator[Any] = order.__reversed__(values) if backwards else order.__iter__(values)
+    return entries
 
 
 def _size(container: Any, counts: bool = False) -> int:
