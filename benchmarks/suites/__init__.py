@@ -5,7 +5,20 @@ A suite may also have `follow_ups(results, scale)`, for cases that depend on how
 
 import importlib
 
-NAMES = ("recipes", "peers", "latency", "uncached", "boundary", "scaling", "gpu", "memory", "watch", "disk")
+NAMES = (
+    "recipes",
+    "peers",
+    "latency",
+    "auto",
+    "stats",
+    "uncached",
+    "boundary",
+    "scaling",
+    "gpu",
+    "memory",
+    "watch",
+    "disk",
+)
 
 
 def load(name):
