@@ -183,6 +183,13 @@ def _bytes(tensor):
     return plain.resolve_conj().clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).tolist()
 
 
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
 def write_script(folder, code, name="script.py"):
     path = Path(folder) / name
     path.write_text(textwrap.dedent(code))

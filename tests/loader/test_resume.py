@@ -1,46 +1,17 @@
 """Save at every step, resume from each, and compare the rest."""
 
-import io
 import random
 import signal
 
 import pytest
 import torch
-from support import ROOT, Augmented, StatefulStream, Stream, assert_same, column, with_workers
+from orders import Stateful
+from support import ROOT, Augmented, StatefulStream, Stream, assert_same, column, through_a_file, with_workers
 from torch.utils import data
 
 from epochless import DataLoader
 
 STEPS = 11
-
-
-def through_a_file(state):
-    file = io.BytesIO()
-    torch.save(state, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
-
-
-class Stateful(data.Sampler):
-    """Its state is all that tells its position and its pass."""
-
-    def __init__(self, length):
-        self.length, self.passes, self.given = length, 0, 0
-
-    def __len__(self):
-        return self.length
-
-    def __iter__(self):
-        for index in random.Random(self.passes).sample(range(self.length), self.length)[self.given :]:
-            self.given += 1
-            yield index
-        self.passes, self.given = self.passes + 1, 0
-
-    def state_dict(self):
-        return {"passes": self.passes, "given": self.given}
-
-    def load_state_dict(self, state):
-        vars(self).update(state)
 
 
 class PythonShuffle(data.Sampler):
@@ -214,7 +185,6 @@ def test_out_of_order_resumes_with_the_batches_that_are_left(tmp_path):
 @pytest.mark.parametrize("by_steps", [False, True])
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("kind", [Stream, StatefulStream])
-@pytest.mark.filterwarnings("ignore:Stream is read again")
 def test_streams(kind, workers, by_steps, seed):
     def make():
         return DataLoader(kind(9), 2, seed=seed, **with_workers(workers))
