@@ -11,7 +11,7 @@ from epochless._cache.options import Options
 from epochless._cache.read import Read
 from epochless._cache.split import explain as stages
 from epochless._cache.stats import CacheStats
-from epochless._fast import catalogue
+from epochless._fast import catalogue, loading
 from epochless._fast import pipeline as fast
 from epochless._signals import ignoring_failure
 from epochless._sizes import format_size
@@ -33,8 +33,8 @@ def _fast_steps(read: Read) -> Iterator[str]:
         ", ".join(dict.fromkeys(name for name, is_fast in known if is_fast is wanted)) for wanted in (True, False)
     )
     if done:
-        yield f"Fast forms, with the same result: {done}."
-    if left and not catalogue.has_kernels():
+        yield f"Fast forms, with the same result, where they get one 8-bit image: {done}."
+    if left and not loading.has_kernels():
         yield f"With Numba, {left} would run several times as fast, with the same result: pip install numba"
     elif left:
         yield f"Run as they are, since no fast form matches their settings, hooks or code: {left}."
@@ -44,6 +44,8 @@ def _findings(read: Read) -> Iterator[str]:
     draws, failed = (read.tiered is not None and read.tiered.segment.has_flag(flag) for flag in guard.FLAGS)
     if draws:
         yield "Some loads have drawn random numbers in the part that is loaded once. Those samples are not cached."
+    if read.guard is not None and read.guard.threads is not None and read.guard.threads.have_given_up:
+        yield "Misses are loaded one at a time in spite of threads=, as a warning has said."
     if failed:
         yield "The split has failed its check, so nothing is cached."
 

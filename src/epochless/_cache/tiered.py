@@ -1,5 +1,6 @@
 """One identity's entries, across the tiers: memory, then disk and the server, then the source."""
 
+import errno
 import itertools
 import time
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 
 from epochless import _codec as codec
+from epochless import _ulimits as ulimits
 from epochless._cache.far_tiers import FarTiers, Loaded, Origin
 from epochless._cache.inherited import EarlierEntries
 from epochless._cache.options import Storage
@@ -72,6 +74,7 @@ class TieredCache:
         self.warn_once = _Warner(segment)
         options = storage.tiers
         self._tiers = FarTiers(options, identity, storage.name or label, self.warn_once, checked) if options else None
+        self._ahead: set[Key] = set()  # loaded here for a read that has yet to come, and is then no hit
         segment.users.add(self)
 
     def inherit(self, earlier: EarlierEntries | None) -> None:
@@ -94,11 +97,11 @@ class TieredCache:
         if not self.segment.joined:
             self.segment.join()
         fresh: dict[Key, Buffer | Unstored] = {}
-        loaded = 0
+        loaded = self._take_ahead(keys) if self._ahead else 0
         for _ in range(0 if self.segment.lock_held_here else _TRIES):  # a signal handler must not write under another
             generation, cells = store.find(keys)
-            if isinstance(cells, np.ndarray) and cells[cells.argmin()] > 0:
-                rows: Any = WindowRows(store.window(), cells)
+            if isinstance(cells, np.ndarray) and cells[cells.argmin()] > 0 and (window := store.window()) is not None:
+                rows: Any = WindowRows(window, cells)
             else:
                 if isinstance(keys, np.ndarray):
                     keys, cells = keys.tolist(), cells.tolist()
@@ -108,6 +111,12 @@ class TieredCache:
                     loaded += self._fill(missing, origin, found, fresh)
                 values = {**dict(zip(found, store.values(list(found.values())), strict=True)), **fresh}
                 rows = [values[key] for key in keys]
+                if store.unmapped:
+                    self.warn_once(
+                        "unmapped",
+                        f"The cache of {self.label} is too large to be mapped ({ulimits.cause_of(errno.ENOMEM)}), "
+                        "so reading it is slower. Raise that limit: it counts addresses, not memory.",
+                    )
             if not (gather and gather.takes_large) and len(keys) > 1 and _are_large(rows):
                 return self._in_chunks(keys, rows, fresh, generation, len(keys) - loaded, origin)
             try:
@@ -115,7 +124,7 @@ class TieredCache:
             except Exception as error:  # an invalidation may have zeroed the entry, which `confirm` tells
                 pass_on_interruption(error)
                 result, failure = [], error
-            if store.confirm(generation, 0 if failure else len(keys) - loaded):
+            if store.confirm(generation, 0 if failure else max(0, len(keys) - loaded)):
                 if failure is None:
                     return result
                 self.warn_once(
@@ -127,6 +136,28 @@ class TieredCache:
         store.count_misses(len(keys))
         uncached = origin.load(keys.tolist() if isinstance(keys, np.ndarray) else list(keys))
         return [value.value if isinstance(value, Unstored) else value for value in uncached]
+
+    def may_load_ahead(self, keys: Sequence[Key] | Offsets) -> bool:
+        """Whether one of them is missing from memory, which has room. Entries of format 1 are checked in their turn."""
+        if self._tiers is not None and self._tiers.inherited is not None:
+            return False
+        return self.store.admitting and not self.store.full and min(self.store.find(keys)[1], default=1) <= 0
+
+    def load_ahead(self, keys: list[Key], origin: Origin) -> None:
+        """Those that nobody else is loading. It waits for no one."""
+        claim, fresh = Claim(), dict[Key, Buffer | Unstored]()
+        try:
+            self.store.claim(claim, keys, True)
+            wanted, _, names = self._fetch(claim, fresh, True, origin)
+            self._load(claim, wanted, names, origin, fresh)
+        finally:
+            self.store.release(claim)
+        self._ahead.update(key for key, cell in zip(wanted, self.store.find(wanted)[1], strict=True) if cell > 0)
+
+    def _take_ahead(self, keys: Sequence[Key] | Offsets) -> int:
+        found = self._ahead.intersection(keys.tolist() if isinstance(keys, np.ndarray) else keys)
+        self._ahead -= found
+        return len(found)
 
     def _in_chunks(
         self, keys: Any, rows: Any, fresh: dict[Key, Any], generation: int, hits: int, origin: Origin
@@ -254,9 +285,9 @@ class TieredCache:
             if total
             else f"{stats.entries:,} entries"
         )
-        limit = self.storage.budget.limit
-        why = "a quarter of the memory is kept free" if limit is None else f"memory={format_size(limit)}"
-        rest = "come from the other tiers" if self._tiers else "are loaded each time. Raise memory=, or add directory="
+        why, remedy = self.store.refusal()
+        remedy += "" if "ulimit -f" in why else ", or add directory="  # whose files have the same limit
+        rest = "come from the other tiers" if self._tiers else f"are loaded each time. {remedy}"
         self.warn_once(
             "full",
             f"The cache of {self.label} is full ({why}): it holds {held} in {format_size(stats.bytes)}. "
@@ -304,7 +335,11 @@ def attach_cache(
     """What a pickle calls. None if no process holds the entries any more."""
     if segment is None:
         return None
-    tiered = TieredCache(segment, dense, storage, identity, label, checked)
+    try:
+        tiered = TieredCache(segment, dense, storage, identity, label, checked)
+    except OSError as error:
+        warn(f"A worker cannot open the cache of {label} ({ulimits.cause_of(error.errno)}), so it loads samples again.")
+        return None
     tiered.inherit(earlier and EarlierEntries(*earlier))
     return tiered
 
