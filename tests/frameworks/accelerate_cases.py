@@ -1,5 +1,6 @@
 """Run by test_with_accelerate.py."""
 
+import functools
 import itertools
 import os
 import random
@@ -8,6 +9,7 @@ import warnings
 import pytest
 import torch
 from accelerate import Accelerator, DataLoaderConfiguration, PartialState, skip_first_batches
+from orders import ORDERS
 from ranks import everyones, same
 from torch.distributed.device_mesh import init_device_mesh
 from toys import DRAW, INDEX, LABEL, PROCESS, Rows, Stream, column, content
@@ -153,6 +155,17 @@ def shared_seeds(folder):
         mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
         accelerator._prepare_device_mesh = lambda: mesh
         same(*everyones(content(prepare(accelerator, DataLoader(Rows(), 2, shuffle=True, seed=0)))))
+
+
+def sharded_once(folder):
+    accelerator = Accelerator(cpu=True)
+    for order in "shuffle", "weighted", "mixed", "Counting":
+        for wrap in functools.partial(prepare, accelerator), accelerator.prepare:
+            torch.manual_seed(0)
+            loader = wrap(DataLoader(Rows(), **ORDERS[order](24, 2), seed=7, shard=True))
+            epochs = [list(loader), list(loader)]
+            same((order, list(map(all_indices, epochs))), (order, [list(range(24))] * 2))
+            assert column(epochs[0], INDEX) != column(epochs[1], INDEX), order
 
 
 def misuse(folder):

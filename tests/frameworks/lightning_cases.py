@@ -2,12 +2,14 @@
 
 import collections
 import functools
+import itertools
 import os
 
 import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from orders import Counting
 from ranks import everyones, same
 from torch.utils import data
 from toys import INDEX, LABEL, PROCESS, Rows, Stream, column, content
@@ -178,6 +180,34 @@ def fabric(folder, seed):
         for label, expected in enumerate(left, 2):
             loader.dataset.label = label
             same((name, content(loader, seed is not None)), (name, content(expected, seed is not None)))
+
+
+def shards():
+    """Loaders with shard=True, for ranks that Lightning would give a DistributedSampler."""
+    options = {"seed": 7, "shard": True}
+    yield lambda: DataLoader(Rows(23), 2, shuffle=True, **options)
+    yield lambda: DataLoader(Rows(23), 2, sampler=data.WeightedRandomSampler(range(1, 24), 23, False), **options)
+    yield lambda: DataLoader(Rows(23), 2, sampler=Counting(23), **options)
+    yield lambda: DataLoader(Rows(23), batch_sampler=data.BatchSampler(data.RandomSampler(range(23)), 2, False), **options)
+
+
+def sharded_once(folder):
+    """Each rank gets what it gets without Lightning: nothing is split again, and nothing is padded."""
+    for number, make in enumerate(shards()):
+        for replaces in True, False:
+            whole, resumed, place = Model(), Model(), folder / f"{number}{replaces}"
+            options = {"max_epochs": 2, "use_distributed_sampler": replaces, "num_sanity_val_steps": 0}
+            trainer(place, saves={"every_n_train_steps": 8}, **options).fit(whole, make(), DataLoader(Rows(7), 2, shard=True))
+            validated = whole.seen.pop("validation")
+            same(sorted(itertools.chain(*everyones(column(validated, INDEX)))), sorted([*range(7)] * 2))
+            same((number, content(flat(whole))), (number, content(make().steps(12))))
+            trainer(**options).fit(resumed, make(), ckpt_path=place / "step=8.ckpt")
+            same(content(flat(resumed)), content(flat(whole)[8:]))
+    fabric = lightning.Fabric(**placement())
+    fabric.launch()
+    for make in shards():
+        loader = fabric.setup_dataloaders(make())
+        same(content([*loader, *loader]), content(make().steps(12)))
 
 
 class Scaled(data.Dataset):

@@ -99,6 +99,7 @@ def _rank(case, folder, arguments, rank, world):
 def _serve(module):
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    sys.path.append(str(Path(__file__).parent.parent))
     cases, context = importlib.import_module(module), multiprocessing.get_context("fork")
     print("ready", file=answers, flush=True)
     for line in sys.stdin:

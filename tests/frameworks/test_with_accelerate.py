@@ -57,6 +57,10 @@ def test_seed_is_shared_by_a_sharded_stream_and_a_tensor_parallel_group_and_by_n
     run("shared_seeds", tmp_path, world=2)
 
 
+def test_a_sharded_loader_is_not_sharded_again(run, tmp_path):
+    run("sharded_once", tmp_path, world=2)
+
+
 def test_misuse_is_refused_and_leaves_the_loader_usable(run, tmp_path):
     run("misuse", tmp_path)
 

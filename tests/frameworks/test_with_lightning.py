@@ -55,6 +55,10 @@ def test_fabric_keeps_options_edits_and_resume(run, tmp_path, world, seed):
     run("fabric", tmp_path, seed, world=world)
 
 
+def test_a_sharded_loader_is_not_sharded_again(run, tmp_path):
+    run("sharded_once", tmp_path, world=2)
+
+
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_data_modules_methods_keep_the_workers_and_the_cache(run, tmp_path, method):
     run("methods_of_a_data_module", tmp_path, method)

@@ -216,7 +216,7 @@ def test_a_draw_that_only_a_late_batch_makes_is_seeded_too(draw):
 def test_torchscript_counts_as_code_that_needs_one():
     dataset = Drawing(functools.partial(torch.jit.script(torch.nn.Dropout()), torch.ones(20)))
     alone = batches(dataset)
-    with a_thread_that_draws(), pytest.warns(EpochlessWarning, match="generator of torch"):
+    with a_thread_that_draws(), pytest.warns(EpochlessWarning, match="generator of .*torch"):
         assert_same(batches(dataset), alone)
 
 

@@ -61,6 +61,10 @@ class Checkpoint:
             if state is not None and is_stateful(member):
                 member.load_state_dict(state)
         first = current or saved.coming
+        if details.get("format") != 1:
+            covered = saved.attributes.keys() | (first.opening.attributes if first else ())
+            originals = loader_state.position.sampler_originals
+            sampler_memory.restore(chain, {key: originals[key] for key in originals.keys() - covered})
         if first is not None and first.opening.sampler_epoch is not None:
             chain.set_epoch(first.opening.sampler_epoch)
         sampler_memory.restore(chain, saved.attributes)
@@ -89,6 +93,9 @@ class Checkpoint:
                 states += [(field, name, state) for name, state in getattr(cursor.opening, field).items()]
             for shard in cursor.shards:
                 states += [("random", name, state) for name, state in zip(GLOBALS, shard.random or (), strict=False)]
+        for record in saved.attributes, *(cursor.opening.attributes for cursor in saved.cursors):
+            if (key := sampler_memory.misfit(self._chain, record)) is not None:
+                raise layout.damaged(f"attributes[{key!r}]", record[key]["value"], "what the sampler holds there")
         for field, name, state in states:
             if name in generators and not _is_state_of(generators[name], state):
                 raise layout.damaged(f"{field}[{name!r}]", state, "the state of a random generator")

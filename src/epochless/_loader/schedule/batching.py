@@ -100,6 +100,8 @@ class Batching:
     def _seek(self, tally: Tally) -> None:
         assert self._cursor.sampler_state is not None
         self._ended = codec.decode(self._cursor.sampler_state)["ended"]
+        if self._ended:  # nothing is drawn, but iter() may have moved the state on by another pass
+            self._load_members(self._cursor.sampler_state)
         if self._dealer is not None:
             self._dealer.state = self._cursor.sampler_state
             for _ in self._dealer.skip(tally.past_state):

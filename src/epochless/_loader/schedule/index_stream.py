@@ -48,7 +48,7 @@ class IndexStream:
     """Draws from a sampler, and records what a resume needs to draw the same again."""
 
     def __init__(
-        self, config: LoaderConfig, chain: SamplerChain, cursor: Cursor, resumed: bool, earlier: Cursor | None
+        self, config: LoaderConfig, chain: SamplerChain, cursor: Cursor, resumed: bool, earlier: Cursor | None, originals: sampler_memory.Record,
     ) -> None:
         """Calls `iter` on the sampler. Nothing is drawn from it before the first `next`. `earlier` is the last pass."""
         self._cursor, self._chain, self._resumed = cursor, chain, resumed
@@ -74,7 +74,7 @@ class IndexStream:
             if resumed:
                 sampler_memory.restore(chain, opening.attributes)
             known = earlier.opening.attributes if earlier else {}
-            self._memory = sampler_memory.SamplerMemory(chain, opening.attributes, known)
+            self._memory = sampler_memory.SamplerMemory(chain, opening.attributes, known, originals)
             before = self._memory.bindings()
             self.batching = Batching(config, chain, cursor, resumed)
             self._memory.after_draw(before)

@@ -351,7 +351,8 @@ class MapPlan(EpochPlan):
         return MapDispatcher(self.config, cursor, self._order(cursor, resumed=True))
 
     def _order(self, cursor: Cursor, resumed: bool) -> IndexStream:
-        return IndexStream(self.config, self.chain, cursor, resumed, self._state.position.cursor)
+        position = self._state.position
+        return IndexStream(self.config, self.chain, cursor, resumed, position.cursor, position.sampler_originals)
 
     def _may_read_the_dataset(self) -> bool:
         """A sampler of the user's, unless drawing uses it up: such a one keeps its draws."""

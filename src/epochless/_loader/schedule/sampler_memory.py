@@ -9,6 +9,7 @@ container is to be refilled, and `first` is a hash of the first value that was s
 
 import dis
 import io
+import numbers
 import pickle
 import zlib
 from collections.abc import Iterator
@@ -28,13 +29,15 @@ Record = dict[str, dict[str, Any]]
 _LARGEST = 2**27  # bytes of one attribute: anything larger is the data, not an order
 _MOST_INNER = 64  # samplers in one list
 _SCALARS = bool, int, float, str, np.generic
+_CONTAINERS = list, tuple, dict, np.ndarray, torch.Tensor
 
 
 class SamplerMemory:
     """Fills a pass's record with the values that the sampler's attributes had when the pass was opened."""
 
-    def __init__(self, chain: SamplerChain, record: Record, earlier: Record) -> None:
-        self._record, self._earlier = record, earlier
+    def __init__(self, chain: SamplerChain, record: Record, earlier: Record, originals: Record) -> None:
+        """`originals` gets each attribute as it was before drawing first changed it."""
+        self._record, self._earlier, self._originals = record, earlier, originals
         holders = _holders(chain)
         self._telling = {number: holder for number, holder in holders.items() if _tells(holder)}
         self._holders = {number: holder for number, holder in holders.items() if not _tells(holder)}
@@ -83,6 +86,8 @@ class SamplerMemory:
             frozen = self._opening.get(key)
             first = self._earlier[key]["first"] if key in self._earlier else zlib.crc32(frozen or b"")
             self._record[key] = _entry(frozen, in_place, first)
+            if key not in self._earlier:
+                self._originals.setdefault(key, self._record[key])
 
 
 def between_passes(chain: SamplerChain, latest: Record, opens_afresh: bool) -> Record:
@@ -114,6 +119,17 @@ def restore(chain: SamplerChain, record: Record) -> None:
             present[:] = value
         else:
             setattr(holder, name, value)
+
+
+def misfit(chain: SamplerChain, record: Record) -> str | None:
+    """The key of a value that cannot be what the container to be refilled has held."""
+    for holder, name, key in _places(chain, record):
+        present = getattr(holder, name, None)
+        if record[key]["in_place"] and isinstance(present, _CONTAINERS):
+            value = storable.restored(record[key]["value"])
+            if not isinstance(value, _CONTAINERS) or (_has_numbers(present) and _leaves(value) and not _has_numbers(value)):
+                return key
+    return None
 
 
 def adopt_from_another_rank(chain: SamplerChain, record: Record, own: Record) -> str | None:
@@ -188,6 +204,10 @@ def _is_rearranged(this: Any, that: Any) -> bool:
     with ignoring_failure():  # items that cannot be sorted
         return sorted(_leaves(this)) == sorted(_leaves(that))
     return sorted(map(repr, _leaves(this))) == sorted(map(repr, _leaves(that)))
+
+
+def _has_numbers(value: Any) -> bool:
+    return any(isinstance(leaf, numbers.Number) for leaf in _leaves(value))
 
 
 def _leaves(value: Any) -> list[Any]:

@@ -11,6 +11,7 @@ from epochless._loader.config import LoaderConfig
 from epochless._loader.schedule.cursor import Cursor, States
 from epochless._loader.schedule.index_stream import GLOBALS, read_states, write_states
 from epochless._loader.schedule.sampler_chain import SamplerChain
+from epochless._loader.schedule.sampler_memory import Record
 from epochless._loader.stats import Statistics
 
 
@@ -27,6 +28,8 @@ class Position:
     ahead: Cursor | None = None  # if its order is drawn
     rng_before_open: States = field(default_factory=dict)  # if not: the generators that will draw it
     not_to_be_cut: str | None = None  # why a new pass should warn if the latest has batches left
+    # A checkpoint from before drawing first changed an attribute lacks it. Going back to one needs these.
+    sampler_originals: Record = field(default_factory=dict)
 
     def choose_epoch(self, epoch: int) -> None:
         self.chosen_epoch = epoch
@@ -114,5 +117,5 @@ class LoaderState:
     statistics: Statistics = field(default_factory=Statistics)
 
     def restore(self, position: Position, resume: Resume) -> None:
-        position.passes = self.position.passes
+        position.passes, position.sampler_originals = self.position.passes, self.position.sampler_originals
         self.position, self.resume = position, resume
