@@ -166,6 +166,9 @@ def sharded_once(folder):
             epochs = [list(loader), list(loader)]
             same((order, list(map(all_indices, epochs))), (order, [list(range(24))] * 2))
             assert column(epochs[0], INDEX) != column(epochs[1], INDEX), order
+    assert len(prepare(accelerator, DataLoader(Rows(), 2, shard=(accelerator.process_index, 2)))) == 6
+    with pytest.raises(ValueError, match="Accelerate would give this process the share"):
+        prepare(accelerator, DataLoader(Rows(), 2, shard=(0, 1)))
 
 
 def misuse(folder):

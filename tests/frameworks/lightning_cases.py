@@ -135,6 +135,9 @@ def resume_where_an_epoch_cut_a_pass_short(folder):
         trainer(folder / model.__name__, saves={"every_n_train_steps": 5}, **options).fit(whole, make_loader(7, 0))
         trainer(**options).fit(resumed, make_loader(7, 0), ckpt_path=folder / model.__name__ / "step=5.ckpt")
         same(content(flat(resumed)), content(flat(whole)[5:]))
+        trainer(folder / model.__name__, saves={"every_n_train_steps": 7}, **options).fit(model(), make_loader(7, 0))
+        trainer(**options).fit(resumed := model(), make_loader(7, 0), ckpt_path=folder / model.__name__ / "step=7.ckpt")
+        same(content(flat(resumed)), content(flat(whole)[7:]))
 
 
 def stream_with_estimated_steps(folder):
@@ -187,8 +190,11 @@ def shards():
     options = {"seed": 7, "shard": True}
     yield lambda: DataLoader(Rows(23), 2, shuffle=True, **options)
     yield lambda: DataLoader(Rows(23), 2, sampler=data.WeightedRandomSampler(range(1, 24), 23, False), **options)
+    yield lambda: DataLoader(Rows(99), 2, sampler=data.RandomSampler(range(99), True, 23), **options)
     yield lambda: DataLoader(Rows(23), 2, sampler=Counting(23), **options)
-    yield lambda: DataLoader(Rows(23), batch_sampler=data.BatchSampler(data.RandomSampler(range(23)), 2, False), **options)
+    yield lambda: DataLoader(
+        Rows(23), batch_sampler=data.BatchSampler(data.RandomSampler(range(23)), 2, False), **options
+    )
 
 
 def sharded_once(folder):
@@ -197,12 +203,16 @@ def sharded_once(folder):
         for replaces in True, False:
             whole, resumed, place = Model(), Model(), folder / f"{number}{replaces}"
             options = {"max_epochs": 2, "use_distributed_sampler": replaces, "num_sanity_val_steps": 0}
-            trainer(place, saves={"every_n_train_steps": 8}, **options).fit(whole, make(), DataLoader(Rows(7), 2, shard=True))
+            trainer(place, saves={"every_n_train_steps": 8}, **options).fit(
+                whole, make(), DataLoader(Rows(7), 2, shard=True)
+            )
             validated = whole.seen.pop("validation")
             same(sorted(itertools.chain(*everyones(column(validated, INDEX)))), sorted([*range(7)] * 2))
             same((number, content(flat(whole))), (number, content(make().steps(12))))
             trainer(**options).fit(resumed, make(), ckpt_path=place / "step=8.ckpt")
             same(content(flat(resumed)), content(flat(whole)[8:]))
+    predicted = trainer().predict(Model(), DataLoader(Rows(7), 2, shard=True))
+    same(sorted(itertools.chain(*everyones(column(predicted, INDEX)))), list(range(7)))
     fabric = lightning.Fabric(**placement())
     fabric.launch()
     for make in shards():

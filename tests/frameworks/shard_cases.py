@@ -61,8 +61,10 @@ def seeds_that_are_missing_or_differ(folder):
 
 def make(order, size, workers=0):
     if order == "distributed":
-        return DataLoader(Rows(61), size, sampler=data.DistributedSampler(Rows(61)), seed=0, num_workers=workers)
-    return DataLoader(Rows(61), **ORDERS[order](61, size), seed=0, shard=True, num_workers=workers)
+        rank, world = place_in_job()
+        sampler = data.DistributedSampler(Rows(62), world, rank)
+        return DataLoader(Rows(62), size, sampler=sampler, seed=0, num_workers=workers)
+    return DataLoader(Rows(62), **ORDERS[order](62, size), seed=0, shard=True, num_workers=workers)
 
 
 RESUMED = "shuffle", "weighted", "mixed", "batch sampler", "Counting", "OwnList", "Stateful", "distributed"
@@ -94,7 +96,7 @@ def resumed(folder, size, exact):
                 same((order, content(in_step(loader.steps(12)))), (order, saved["next"][rank]))
                 continue
             rest = in_step(loader)
-        same((order, sorted(saved["done"] + flat(everyones(column(rest, INDEX))))), (order, list(range(61))))
+        same((order, sorted(saved["done"] + flat(everyones(column(rest, INDEX))))), (order, list(range(62))))
         same(loader.step, saved["step"] + len(rest))
 
 

@@ -55,6 +55,6 @@ def test_the_manuals_program_resumes_on_fewer_ranks_under_torchrun(tmp_path, mon
         assert "EpochlessWarning" not in result.stderr
         return result.stdout.splitlines()
 
-    start, end = torchrun(3, 12)
-    assert start == "3 ranks start at step 0" and re.fullmatch(r"step 12, epoch 2: \d+ of 41 right", end)
-    assert torchrun(2, 30) == ["2 ranks start at step 10", "step 30, epoch 5: 41 of 41 right"]
+    start, end = torchrun(2, 12)
+    assert start == "world 2, from step 0" and re.fullmatch(r"step 12, epoch 2: \d+ of 41 right", end)
+    assert torchrun(1, 30) == ["world 1, from step 10", "step 30, epoch 5: 41 of 41 right"]

@@ -22,3 +22,7 @@ def test_a_resumed_run_ends_with_the_same_weights(run, tmp_path, kind, workers, 
 
 def test_the_mixin_must_come_first(run, tmp_path):
     run("wrong_order", tmp_path)
+
+
+def test_a_resume_whose_steps_have_other_samples_is_warned_of(run, tmp_path):
+    run("resume_with_other_steps", tmp_path)

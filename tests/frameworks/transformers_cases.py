@@ -107,6 +107,23 @@ def resume(folder, kind, workers, step):
         assert len(loaded) <= 2 * (len(resumed.seen) + 2), loaded
 
 
+def resume_with_other_steps(folder):
+    """A checkpoint of a run that was itself resumed earns no warning, though its epochs end in a short step."""
+    options = {
+        "workers": 0,
+        "max_steps": 6,
+        "gradient_accumulation_steps": 2,
+        "save_strategy": "steps",
+        "save_steps": 1,
+    }
+    build(Ours, folder, Rows(14), **options).train()
+    for step in 1, 2, 4, 5:
+        build(Ours, folder, Rows(14), **options).train(resume_from_checkpoint=str(folder / f"checkpoint-{step}"))
+    trainer = build(Ours, folder, Rows(14), **options | {"gradient_accumulation_steps": 1})
+    with pytest.warns(EpochlessWarning, match="The resume did not match: step 2"):
+        trainer.train(resume_from_checkpoint=str(folder / "checkpoint-2"))
+
+
 def wrong_order(folder):
     with pytest.raises(TypeError, match="must come before the trainer"):
         type("Wrong", (Trainer, EpochlessTrainerMixin), {})

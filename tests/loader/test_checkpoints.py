@@ -1,5 +1,6 @@
 """A resume is exact, or says that it is not: samplers that remember, fingerprints, and states that do not fit."""
 
+import collections
 import copy
 import json
 import random
@@ -49,6 +50,43 @@ def test_samplers_that_remember_resume_from_every_step(order, seed, workers, by_
             random.seed(state["step"])
             loader.load_state_dict(state)
             assert run(loader, by_steps, 12) == expected[state["step"] :]
+
+
+class ByClass(data.Sampler):
+    """Its labels are NumPy's, and it goes on in each class where the last epoch stopped."""
+
+    def __init__(self):
+        labels = np.arange(12) % 3
+        self.members = {label: np.flatnonzero(labels == label) for label in set(labels)}
+        self.used, self.seen = dict.fromkeys(self.members, 0), set()
+
+    def __iter__(self):
+        for label in np.random.choice(list(self.members), 5):
+            self.seen.add(label)
+            self.used[label] += 1
+            if self.used[label] % 4 == 0:
+                np.random.shuffle(self.members[label])
+            yield self.members[label][self.used[label] % 4]
+
+
+class Queue(data.Sampler):
+    def __init__(self):
+        self.left = collections.deque()
+
+    def __iter__(self):
+        for _ in range(5):
+            self.left.extend(() if self.left else random.sample(range(12), 12))
+            yield self.left.popleft()
+
+
+@pytest.mark.parametrize("cls", [ByClass, Queue])
+def test_samplers_that_carry_a_place_from_epoch_to_epoch(cls):
+    states = []
+    expected = run(DataLoader(range(12), 2, sampler=cls(), seed=0), True, 24, states)
+    for state in states:
+        loader = DataLoader(range(12), 2, sampler=cls(), seed=0)
+        loader.load_state_dict(state)
+        assert run(loader, True, 24) == expected[state["step"] :]
 
 
 def test_what_the_program_sets_on_a_sampler_is_not_overwritten():
@@ -330,7 +368,12 @@ def test_stored_checkpoints_of_format_2_resume(name):
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("step", [0, 7])
 @pytest.mark.parametrize(
-    "make", [lambda: DataLoader(range(10), 2, shuffle=True), STORED["Joined"], lambda: DataLoader(StatefulStream(9), 2, seed=0)]
+    "make",
+    [
+        lambda: DataLoader(range(10), 2, shuffle=True),
+        STORED["Joined"],
+        lambda: DataLoader(StatefulStream(9), 2, seed=0),
+    ],
 )
 def test_torch_distributed_checkpoint_saves_and_loads_the_loader(make, step, tmp_path):
     saver, loader = make(), make()

@@ -118,7 +118,9 @@ class Delegates(Cycles):
         yield from super().__iter__()
 
 
-@pytest.mark.parametrize("cls", [CountsInAVariable, CountsOnItself, CountsInAList, Cycles, TakesFromAnIterator, Delegates])
+@pytest.mark.parametrize(
+    "cls", [CountsInAVariable, CountsOnItself, CountsInAList, Cycles, TakesFromAnIterator, Delegates]
+)
 def test_an_endless_stream_with_a_place_keeps_it(cls):
     with DataLoader(cls(), 2, **with_workers(1)) as loader:
         list(loader.steps(5))

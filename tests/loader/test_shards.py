@@ -3,6 +3,7 @@
 import itertools
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from orders import ORDERS, Chunks, Lazy, flat, global_batches, sharded
@@ -59,6 +60,21 @@ def test_a_users_batches_are_split_but_never_joined():
     assert dealt == [*batches[:3], ["g", "h"], ["i", "j"], ["k"], ["l"], ["m"], ["n"]]
 
 
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_a_batch_sampler_for_a_dataset_that_takes_lists_is_dealt_like_any_other(drop_last):
+    def by_lists(rank, world, size):
+        sampler = data.BatchSampler(data.RandomSampler(range(53)), size, drop_last)
+        return DataLoader(torch.arange(53), None, sampler=sampler, seed=0, shard=(rank, world))
+
+    plain = sharded("shuffle", 53, 4, 2, drop_last=drop_last)
+    expected, loaders = global_batches(plain), [by_lists(rank, 2, 4) for rank in range(2)]
+    assert (global_batches(loader.steps(2) for loader in loaders), len(loaders[0])) == (expected[:2], len(expected))
+    resumed = [by_lists(rank, 4, 2) for rank in range(4)]
+    for loader in resumed:
+        loader.load_state_dict(loaders[0].state_dict())
+    assert global_batches(resumed) == expected[2:]
+
+
 def test_an_endless_sampler_is_dealt_as_it_comes():
     loader = DataLoader(range(100), 2, sampler=itertools.count(), seed=0, shard=(1, 3))
     assert flat(loader.steps(2)) == [1, 4, 7, 10]
@@ -75,7 +91,7 @@ def test_augmentation_follows_the_rank_that_is_given(monkeypatch):
 
 
 def test_the_ranks_are_looked_up_late_and_survive_copies(monkeypatch):
-    loader = DataLoader(range(8), 2, shard=True)
+    loader = DataLoader(range(8), 2, shard=np.True_)
     assert flat(loader) == list(range(8))
     monkeypatch.setenv("RANK", "1")
     with pytest.raises(ValueError, match="not how many ranks"):

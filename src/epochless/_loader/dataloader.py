@@ -12,8 +12,7 @@ from epochless._loader import checkpoint, fabric, lightning, peeking, pickling, 
 from epochless._loader.arguments import as_int
 from epochless._loader.config import LoaderConfig
 from epochless._loader.iterator import LoaderIterator, Runtime
-from epochless._loader.schedule import dealing, samplers
-from epochless._loader.schedule.sampler_chain import SamplerChain
+from epochless._loader.schedule import remainder, samplers
 from epochless._loader.schedule.state import LoaderState
 from epochless._loader.stats import LoaderStats
 from epochless._loader.steps import CountedSteps, Steps, StepsUntil
@@ -95,10 +94,15 @@ class DataLoader(data.DataLoader[_T_co]):
         if seed is not None and indexed and sampler is None and batch_sampler is None:
             order: Any = samplers.RandomSampler if shuffle else samplers.SequentialSampler
             sampler, shuffle = order(dataset), None
-        if ranks.parse_shard(shard) is not None and sharding.is_rebuilt_by_lightning():
-            sampler = sharding.without_lightnings_split(sampler, dataset, seed is not None)
-            if SamplerChain(sampler if batch_sampler is None else batch_sampler, dataset).splitter() is not None:
-                shard = False  # its sampler is inside a batch sampler, so the split is left to that
+        outermost = sampler if batch_sampler is None else batch_sampler
+        if ranks.parse_shard(shard) and (original := sharding.split_by_lightning(outermost, dataset)) is not None:
+            if sharding.tracks_predictions(batch_sampler):
+                shard = False
+            elif original.batch_size is None and original.batch_sampler is not None:
+                sampler, batch_sampler, batch_size = None, original.batch_sampler, 1
+            else:
+                sampler, batch_sampler = original.sampler, None
+                batch_size, drop_last = original.batch_size, original.drop_last
         if shard or (type(self).__init__ is DataLoader.__init__ and not hasattr(type(self), "shard")):
             self.shard, self._shard_is_ours = shard, True
         super().__init__(
@@ -144,6 +148,8 @@ class DataLoader(data.DataLoader[_T_co]):
             return super().__iter__()
         if (caller := sys._getframe().f_back) and caller.f_globals.get("__name__", "").endswith("fabric.wrappers"):
             fabric.correct_epoch(LoaderConfig.of(self), self._runtime.state)
+        if lightning.is_calling(caller):  # it ends epochs and cycles loaders as it is told to
+            self._runtime.state.position.not_to_be_cut = None
         loop, is_early = lightning.loop_setting_up(caller)
         if loop is not None and not is_early:
             lightning.follow_end_of_epoch(self, loop)
@@ -160,11 +166,7 @@ class DataLoader(data.DataLoader[_T_co]):
         with contextlib.ExitStack() as stack:
             for iterator in list(self._runtime.iterators):
                 stack.enter_context(iterator.measuring())
-            batches, config = super().__len__(), LoaderConfig.of(self)
-            if config.shard is None:
-                return batches
-            chain = SamplerChain(config.sampler, config.dataset)
-            return dealing.steps_for(config.shard, batches, chain.samples(config.batched), chain.drops_last())
+            return remainder.steps_in_a_pass(LoaderConfig.of(self), super().__len__())
 
     def steps(self, n: int | None = None, *, until: int | None = None) -> Iterator[Any]:
         """The passes laid end to end: `n` more batches, those until `step` is `until`, or without end.

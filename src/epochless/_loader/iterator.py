@@ -22,6 +22,7 @@ from epochless._loader.randomness.across_ranks import Twins
 from epochless._loader.schedule.cursor import Cursor
 from epochless._loader.schedule.dispatch import Dispatcher
 from epochless._loader.schedule.plan import EpochPlan, Phase, open_pass, what_is_given_up
+from epochless._loader.schedule.remainder import steps_in_a_pass
 from epochless._loader.schedule.state import LoaderState
 from epochless._loader.seeding import derive_seed
 from epochless._signals import is_interruption
@@ -89,7 +90,7 @@ class LoaderIterator(BaseIterator):
 
     def __len__(self) -> int:
         with self.measuring():
-            return len(self._config.sampler)
+            return steps_in_a_pass(self._config, len(self._config.sampler))
 
     @contextlib.contextmanager
     def measuring(self) -> Iterator[None]:

@@ -20,9 +20,13 @@ if TYPE_CHECKING:
 _DEPTH = 8  # frames from `iter(loader)` up to `setup_data`
 
 
+def is_calling(caller: types.FrameType | None) -> bool:
+    return caller is not None and _module_of(caller).endswith(".utilities.combined_loader")
+
+
 def loop_setting_up(caller: types.FrameType | None) -> tuple[Any, bool]:
     """Lightning's fit loop, if that is asking for its first iterator, and whether it has yet to start running."""
-    if caller is None or not _module_of(caller).endswith(".utilities.combined_loader"):
+    if caller is None or not is_calling(caller):
         return None, False
     for _ in range(_DEPTH):
         if (above := caller.f_back) is None:

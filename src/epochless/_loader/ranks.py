@@ -5,6 +5,7 @@ import numbers
 import os
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from epochless._signals import ignoring_failure
@@ -29,6 +30,7 @@ def place_in_job() -> Part:
 
 def parse_shard(shard: Any) -> Part | None:
     """The share that `shard=` stands for."""
+    shard = bool(shard) if isinstance(shard, np.bool_) else shard
     if shard is False or shard is None:
         return None
     if shard is True:

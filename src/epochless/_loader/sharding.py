@@ -7,24 +7,24 @@ from torch.utils import data
 
 from epochless._loader.schedule.mixed import MixedSampler
 from epochless._loader.schedule.sampler_chain import SamplerChain
-from epochless._loader.schedule.samplers import RandomSampler, SequentialSampler
+from epochless._loader.schedule.samplers import SequentialSampler
 
 _NEED_NO_SEED = data.BatchSampler, data.SequentialSampler, SequentialSampler, MixedSampler, list, tuple, range
 
 
-def is_rebuilt_by_lightning() -> bool:
-    """Whether Lightning or Fabric is calling the constructor, to put a DistributedSampler into a copy of the loader."""
+def split_by_lightning(sampler: Any, dataset: Any) -> Any:
+    """The loader that Lightning or Fabric is copying, if it has put in this sampler to split the samples by rank."""
+    if SamplerChain(sampler, dataset).splitter() is None:
+        return None
     frame: Any = sys._getframe()
     while frame is not None and frame.f_code.co_name != "_reinstantiate_wrapped_cls":
         frame = frame.f_back
-    return frame is not None
+    return frame and frame.f_locals["orig_object"]
 
 
-def without_lightnings_split(sampler: Any, dataset: Any, seeded: bool) -> Any:
-    """The sampler that Lightning has wrapped or replaced. Without a seed, that was one which does not shuffle."""
-    if type(sampler) is data.DistributedSampler:
-        return (RandomSampler if sampler.shuffle and seeded else SequentialSampler)(dataset)
-    return getattr(sampler.dataset, "_sampler", sampler) if isinstance(sampler, data.DistributedSampler) else sampler
+def tracks_predictions(batch_sampler: Any) -> bool:
+    """Lightning tells its callbacks the indices of each prediction, so it has to make that split itself."""
+    return type(batch_sampler).__name__ == "_IndexBatchSamplerWrapper"
 
 
 def check(dataset: Any, sampler: Any, seeded: bool) -> None:

@@ -18,17 +18,23 @@ from epochless import _rng as rng
 from epochless._loader import checkpoint
 from epochless._loader.arguments import as_int
 from epochless._loader.dataloader import DataLoader
+from epochless._loader.ranks import Part
 from epochless._loader.steps import CountedSteps, Steps, StepsUntil
 
 _END: Any = object()
 
 
-def share_seeds(accelerator: Any, loader: DataLoader[Any]) -> None:
-    """Give one rank number to the processes that Accelerate gives the same samples."""
+def share_of(accelerator: Any) -> Part:
+    """Those in one tensor-parallel or context-parallel group have the same."""
     mesh = getattr(accelerator, "_prepare_device_mesh", lambda: None)()
     alike = math.prod(mesh[name].size() for name in ("tp", "cp") if name in (mesh.mesh_dim_names or ())) if mesh else 1
+    return Part(accelerator.process_index // alike, accelerator.num_processes // alike)
+
+
+def share_seeds(accelerator: Any, loader: DataLoader[Any]) -> None:
+    """Give one rank number to the processes that Accelerate gives the same samples."""
     reads_all = isinstance(loader.dataset, IterableDatasetShard)  # and keeps its slice
-    loader._given_rank = 0 if reads_all else accelerator.process_index // alike
+    loader._given_rank = 0 if reads_all else share_of(accelerator).rank
 
 
 class _Source:

@@ -7,7 +7,7 @@ from accelerate import Accelerator
 from torch.utils import data
 
 from epochless._loader.dataloader import DataLoader
-from epochless.integrations._prepared import PreparedLoader, share_seeds
+from epochless.integrations._prepared import PreparedLoader, share_of, share_seeds
 
 __all__ = ["PreparedLoader", "prepare"]
 
@@ -22,6 +22,7 @@ def prepare(accelerator: Accelerator, loader: data.DataLoader[Any]) -> PreparedL
         return loader
     if getattr(loader, "_is_accelerate_prepared", False) or hasattr(loader, "base_dataloader"):
         raise ValueError("Accelerate has already prepared this loader. Leave it out of accelerator.prepare(...).")
+    _check_shard(accelerator, loader)
     ours: DataLoader[Any] = DataLoader.from_loader(loader, shard=False)  # Accelerate deals the batches out
     adapter = _adapt(accelerator, ours)
     if accelerator.num_processes > 1 and not PreparedLoader.dispatches(adapter):
@@ -32,6 +33,17 @@ def prepare(accelerator: Accelerator, loader: data.DataLoader[Any]) -> PreparedL
     # Not as one of its stateful loaders: all ranks would write one file at once, each with a state of its own.
     accelerator.register_for_checkpointing(prepared)
     return prepared
+
+
+def _check_shard(accelerator: Accelerator, loader: Any) -> None:
+    """Accelerate's split takes the place of ours, so a share that is spelled out must be the same one."""
+    if isinstance(loader, DataLoader) and loader._shard_is_ours and isinstance(loader.shard, tuple | list):
+        theirs = tuple(share_of(accelerator))
+        if tuple(loader.shard) != theirs:
+            raise ValueError(
+                f"The loader has shard={loader.shard}, but Accelerate would give this process the share {theirs}. "
+                "Leave out shard=, or use the loader without prepare() and move its batches to the device yourself."
+            )
 
 
 def _adapt(accelerator: Accelerator, loader: DataLoader[Any]) -> Any:

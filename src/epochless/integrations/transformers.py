@@ -1,21 +1,26 @@
 """Transformers: a mixin that puts our loader underneath each loader that `Trainer` builds."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import transformers.trainer
 
+from epochless._loader.config import length_of
 from epochless._loader.dataloader import DataLoader
+from epochless._warnings import warn
 from epochless.integrations._prepared import PreparedLoader, share_seeds
 
 __all__ = ["EpochlessTrainerMixin"]
 
 if TYPE_CHECKING:
     _Trainer = Any
+    _Callback = Any
 else:
     _Trainer = object
+    _Callback = transformers.TrainerCallback
 
 
 class EpochlessTrainerMixin(_Trainer):  # type: ignore[misc]
@@ -33,8 +38,12 @@ class EpochlessTrainerMixin(_Trainer):  # type: ignore[misc]
             raise TypeError(f"In the bases of {cls.__name__}, EpochlessTrainerMixin must come before the trainer.")
 
     def train(self, *arguments: Any, **options: Any) -> Any:
-        with _skipping_in_place():
-            return super().train(*arguments, **options)
+        self.add_callback(check := _ResumeCheck())
+        try:
+            with _skipping_in_place():
+                return super().train(*arguments, **options)
+        finally:
+            self.remove_callback(check)
 
     def get_train_dataloader(self) -> Any:
         return self._with_our_loader(super().get_train_dataloader())
@@ -63,6 +72,23 @@ class EpochlessTrainerMixin(_Trainer):  # type: ignore[misc]
             loader = DataLoader.from_loader(base, **{**self.loader_options, "shard": False})  # it is sharded
             share_seeds(self.accelerator, loader)
         return PreparedLoader(adapter, loader)
+
+
+class _ResumeCheck(_Callback):  # type: ignore[misc]
+    """Trainer finds its place from the step alone, which is another place if a step now has other samples."""
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        batches, together = length_of(others.get("train_dataloader")), args.gradient_accumulation_steps
+        if not (batches and state.global_step and state.epoch) or args.ignore_data_skip:
+            return
+        epochs, steps = divmod(state.global_step, math.ceil(batches / together))
+        now = epochs + steps * together / batches
+        if abs(now - state.epoch) * batches > 0.5:
+            warn(
+                f"The resume did not match: step {state.global_step} was at epoch {state.epoch:.4g}, and Trainer goes "
+                f"on from epoch {now:.4g}, so it repeats or skips samples. Keep the dataset's length, and the product "
+                "of the number of ranks, the batch size and gradient_accumulation_steps, as they were."
+            )
 
 
 @contextlib.contextmanager

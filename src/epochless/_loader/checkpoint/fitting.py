@@ -13,6 +13,9 @@ from epochless._warnings import warn
 
 _ALWAYS = {"kind": "kind of dataset", "length": "dataset length", "seed": "seed="}
 _AS_IT_WAS = "Build the loader as it was, with any edits to the dataset applied before loading"
+_WHO_MAY_CHANGE_RANKS = (
+    "In mid-epoch that needs shard= or a DistributedSampler in both runs, and a loader that Accelerate has not prepared"
+)
 _BETWEEN_EPOCHS = "Resume as it was saved, or from a state saved after the end of an epoch"
 
 
@@ -89,7 +92,7 @@ def _fit_order(saved: Saved, ours: dict[str, Any], config: LoaderConfig, chain: 
     one_order = all(each["sharded"] or each["world"] == 1 for each in (then, ours))
     is_distributed = chain.distributed() is not None and not (stateful or then["sharded"] or ours["sharded"])
     if not (one_order or is_distributed):
-        require("world", "number of ranks", f"Only shard= and DistributedSampler allow that. {_BETWEEN_EPOCHS}")
+        require("world", "number of ranks", f"{_WHO_MAY_CHANGE_RANKS}. {_BETWEEN_EPOCHS}")
         require("sharded", "shard= setting")
     require("sampler", "kind of sampler")
     require("sampler_settings", "kind of sampler")

@@ -33,8 +33,9 @@ class Batching:
     """One pass over a sampler. Its caller sees to the random generators."""
 
     def __init__(self, config: LoaderConfig, chain: SamplerChain, cursor: Cursor, resumed: bool) -> None:
-        self._chain, self._cursor, self._resumed, self._batched = chain, cursor, resumed, config.batched
+        self._chain, self._cursor, self._resumed = chain, cursor, resumed
         self._plain = type(config.sampler) is BatchSampler
+        self._batched = config.batched or self._plain
         self._sampler = config.sampler.sampler if self._plain else config.sampler
         self._rules = rules_for(config, chain, cursor)
         self._iterator: Any = None
@@ -199,7 +200,7 @@ def rules_for(config: LoaderConfig, chain: SamplerChain, cursor: Cursor) -> Rule
     """None if the sampler's batches are used as they come."""
     plain, opening = type(config.sampler) is BatchSampler, cursor.opening
     size = config.sampler.batch_size if plain else None if config.batched else 1
-    drop_last = config.batched and chain.drops_last()
+    drop_last = chain.drops_last()
     if opening.whole_order is not None:
         return Rules(chain.part(Part(0, 1)), size, drop_last, pads=True)
     if config.shard is not None and config.shard.world > 1:

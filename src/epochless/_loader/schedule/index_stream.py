@@ -48,7 +48,13 @@ class IndexStream:
     """Draws from a sampler, and records what a resume needs to draw the same again."""
 
     def __init__(
-        self, config: LoaderConfig, chain: SamplerChain, cursor: Cursor, resumed: bool, earlier: Cursor | None, originals: sampler_memory.Record,
+        self,
+        config: LoaderConfig,
+        chain: SamplerChain,
+        cursor: Cursor,
+        resumed: bool,
+        earlier: Cursor | None,
+        originals: sampler_memory.Record,
     ) -> None:
         """Calls `iter` on the sampler. Nothing is drawn from it before the first `next`. `earlier` is the last pass."""
         self._cursor, self._chain, self._resumed = cursor, chain, resumed

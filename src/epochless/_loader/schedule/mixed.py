@@ -112,7 +112,11 @@ class MixedSampler(HearsEpochs, data.Sampler[int]):
         except (TypeError, ValueError):
             raise TypeError(f"weights must be a list of numbers, one for each part, not {weights!r}.") from None
         if len(values) != len(sizes):
-            raise ValueError(f"The dataset has {len(sizes)} parts, but there are {len(values)} weights. Give one each.")
+            nested = any(isinstance(part, data.ConcatDataset) for part in getattr(self.data_source, "datasets", ()))
+            hint = " a + b + c makes two parts: write ConcatDataset([a, b, c])." if nested else ""
+            raise ValueError(
+                f"The dataset has {len(sizes)} parts, but there are {len(values)} weights. Give one each.{hint}"
+            )
         if not all(0 <= value < math.inf for value in values) or not any(values):
             raise ValueError(f"weights must be finite and not negative, and one must be above 0, but are {values}.")
         for part, (value, size) in enumerate(zip(values, sizes, strict=True)):

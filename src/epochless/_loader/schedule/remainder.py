@@ -1,9 +1,20 @@
 """Whether a pass has batches left, told from its cursor. A loop that counts its batches never asks for the end."""
 
+from torch.utils.data import BatchSampler
+
 from epochless._loader.config import LoaderConfig, length_of
 from epochless._loader.schedule.batching import rules_for
 from epochless._loader.schedule.cursor import Cursor
+from epochless._loader.schedule.dealing import steps_for
 from epochless._loader.schedule.sampler_chain import SamplerChain
+
+
+def steps_in_a_pass(config: LoaderConfig, batches: int) -> int:
+    """This rank's, if the sampler makes that many batches."""
+    if config.shard is None:
+        return batches
+    chain = SamplerChain(config.sampler, config.dataset)
+    return steps_for(config.shard, batches, chain.samples(config.batched), chain.drops_last())
 
 
 def has_more(config: LoaderConfig, chain: SamplerChain, cursor: Cursor) -> bool:
@@ -17,8 +28,9 @@ def has_more(config: LoaderConfig, chain: SamplerChain, cursor: Cursor) -> bool:
     if cursor.upcoming is not None:
         return True
     rules, samples = rules_for(config, chain, cursor), cursor.opening.whole_order or chain.samples(config.batched)
-    world, drop_last = rules.part.world if rules else 1, config.batched and chain.drops_last()
+    world, drop_last = rules.part.world if rules else 1, chain.drops_last()
     if samples is not None and cursor.tally is not None:
-        return samples - cursor.tally.samples >= ((chain.batch_size() or 1) * world if drop_last else 1)
+        size = config.sampler.batch_size if type(config.sampler) is BatchSampler else 1
+        return samples - cursor.tally.samples >= (size * world if drop_last else 1)
     batches = length_of(config.sampler)
     return batches is None or batches - cursor.position * world >= (world if drop_last else 1)

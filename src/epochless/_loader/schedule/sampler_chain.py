@@ -70,12 +70,14 @@ class SamplerChain:
     def samples(self, batched: bool) -> int | None:
         """In a pass, unless only a batch sampler of the user's knows."""
         outer = self.members[0]
-        if not batched:
-            return length_of(outer)
-        return length_of(outer.sampler) if type(outer) is data.BatchSampler else None
+        if type(outer) is data.BatchSampler:  # also as sampler=, for a dataset that takes a list of indices
+            return length_of(outer.sampler)
+        return None if batched else length_of(outer)
 
     def drops_last(self) -> bool:
-        return getattr(self.members[0], "drop_last", False) is True
+        """Whether a short last batch is dropped. A DistributedSampler means something else by that name."""
+        outer = self.members[0]
+        return getattr(outer, "drop_last", False) is True and not isinstance(outer, data.DistributedSampler)
 
     def splitter(self) -> Any:
         """The member that gives each of several ranks a share of its own, if there is one."""

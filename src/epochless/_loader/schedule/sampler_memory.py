@@ -7,6 +7,7 @@ A record maps "<holder>.<name>" to a dict. `value` is missing if it is not plain
 container is to be refilled, and `first` is a hash of the first value that was seen.
 """
 
+import collections
 import dis
 import io
 import numbers
@@ -127,7 +128,9 @@ def misfit(chain: SamplerChain, record: Record) -> str | None:
         present = getattr(holder, name, None)
         if record[key]["in_place"] and isinstance(present, _CONTAINERS):
             value = storable.restored(record[key]["value"])
-            if not isinstance(value, _CONTAINERS) or (_has_numbers(present) and _leaves(value) and not _has_numbers(value)):
+            if not isinstance(value, _CONTAINERS) or (
+                _has_numbers(present) and _leaves(value) and not _has_numbers(value)
+            ):
                 return key
     return None
 
@@ -213,7 +216,7 @@ def _has_numbers(value: Any) -> bool:
 def _leaves(value: Any) -> list[Any]:
     if isinstance(value, np.ndarray | torch.Tensor):
         return list(value.flatten().tolist())
-    if not isinstance(value, list | tuple | dict):
+    if not isinstance(value, list | tuple | dict | collections.deque):
         return [value]
     items = list(value.values() if isinstance(value, dict) else value)
     return items if set(map(type, items)) <= {int, str} else [leaf for item in items for leaf in _leaves(item)]
@@ -247,7 +250,7 @@ class _PlainPickler(pickle.Pickler):
     """Pickles the built-in containers and numbers, arrays and tensors, and refuses all else."""
 
     def reducer_override(self, value: Any) -> Any:
-        if value is _array:
+        if value is _array or value is collections.deque or type(value) is collections.deque:
             return NotImplemented
         array = value.numpy() if type(value) is torch.Tensor else value
         if type(array) is not np.ndarray and not isinstance(array, np.generic):

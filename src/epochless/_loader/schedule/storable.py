@@ -1,5 +1,6 @@
 """A user's values in a form that `torch.load(weights_only=True)` reads, which has no NumPy."""
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 
 _NUMPY = "__epochless_numpy__"
+_CONTAINER = "__epochless_container__"  # a deque, or a dict or set with NumPy in its keys
 
 
 def without_numpy(value: Any) -> Any:
@@ -20,6 +22,11 @@ def without_numpy(value: Any) -> Any:
         }
     if type(value) is list and value and isinstance(value[0], np.number) and len(set(map(type, value))) == 1:
         return without_numpy(np.array(value)) | {"list": True}
+    if type(value) is collections.deque:
+        return {_CONTAINER: "deque", "items": without_numpy(list(value)), "maxlen": value.maxlen}
+    if type(value) in (dict, set) and any(map(_has_numpy, value)):
+        items = list(value.items() if type(value) is dict else value)
+        return {_CONTAINER: type(value).__name__, "items": without_numpy(items)}
     return _map_items(without_numpy, value)
 
 
@@ -28,6 +35,9 @@ def restored(value: Any) -> Any:
     if type(value) is dict and _NUMPY in value:
         array = value["data"].cpu().numpy().copy().view(value[_NUMPY]).reshape(value["shape"])
         return list(array) if value.get("list") else array[()] if value["scalar"] else array
+    if type(value) is dict and _CONTAINER in value:
+        kind, items = value[_CONTAINER], restored(value["items"])
+        return collections.deque(items, value["maxlen"]) if kind == "deque" else {"dict": dict, "set": set}[kind](items)
     return value.detach().cpu().clone() if type(value) is torch.Tensor else _map_items(restored, value)
 
 
@@ -39,6 +49,10 @@ def same(this: Any, that: Any) -> bool:
     if isinstance(this, list | tuple) and isinstance(that, list | tuple):
         return len(this) == len(that) and all(map(same, this, that))
     return bool(this == that)
+
+
+def _has_numpy(key: Any) -> bool:
+    return isinstance(key, np.generic) or (type(key) is tuple and any(map(_has_numpy, key)))
 
 
 def _map_items(function: Callable[[Any], Any], value: Any) -> Any:
