@@ -303,6 +303,52 @@ def test_draws_in_a_load_come_in_their_turn(tmp_path, allow_random, workers):
     assert_same(found, plain(RarelyRandom(tmp_path), **options))
 
 
+def test_draws_in_a_load_are_seen_beside_a_thread_of_the_program(tmp_path):
+    def run(dataset):
+        return list(DataLoader(dataset, 8, seed=0).steps(12))
+
+    expected, done = run(RarelyRandom(tmp_path)), threading.Event()
+    thread = threading.Thread(target=lambda: done.wait())
+    thread.start()
+    try:
+        with pytest.warns(EpochlessWarning):
+            assert_same(run(cached(RarelyRandom(tmp_path), threads=8)), expected)
+    finally:
+        done.set()
+        thread.join()
+
+
+class BufferPerThread(Numbers):
+    def set_up(self):
+        self.local = threading.local()
+
+    def __getitem__(self, index):
+        if not hasattr(self.local, "buffer"):
+            self.local.buffer = np.zeros(1, np.uint8)
+        with self.path.open("rb") as file:
+            file.seek(index)
+            file.readinto(self.local.buffer)
+        return self.local.buffer
+
+
+def test_a_thread_may_reuse_the_memory_of_its_last_sample(tmp_path):
+    cache = cached(BufferPerThread(tmp_path), after=np.ndarray.item, threads=2)
+    assert cache.__getitems__(range(48)) == list(range(48))
+
+
+def test_an_interruption_while_a_thread_starts_leaves_none_behind(tmp_path, monkeypatch):
+    start = threading.Thread.start
+
+    def interrupted(thread):
+        start(thread)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(threading.Thread, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        cached(Zip(tmp_path), threads=8).__getitems__(range(48))
+    wait_until(lambda: "epochless-load" not in [thread.name for thread in threading.enumerate()], 3)
+
+
 class Broken(Numbers):
     def __getitem__(self, index):
         if index == 30:

@@ -7,10 +7,11 @@ import time
 
 import pytest
 import torch
-from support import Stream, assert_same
+from support import Stream, assert_same, column
 from torch.utils import data
 
 from epochless import DataLoader, _cores
+from epochless._loader.speed import auto, worker_count
 from epochless._loader.speed.account import Account
 from epochless._loader.speed.worker_count import Limits, choose
 
@@ -128,3 +129,65 @@ def test_a_copy_is_automatic_too(duplicate):
 def test_another_word_is_refused():
     with pytest.raises(ValueError, match='whole number or "auto"'):
         DataLoader(Sleeping(4, 0), num_workers="all")
+
+
+@pytest.fixture
+def wanted(monkeypatch):
+    """The number that the measurements call for, whatever the machine does."""
+    number = [1]
+    monkeypatch.setattr(auto, "usable_cores", lambda: 1)
+    monkeypatch.setattr(auto, "_SHORTEST", 0.0)
+    monkeypatch.setattr(auto, "_LONGEST", 0.0)
+    monkeypatch.setattr(worker_count, "choose", lambda account, workers, limits: max(number[0], limits.least))
+    return number
+
+
+def until_it_has(workers, loader, batches):
+    """The batches up to then, and a few more. Each step outlasts the workers' start, which the loader waits out."""
+    seen = []
+    while loader.stats().workers != workers:
+        seen.append(next(batches))
+        time.sleep(loader.stats().latest.wait_seconds / 10)
+    return [*seen, next(batches), next(batches)]
+
+
+def test_closing_after_workers_were_added_loses_none_of_their_batches(wanted):
+    wanted[0], dataset = 3, Sleeping(200, 0)
+    with DataLoader(dataset, num_workers="auto", timeout=3) as loader:
+        batches = iter(loader)
+        seen = column(until_it_has(3, loader, batches))
+        loader.close()
+        dataset.offset = 1000
+        assert [*seen, *column(batches)] == [*range(len(seen)), *range(1000 + len(seen), 1200)]
+
+
+def test_a_loop_inside_another_leaves_the_outer_one_its_own_number(wanted):
+    loader = DataLoader(data.TensorDataset(torch.arange(12)), num_workers="auto")
+    wanted[0], seen = 2, []
+    for (number,) in loader:
+        seen += number.tolist()
+        if len(seen) == 3:
+            assert column(loader) == list(range(12)) and loader.stats().workers == 2
+            loader._runtime.tuner.due = 0.0
+    assert seen == list(range(12))
+
+
+@pytest.mark.parametrize(("max_errors", "workers"), [(0, 0), (1, 1)])
+def test_max_errors_keeps_a_worker_for_a_sample_to_kill(wanted, max_errors, workers):
+    wanted[0] = 0
+    loader = DataLoader(Sleeping(4, 0), num_workers="auto", max_errors=max_errors)
+    assert column([*loader, *loader]) == [0, 1, 2, 3] * 2
+    assert loader.num_workers == workers
+
+
+def test_a_new_number_of_persistent_workers_takes_no_draw_from_the_program(wanted):
+    def epochs(workers):
+        torch.manual_seed(0)
+        with DataLoader(Sleeping(4, 0), 2, shuffle=True, num_workers=workers, persistent_workers=True) as loader:
+            batches = list(loader)
+            wanted[0] = 2
+            batches += [*loader, *loader]
+        assert len(set(column(batches, 1))) == 12
+        return column(batches), torch.rand(()).item(), loader.num_workers
+
+    assert epochs("auto") == epochs(2)

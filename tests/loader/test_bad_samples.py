@@ -3,17 +3,19 @@
 import os
 import signal
 import threading
+import time
 import warnings
 
 import pytest
 import torch
 from PIL import Image, UnidentifiedImageError
-from support import Stream, assert_same, column, count_ours
+from support import Stream, assert_same, column, count_ours, wait_until
 from torch.utils import data
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from epochless import DataLoader, EpochlessWarning, cached
+from epochless._loader.execution.pool import Pool
 
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
 
@@ -247,3 +249,90 @@ def test_warm_carries_on_and_reports(paths, workers, threads):
 def test_warm_raises_when_nothing_loads(tmp_path):
     with pytest.raises(FileNotFoundError):
         cached(Photos([tmp_path / f"{index}.png" for index in range(5)])).warm(num_workers=2, progress=False)
+
+
+def test_warm_on_a_rank_needs_no_stand_ins(monkeypatch, tmp_path):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(FileNotFoundError):
+        cached(Photos([tmp_path / f"{index}.png" for index in range(5)])).warm(num_workers=0, progress=False)
+
+
+class Collates(Failing):
+    def __getitems__(self, indices):
+        return data.default_collate([self[index] for index in indices])
+
+
+class Pads(Failing):
+    def __getitems__(self, indices):
+        noise = torch.rand(())
+        return [(self[index][0], torch.full([max(indices)], noise)) for index in indices]
+
+
+@WORKERS
+@pytest.mark.parametrize(("cls", "collate"), [(Collates, tuple), (Pads, None)])
+def test_a_dataset_that_loads_batches_is_given_the_good_samples_together(workers, cls, collate):
+    options = {"num_workers": workers, "collate_fn": collate, "seed": 0}
+    found = quietly(lambda: list(DataLoader(cls(8, raises=[1]), batch_size=4, max_errors=1, **options)))
+    assert_same(found, list(DataLoader(cls(8), batch_sampler=[[0, 2, 3], [4, 5, 6, 7]], **options)))
+
+
+class FailsInCompany(Failing):
+    def __getitems__(self, indices):
+        if len(indices) > 1:
+            raise ConnectionError
+        return [self[indices[0]]]
+
+
+def test_samples_that_load_only_alone_still_make_their_batch():
+    assert column(DataLoader(FailsInCompany(8), batch_size=4, max_errors=1)) == all_but(8)
+
+
+class PadsAndIsKilledOnce(Pads, KilledOnce):
+    pass
+
+
+def test_a_death_leaves_the_draws_of_a_cached_dataset_that_loads_batches(tmp_path):
+    dataset = cached(PadsAndIsKilledOnce(8, str(tmp_path / "mark")))
+    found = quietly(lambda: list(DataLoader(dataset, batch_size=4, num_workers=1, max_errors=1, seed=0)))
+    assert_same(found, list(DataLoader(Pads(8), batch_size=4, seed=0)))
+
+
+def test_killers_that_stand_in_for_each_other_are_each_found_once():
+    dataset, options = Failing(16, kills=range(10)), {"shard": (0, 2), "seed": 0, "prefetch_factor": 1}
+    with DataLoader(dataset, num_workers=1, max_errors=5, **options) as loader:
+        assert quietly(lambda: next(iter(loader)))[0].tolist() == [10]
+        assert loader.stats().restarts <= 2 * 5
+
+
+class SlowToStart(data.SequentialSampler):
+    def __iter__(self):
+        time.sleep(0.01)
+        yield from super().__iter__()
+
+
+def test_the_timeout_is_for_the_workers_and_not_for_the_trainers_own_work(monkeypatch):
+    waits, wait = [], Pool.wait
+    monkeypatch.setattr(Pool, "wait", lambda pool, seconds: waits.append(seconds) or wait(pool, seconds))
+    with DataLoader(Failing(4), sampler=SlowToStart(range(4)), num_workers=1, timeout=60) as loader:
+        assert column(loader.steps(4)) == all_but(4)
+    assert waits[0] == 60
+
+
+class KillsThenHangs(Failing):
+    def __init__(self, length, folder):
+        super().__init__(length, kills=[0])
+        self.folder = folder
+
+    def __getitem__(self, index):
+        if index == 3:
+            (self.folder / "stuck").touch()
+            threading.Event().wait()
+        return super().__getitem__(index)
+
+
+def test_a_hang_in_a_batch_that_was_given_up_is_not_raised(tmp_path):
+    options = {"num_workers": 1, "persistent_workers": True, "timeout": 1, "max_errors": 2}
+    with DataLoader(KillsThenHangs(4, tmp_path), batch_size=2, **options) as loader:
+        assert quietly(lambda: next(iter(loader)))[0].tolist() == [1]
+        wait_until((tmp_path / "stuck").exists)
+        assert quietly(lambda: next(iter(loader)))[0].tolist() == [1]

@@ -48,15 +48,16 @@ class ThreadPool:
                 self._idle.pop().put(None)
 
     def _start(self, work: Callable[[], None], finished: "queue.SimpleQueue[None]") -> bool:
+        job = contextvars.copy_context(), work, finished
         try:
-            inbox = self._idle.pop()
+            self._idle.pop().put(job)
         except IndexError:
-            inbox = queue.SimpleQueue()
+            inbox = queue.SimpleQueue[Any]()
+            inbox.put(job)  # first, or a thread whose start is interrupted would wait for ever
             try:
                 threading.Thread(target=_serve, args=(inbox, self._idle), name="epochless-load", daemon=True).start()
             except RuntimeError:  # a limit on processes
                 return False
-        inbox.put((contextvars.copy_context(), work, finished))
         return True
 
 

@@ -17,7 +17,6 @@ from epochless._cache.holdings import Holdings
 from epochless._cache.split.plan import Plan
 from epochless._cache.thread_pool import ThreadPool
 from epochless._cache.tiered import TieredCache, Unstored
-from epochless._codec import images
 
 _SERIAL = "no threads"
 _PROBES = 3  # loads that are made alone, to see whether they write to a buffer
@@ -63,21 +62,23 @@ class ThreadedLoads:
         if (holdings is None or holdings.have_changed()) and (holdings := self._inspect(source, plan)) is None:
             return {}
         generators, records = [*rng.GLOBAL, *holdings.generators], files.is_recording()
-        before = rng.mark(generators)
+        before = _mark_as_threads_see(generators)
 
         def load_one(index: Any) -> tuple[Any, files.Opened]:
             opened: files.Opened = {}
             with files.recording(opened) if records else contextlib.nullcontext():
                 value = load(index)
-                if any(images.unloaded_in(value)):
-                    value = codec.decode(codec.encode(value))  # which reads their files
+                if not isinstance(value, Unstored):  # this reads lazy images, and the next load may reuse the memory
+                    value = codec.decode(codec.encode(value))
             return value, opened
 
         results = self._pool.map(load_one, indices)
-        if rng.mark(generators) != before:
-            if threading.current_thread() is threading.main_thread():
+        if _mark_as_threads_see(generators) != before:
+            is_alone = threading.current_thread() is threading.main_thread() and not rng.thread.stand_ins
+            if is_alone:
                 rng.rewind(generators, before)
-            self.give_up(source, "its loads draw random numbers, or seed a generator")
+            who = "its loads" if is_alone else "its loads, or other threads meanwhile,"
+            self.give_up(source, f"{who} draw random numbers, or seed a generator")
             return {}
         has_stored = holdings.have_changed()
         if has_stored and self._inspect(source, plan) is None:
@@ -96,3 +97,13 @@ class ThreadedLoads:
             self.give_up(source, why)
         self._holdings = None if why else holdings
         return self._holdings
+
+
+def _mark_as_threads_see(generators: list[Any]) -> list[Any]:
+    """The pool's threads have the real ones, also while `seed=` gives this thread stand-ins."""
+    stand_ins = rng.thread.stand_ins
+    try:
+        rng.thread.stand_ins = {}
+        return rng.mark(generators)
+    finally:
+        rng.thread.stand_ins = stand_ins

@@ -225,7 +225,11 @@ class LoaderIterator(BaseIterator):
             warn(given_up)
         self._end_of_pass()
         if self._executor is not None and not config.same_workers(self._executor_config):
+            lasting = self.lasting_seed
             self.close()
+            if lasting is not None and type(config.workers) is auto.Auto:  # a draw would depend on this rank's timing
+                self.lasting_seed = derive_seed(lasting, self._state.position.step)
+        config.suspects.try_all_again()
         self._scanned.clear()
         plan = self._take_up(self._new_plan(endless))
         if plan.saved is None:
@@ -315,6 +319,8 @@ class LoaderIterator(BaseIterator):
         self._state.statistics.count(updates=bool(changes.paths()))
         if changes:
             plan.dispatcher.notice_edits()
+            if plan.phase is Phase.PLANNED:
+                plan.config.suspects.try_all_again()
         if void := everyone if changes else known:
             self._drop_ahead()
             plan.dispatcher.redo(executor, void)
@@ -393,6 +399,7 @@ class LoaderIterator(BaseIterator):
                 self._count_deaths(plan, tolerance.suspects.acquit(plan.config, job))
                 if not tolerance.settle(dispatcher, self._executor, job):
                     continue
+                tolerance.suspects.end_step()
             if not job.ended:
                 break
             dispatcher.cursor, job.delivered = dispatcher.after(job), True
@@ -402,7 +409,6 @@ class LoaderIterator(BaseIterator):
     def _await_job(self, plan: EpochPlan) -> Job | None:
         """None if the pass is over."""
         timeout, executor = plan.config.timeout, self._executor
-        deadline = time.monotonic() + timeout if timeout else None
         # Results that are pinned, or that tell of a stream's end, are worth taking in before their turn.
         eager = executor and not executor.is_inline and (executor.pins or (plan.endless and plan.config.stream))
         while True:
@@ -421,15 +427,11 @@ class LoaderIterator(BaseIterator):
             if plan.phase is Phase.STARTED:
                 plan.record_for_checkpoint()
             self._look_ahead(plan, executor)
-            wait = 0.0 if dispatcher.ready() is not None else None if deadline is None else deadline - time.monotonic()
-            exits, eager = executor.poll(wait), False
+            exits, eager = executor.poll(0.0 if dispatcher.ready() is not None else timeout or None), False
             if exits:
                 self._replace(plan, exits)
-            if exits is not None and timeout:
-                deadline = time.monotonic() + timeout
             elif exits is None and dispatcher.ready() is None:
                 self._time_out(plan, executor)
-                deadline = time.monotonic() + timeout
 
     def _time_out(self, plan: EpochPlan, executor: Executor) -> None:
         """Raises, unless `max_errors=` may put it down to a sample."""

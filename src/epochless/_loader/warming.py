@@ -46,7 +46,8 @@ def warm(cache: Any, num_workers: int | None, threads: int, progress: bool) -> l
         in_order=False,
         max_errors=max(_MOST_ERRORS, total // 10),
     )
-    loader._runtime.tolerance.ledger.warns = False
+    tolerance = loader._runtime.tolerance
+    tolerance.ledger.warns = tolerance.keeps_step = False
     with loader, _Bar(total=total, desc="Warming the cache", unit=" samples", disable=not progress) as bar:
         for has_room in loader:
             bar.update(len(has_room))

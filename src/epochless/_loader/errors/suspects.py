@@ -15,6 +15,7 @@ class Suspects:
         self._open: list[tuple[WorkerExit, set[Hashable]]] = []  # each with the samples that may have caused it
         self._culprits: dict[Hashable, RuntimeError] = {}  # watched whenever they come again
         self._left_out: set[Hashable] = set()  # until that batch is delivered; a later one tries them again
+        self._made: set[Hashable] = set()  # for the step in hand, which may take several batches that stand in
 
     def skipped(self, config: LoaderConfig, indices: Any) -> tuple[int, ...] | None:
         """The places to leave out of a batch that must be watched. None for any other."""
@@ -52,10 +53,19 @@ class Suspects:
         if job.load.skipped is None:
             return []
         made = set(_keys(config, job.load.indices))
-        self._left_out -= made
+        self._made |= made
         remaining = [(death, keys - made) for death, keys in self._open]
         self._open = [(death, keys) for death, keys in remaining if keys]
         return [death for death, keys in remaining if not keys]
+
+    def end_step(self) -> None:
+        """Nothing more will be made for it."""
+        self._left_out -= self._made
+        self._made = set()
+
+    def try_all_again(self) -> None:
+        """For a new pass. Those that were found in batches which never came may be repaired, or other samples."""
+        self._left_out = set()
 
     def _is_watched(self, key: Hashable) -> bool:
         return key in self._culprits or any(key in keys for _, keys in self._open)

@@ -1,5 +1,6 @@
 """`max_errors=` between the executor and the delivery."""
 
+from epochless._loader.config import LoaderConfig
 from epochless._loader.errors import naming, stand_ins
 from epochless._loader.errors.ledger import Ledger, SampleError
 from epochless._loader.errors.suspects import Suspects
@@ -19,6 +20,7 @@ class Tolerance:
 
     def __init__(self) -> None:
         self.ledger, self.suspects = Ledger(), Suspects()
+        self.keeps_step = True  # with the other ranks, if there are any
         self._latest: object = None  # the indices of the latest batch that was made
         self._has_stood_in = False
 
@@ -32,7 +34,7 @@ class Tolerance:
                 job.error, job.ended, job.batch, job.pinned = error, False, None, None
         if not job.ended:
             self._latest = job.load.indices
-        if not job.ended or (config.world == 1 and SamplerChain(config.sampler, config.dataset).splitter() is None):
+        if not (job.ended and self.keeps_step and _has_other_ranks(config)):
             return True
         left = job.stand_ins or stand_ins.candidates(config, job.load.indices, dispatcher.later(job), self._latest)
         for indices in left:
@@ -49,3 +51,7 @@ class Tolerance:
             ),
         )
         return True
+
+
+def _has_other_ranks(config: LoaderConfig) -> bool:
+    return config.world > 1 or SamplerChain(config.sampler, config.dataset).splitter() is not None

@@ -9,12 +9,13 @@ import torch
 from torch.utils.data import Subset, default_collate
 
 from epochless._cache.dataset import CachedDataset
+from epochless._cache.split.known import loads_batches, transforms_batches
 from epochless._codec.batch import in_memory
 from epochless._codec.batch.gather import Allocate
 from epochless._loader.errors import naming
 from epochless._loader.execution.fetch import END, Fetcher
 from epochless._loader.ipc.messages import BatchRequest
-from epochless._signals import ignoring_failure, pass_on_interruption
+from epochless._signals import ignoring_failure, is_interruption, pass_on_interruption
 from epochless._stopwatch import COLLATING, NO_SAMPLE, Stopwatch, laps
 from epochless._torch_compat import default_collate_fn_map
 from epochless._watch.paths import Roots
@@ -73,14 +74,21 @@ class MapFetcher(Fetcher):
     def _tolerantly(self, load: BatchRequest) -> Any:
         """A dataset that loads a batch at once gets its chance to, and is asked sample by sample if that fails."""
         dataset = _inside(self._roots.dataset, [])[0]
-        at_once = self._batched and (type(dataset) in in_memory.KINDS or _loads_batches(dataset))
-        if at_once and load.skipped is None:
+        if self._batched and load.skipped is None and (type(dataset) in in_memory.KINDS or _loads_batches(dataset)):
             with ignoring_failure():
                 return self._seeded(load, self._whole)
-        batch = self._seeded(load, self._one_by_one)
-        if at_once and load.skipped == () and not (self._failed or load.seed is None or _is_cached(dataset)):
-            return self._seeded(load, self._whole)  # whose draws may be others, and nothing was wrong with it
-        return batch
+        if not (self._batched and _sees_the_batch(dataset)):
+            return self._seeded(load, lambda load: self._collated(load, self._one_by_one(load)))
+        # It may pad, collate or draw for the batch as a whole, so it gets the good samples again, together.
+        if loaded := self._seeded(load, self._one_by_one):
+            outer = list(load.indices)
+            good = load if len(loaded) == len(outer) else load._replace(indices=[outer[place] for place in loaded])
+            try:
+                return self._seeded(good, self._whole)
+            except Exception as error:  # of storage that fails now and then
+                if is_interruption(error) or not all(type(part) is list and len(part) == 1 for part in loaded.values()):
+                    raise
+        return self._seeded(load, lambda load: self._collated(load, loaded))
 
     def _whole(self, load: BatchRequest) -> Any:
         outer = load.indices if self._batched else [load.indices]
@@ -123,7 +131,8 @@ class MapFetcher(Fetcher):
         with COLLATING:
             return collate(samples if self._batched else samples[0])
 
-    def _one_by_one(self, load: BatchRequest) -> Any:
+    def _one_by_one(self, load: BatchRequest) -> dict[int, Any]:
+        """By place, a batch of one for each sample that could be loaded."""
         outer = list(load.indices) if self._batched else [load.indices]
         dataset, indices = _inside(self._roots.dataset, outer) if self._batched else (self._roots.dataset, outer)
         at_once, watch, known = self._batched and _loads_batches(dataset), self._watch, len(self._watch.slow)
@@ -143,12 +152,12 @@ class MapFetcher(Fetcher):
         self._translate_slow(known, outer, outer)
         if load.skipped is not None:
             self._announce(None)
-        if outer and not loaded:
+        return loaded
+
+    def _collated(self, load: BatchRequest, loaded: dict[int, Any]) -> Any:
+        if not loaded and (self._failed or load.skipped):
             return END
-        if all(type(part) is list for part in loaded.values()):
-            samples = [sample for part in loaded.values() for sample in part]
-        else:  # its __getitems__ collates
-            samples = dataset.__getitems__([indices[place] for place in loaded])
+        samples = [sample for part in loaded.values() for sample in part]
         with COLLATING:
             return self._roots.collate_fn(samples if self._batched else samples[0])
 
@@ -187,6 +196,13 @@ def _translated(index: Any, indices: Any, outer: Any) -> Any:
 
 def _is_cached(dataset: Any) -> bool:
     return issubclass(type(dataset), CachedDataset)
+
+
+def _sees_the_batch(dataset: Any) -> bool:
+    """Whether the user's code is handed several samples at once."""
+    if _is_cached(dataset):
+        return loads_batches(dataset.dataset) or transforms_batches(dataset.dataset)
+    return _loads_batches(dataset)
 
 
 def _loads_batches(dataset: Any) -> bool:

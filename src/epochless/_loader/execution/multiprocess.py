@@ -142,9 +142,10 @@ class ProcessExecutor:
     def cancel(self, jobs: list[Job]) -> None:
         pending = [job for job in jobs if self._jobs.pop(job.id, None)]
         for worker_id in {job.worker for job in pending} & self._pool.workers.keys():
-            channel = self._pool.workers[worker_id].channel
-            channel.post(Cancel([job.id for job in pending if job.worker == worker_id]))
-            channel.flush(block=False)
+            handle, its_own = self._pool.workers[worker_id], [job for job in pending if job.worker == worker_id]
+            handle.given_up.update({job.id: job.load._replace(skipped=None) for job in its_own if job.load.tolerant})
+            handle.channel.post(Cancel([job.id for job in its_own]))
+            handle.channel.flush(block=False)
 
     def poll(self, timeout: float | None) -> list[WorkerExit] | None:
         if self._listener is None:
@@ -194,12 +195,14 @@ class ProcessExecutor:
 
     def _take(self, handle: WorkerHandle, message: Any, fd: int | None) -> None:
         if isinstance(message, Done):
+            _has_reached(handle, message.id + 1)
             self._finish(handle, message)
         elif isinstance(message, NewSlot) and fd is not None:
             handle.slots.add(message, fd)
         elif isinstance(message, DropSlot):
             handle.slots.drop(message)
         elif isinstance(message, Loading):
+            _has_reached(handle, message.id)
             if (job := self._jobs.get(message.id)) is not None:
                 job.place = message.place
         elif isinstance(message, Ready):
@@ -243,10 +246,13 @@ class ProcessExecutor:
         self.cancel(jobs)
         if handle.stale:
             return WorkerExit(worker_id, None, None)
-        progress = jobs[0].place if jobs else None, tuple(job.load for job in jobs[1:])
+        # A task that was given up may be in the way. Its samples are suspect too, and none is blamed yet.
+        earlier = [load for number, load in sorted(handle.given_up.items()) if not jobs or number < jobs[0].id]
+        loads = [*earlier, *(job.load for job in jobs)]
+        loading, progress = next(iter(loads), None), (jobs[0].place if jobs and not earlier else None, tuple(loads[1:]))
         if code is not None and code < 0:
             headline = f"DataLoader worker (pid {pid}) is killed by signal: {_signal_text(-code)}."
-            loading = jobs[0].load if jobs and handle.ready else None
+            loading = loading if handle.ready else None
             return WorkerExit(worker_id, f"was killed by {_signal_name(-code)}", loading, headline, *progress)
         if not handle.ready and code != 255:  # 255 is all that is known once a fork server has gone
             raise RuntimeError(
@@ -255,7 +261,7 @@ class ProcessExecutor:
                 "`if __name__ == '__main__':` guard."
             )
         headline = f"DataLoader worker (pid {pid}) exited unexpectedly with exit code {code}."
-        return WorkerExit(worker_id, f"exited with code {code}", jobs[0].load if jobs else None, headline, *progress)
+        return WorkerExit(worker_id, f"exited with code {code}", loading, headline, *progress)
 
     def stacks(self, worker_ids: Iterable[int]) -> str:
         return "\n".join(
@@ -302,6 +308,12 @@ class ProcessExecutor:
         self._jobs.clear()
         old, self._pool = self._pool, Pool(self._config.context, self.prefetch_per_worker)
         old.kill() if kill else old.close()
+
+
+def _has_reached(handle: WorkerHandle, task_id: int) -> None:
+    for number in list(handle.given_up):
+        if number < task_id:
+            del handle.given_up[number]
 
 
 def _signal_text(number: int) -> str:

@@ -30,6 +30,7 @@ from epochless._loader.execution import worker
 from epochless._loader.execution.startup import StartupPayload
 from epochless._loader.execution.worker import GROUP_SIGNALS, SHOW_STACK, WorkerConfig
 from epochless._loader.ipc.channel import Channel
+from epochless._loader.ipc.messages import BatchRequest
 from epochless._loader.ipc.slots import TrainerSlots
 
 _GRACE = 5.0  # seconds for a worker to finish the batch in hand, as in torch
@@ -60,6 +61,7 @@ class WorkerHandle:
         self._stacks, self._their_stacks = multiprocessing.Pipe(duplex=False)
         self.channel, self.slots = Channel(ours, blocking=False), TrainerSlots(prefetch)
         self.ready = self.stale = False
+        self.given_up: dict[int, BatchRequest] = {}  # under `max_errors=`: cancelled tasks that it may have begun
         self.process: Any = None
         self.exit_fd = -1  # readable once the process has ended
         self._pidfd: int | None = None

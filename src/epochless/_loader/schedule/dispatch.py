@@ -182,7 +182,8 @@ class MapDispatcher(Dispatcher):
             del self._draws[position]
 
     def redo(self, executor: Executor, workers: Collection[int]) -> None:
-        void = [job for job in self._jobs.values() if job.worker in workers]
+        # Workers that "auto" added within the pass are not started again after `close()`.
+        void = [job for job in self._jobs.values() if job.worker in workers or job.worker >= executor.size]
         executor.cancel(void)
         for job in void:
             del self._jobs[job.position]

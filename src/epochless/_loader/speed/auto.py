@@ -77,7 +77,7 @@ class Tuner:
 
     def within_epoch(self, loader: Any, config: LoaderConfig, statistics: Statistics, executor: Executor) -> int:
         """Before a delivery, once `due`: the number of workers to go on with, which is never fewer."""
-        workers, total = statistics.workers, statistics.total()
+        workers, total = 0 if executor.is_inline else executor.size, statistics.total()
         if config.stream or not workers:
             self.due = time.perf_counter() + _LONGEST
             return workers
@@ -176,7 +176,10 @@ def _is_unedited(config: LoaderConfig, theirs: Snapshot | None) -> bool:
 
 def _may_load_here(config: LoaderConfig) -> bool:
     """Not if loading asks which worker it is in, or stores anything: later workers would inherit an open file.
-    Nor, without `seed=`, beside other ranks: loading would move the generator that they all shuffle with."""
+    Nor, without `seed=`, beside other ranks: loading would move the generator that they all shuffle with.
+    Nor with `max_errors=`, under which a sample may end the process that loads it."""
+    if config.max_errors:
+        return False
     if config.persistent or config.timeout or config.worker_init_fn or (config.seed is None and config.world > 1):
         return False
     code = Graph(_roots(config)).code
