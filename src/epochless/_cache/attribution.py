@@ -6,16 +6,23 @@ A file is kept if the source holds it open, or if it was read by a load that sto
 
 import contextlib
 import itertools
+import math
 import os
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from epochless._cache import files
-from epochless._cache.files import Opened, Stamp
+from epochless._cache import files, stamps, tracing
+from epochless._cache.call_sites import C_READERS
+from epochless._cache.files import Opened, Recording
 from epochless._cache.holdings import Holdings
+from epochless._cache.shared_files import SharedFiles
 from epochless._cache.split.plan import Plan
+from epochless._cache.stamps import Stamp
+from epochless._store.backoff import WarnOnce
 from epochless._watch import tracker
+
+_TRIALS = 32  # traced loads that must all find nothing before the tracing stops
 
 # Sources and threads may share a store, such as a global reader. So these cover the whole process, under its lock.
 _kept_by_any: list[Stamp] = []
@@ -23,10 +30,15 @@ _under_way: dict[int, Opened] = {}
 _storing: set[int] = set()  # of those, the loads during which a store has changed: any of them may have done it
 
 
-class Attribution:
+class Attribution(files.Watch):
     """Follows one process's loads for one identity. A forked worker goes on from its parent's, as the source does."""
 
-    def __init__(self) -> None:
+    def __init__(self, label: str, warn_once: WarnOnce, shared: SharedFiles) -> None:
+        self._label, self._warn_once, self._shared = label, warn_once, shared
+        self._shares = False  # the source has a store that other processes fill too
+        self._trials: float = _TRIALS
+        self._reader: str | None = None  # one in C that the loading code names
+        self._doubt: tuple[str, str] | None = None  # a warning that is due
         self.kept: list[Stamp] = []  # only grows
         self._known: set[Stamp] = set()  # without their contents
         self._written: set[str] = set()
@@ -40,14 +52,36 @@ class Attribution:
         """Each value with the files that were opened for it. A batch that is loaded at once opens all for the first."""
         with tracker.lock:
             holdings = self._holdings_of(source, plan)
-        iterator, stamps = iter(values), list[Stamp]()
+        iterator, latest = iter(values), list[Stamp]()
         while True:
             with self._loading(holdings) as opened:
                 found = list(itertools.islice(iterator, 1))
+            if (doubt := self._doubt) is not None:
+                self._doubt = None
+                self._warn_once(*doubt)
             if not found:
                 return
-            stamps = [stamp for stamp in opened.values() if stamp] or stamps
-            yield found[0], stamps
+            latest = [stamp for stamp in list(opened.values()) if stamp] or latest
+            yield found[0], latest
+
+    def following(self, recording: Recording) -> contextlib.AbstractContextManager[None]:
+        return tracing.following(recording) if self._trials > 0 else contextlib.nullcontext()
+
+    def found(self, stamp: Stamp) -> None:
+        if self._shares:
+            self._shared.add(stamp)
+
+    def finished(self, recording: Recording) -> None:
+        self._trials = math.inf if recording.traced else self._trials - bool(recording.opened)
+        reader = self._reader if recording.unfollowed == "" else recording.unfollowed
+        if reader and not recording.named and (recording.unfollowed or not recording.opened):
+            why = "" if recording.unfollowed else " under both a debugger and a profiler"
+            self._doubt = (
+                "unseen file",
+                f"epochless cannot tell which file {reader}() reads for {self._label}{why}, so directory= will serve "
+                "the old sample after that file is replaced. Put the path in a variable on the line before the call, "
+                "or change version= whenever the files change.",
+            )
 
     def _holdings_of(self, source: Any, plan: Plan | None) -> Holdings:
         latest = self._latest
@@ -58,18 +92,38 @@ class Attribution:
             self._open_before, self._taken = files.open_in_this_process(), len(_kept_by_any)
         holdings = Holdings(source, plan)
         self._keep_by_name(holdings.open_files())
-        if is_same or holdings.are_warm():  # by a read that was not followed, so any file that it names may be there
+        if not holdings.code_names.isdisjoint(tracing.WORTH_TRACING):
+            self._trials = math.inf
+        self._reader = min(holdings.code_names & C_READERS, default=None)
+        is_warm = self._join_shared_stores(holdings)
+        if is_same or is_warm or holdings.are_warm():
+            # by a read that was not followed, so any file that it names may be there
             self._taken, self._named = 0, holdings.names()
             self._note_a_change()
         self._latest = source, holdings
         return holdings
+
+    def _join_shared_stores(self, holdings: Holdings) -> bool:
+        """Whether one of them holds something that no followed load has put there."""
+        shared = holdings.shared_stores()  # before the list is looked at, which is written first
+        is_unlisted = bool(shared) and self._shared.is_empty()
+        self._shares |= any(each.is_filled or each.length == 0 or not is_unlisted for each in shared)
+        unexplained = [each.name for each in shared if each.is_filled and each.length and is_unlisted]
+        if unexplained:
+            self._doubt = (
+                "unseen store",
+                f"`{unexplained[0]}` was filled before {self._label} was cached or last edited, so epochless cannot "
+                "tell which files its contents came from, and directory= may serve old samples after those are "
+                "replaced. Empty it first, or put @memoize on the reading function instead.",
+            )
+        return bool(unexplained)
 
     @contextlib.contextmanager
     def _loading(self, holdings: Holdings) -> Iterator[Opened]:
         opened: Opened = {}
         try:
             _under_way[id(opened)] = opened
-            with files.recording(opened):
+            with files.recording(opened, self):
                 yield opened
         finally:  # a load that fails may have stored something too
             try:
@@ -84,15 +138,17 @@ class Attribution:
         _storing.update(list(_under_way))
 
     def _after_a_load(self, holdings: Holdings, opened: Opened) -> None:
-        self._written.update(path for path, stamp in opened.items() if stamp is None)
-        if holdings.have_changed() or holdings.fills:
+        self._written.update(path for path, stamp in list(opened.items()) if stamp is None)
+        if holdings.have_changed() or holdings.fills or self._shares:
             self._note_a_change()
+        if self._shares:
+            self._keep(self._shared.take_new())
         if not self._stores:
             return
         named, self._named = self._named, []
         if storing := [_under_way.get(load, {}) for load in list(_storing)]:
             for each in storing:
-                self._keep(map(files.with_contents, filter(None, list(each.values()))))
+                self._keep(map(stamps.with_contents, filter(None, list(each.values()))))
             before, self._open_before = self._open_before, files.open_in_this_process()
             named += [*holdings.likely_names(), *(self._open_before - before)]  # a library may open them in C
         self._keep_by_name(named)
@@ -106,11 +162,11 @@ class Attribution:
             still_open = files.open_in_this_process()
             replaced = [stamp for stamp in new if os.path.realpath(stamp.path) + " (deleted)" in still_open]
             self._keep(stamp._replace(size=-1) for stamp in replaced)  # its handle reads what was there before
-            self._keep(files.some_with_contents(new))
+            self._keep(stamps.some_with_contents(new))
 
-    def _keep(self, stamps: Iterable[Stamp], tell_others: bool = True) -> None:
-        for stamp in stamps:
-            if (plain := stamp._replace(contents=None)) not in self._known:
+    def _keep(self, found: Iterable[Stamp], tell_others: bool = True) -> None:
+        for stamp in found:
+            if (plain := stamp if stamp.use == stamps.PROBED else stamp._replace(contents=None)) not in self._known:
                 self.kept.append(stamp)
                 self._known.add(plain)
                 if tell_others:

@@ -6,20 +6,23 @@ file moves no other.
 """
 
 import contextlib
+import functools
 import itertools
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import xxhash
 
-from epochless._cache import files
+from epochless._cache import stamps
 from epochless._cache.attribution import Attribution
-from epochless._cache.files import Stamp
 from epochless._cache.inherited import EarlierEntries, Inheritance
 from epochless._cache.records import FILES, Records
+from epochless._cache.shared_files import SharedFiles
 from epochless._cache.split.plan import Plan
+from epochless._cache.stamps import Stamp
 from epochless._store.backoff import WarnOnce
 from epochless._store.shm.budget import Budget
 from epochless._store.shm.cache_store import Key
@@ -28,6 +31,7 @@ from epochless._store.shm.segment import Segment
 from epochless._store.tiers import BUSY, TierOptions, Tiers
 
 _PATH = b"p"  # ends the key of the record of a folder dataset's file
+_ERA = xxhash.xxh3_128_digest(b"the era")  # a key among the checked entries; an invalidation starts a new era
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,14 +55,15 @@ class FarTiers:
     def __init__(
         self, options: TierOptions, identity: bytes, label: str, warn_once: WarnOnce, checked: Segment | None
     ) -> None:
-        """`checked` holds the entries whose files this run has looked at, for those that memory has no room for."""
+        """`checked` holds the entries whose files this run has looked at, for those that memory has no room for,
+        and the files behind stores that processes share."""
         self._options, self._label, self._warn_once = options, label, warn_once
         self._tiers = Tiers(options, identity, label, warn_once)
         disk = self._disk = self._tiers.disk
         self._records = None if disk is None else Records(self._tiers, disk, options.remote is not None)
-        self._attribution = Attribution()
         self.inherited: Inheritance | None = None
         self.checked = None if self._records is None else MutableStore(checked or Segment.create(), Budget(None))
+        self._attribution = self.checked and Attribution(label, warn_once, SharedFiles(self.checked))
 
     def inherit(self, earlier: EarlierEntries | None) -> None:
         """Also read what format 1 stored there."""
@@ -69,12 +74,14 @@ class FarTiers:
     ) -> tuple[dict[Key, bytes], list[Key], dict[Key, bytes]]:
         """The values found, the keys that another machine is loading, and each key's name here, which `save` or
         `abandon` must be given for all the others."""
-        known = {key: name for key in keys if remember and (name := self._recall(key)) is not None}
+        era = bytes(self.checked.get(_ERA) or bytes(8)) if remember and self.checked else None
+        known = {key: name for key in keys if era and (name := self._recall(key, era)) is not None}
         names, replaced = self._names([key for key in keys if key not in known], origin)
         names = {key: known.get(key) or names[key] for key in keys}
         unchecked = [name for key, name in names.items() if key not in known]
         records = {} if self._records is None else self._records.on_disk(unchecked)
-        answers = dict(zip(keys, self._tiers.fetch(list(names.values())), strict=True))
+        vet = self._records and functools.partial(self._records.fetch_with, records=records)
+        answers = dict(zip(keys, self._tiers.fetch(list(names.values()), vet), strict=True))
         try:
             found = {key: value for key, value in answers.items() if isinstance(value, bytes | memoryview)}
             if self._records is not None:
@@ -86,8 +93,9 @@ class FarTiers:
                 values = self.inherited.fetch(list(older), lambda some: origin.load([older[name] for name in some]))
                 found.update({older[name]: value for name, value in values.items()})
                 self.abandon(names[older[name]] for name in values)
-            for key in found.keys() - known.keys() if remember else ():
-                self._remember(key, names[key])
+            if era:
+                for key in found.keys() - known.keys():
+                    self._remember(key, era + names[key])
         except BaseException:
             self.abandon(names.values())
             raise
@@ -95,13 +103,13 @@ class FarTiers:
 
     def load(self, keys: list[Key], origin: Origin) -> Iterator[tuple[Any, list[Stamp]]]:
         """Each key's value from its origin, with the files that were opened for it."""
-        if self._records is None or not origin.records_files:
+        if self._attribution is None or not origin.records_files:
             return zip(origin.load(keys), itertools.repeat([]))
         return self._attribution.follow(origin.load(keys), origin.source, origin.plan)
 
     def save(self, items: Sequence[Loaded], names: dict[Key, bytes]) -> None:
-        entries = [(names[key], value, stamps) for key, value, stamps in items]
-        records = [] if self._records is None else self._records.of_new(entries, self._attribution.kept)
+        entries = [(names[key], value, opened) for key, value, opened in items]
+        records = self._records.of_new(entries, self._attribution.kept) if self._records and self._attribution else []
         self._tiers.save([*records, *((name, value) for name, value, _ in entries)])
 
     def abandon(self, names: Iterable[bytes]) -> None:
@@ -109,7 +117,10 @@ class FarTiers:
 
     def forget(self, keys: Sequence[Key] | None, origin: Origin | None) -> None:
         if self.checked is not None:
-            self.checked.clear()
+            try:
+                self.checked.put(_ERA, b"", os.urandom(8), True)
+            except FullError:
+                self.checked.clear()
         if self.inherited is not None:
             self.inherited.forget(None if keys is None else list(map(_plain, keys)))
         names = None if keys is None else list(self._names(list(keys), origin)[0].values())
@@ -128,9 +139,9 @@ class FarTiers:
         for key, (path, rest) in located.items():
             *fields, first = json.loads(records.get(places[key], "[null]"))
             before = Stamp(*fields) if fields else None
-            stamp = before and files.refreshed(before)
-            if not stamp and (stamp := files.stamp_of(path)):
-                stamp = files.with_contents(stamp, at_any_size=True)
+            stamp = before and stamps.refreshed(before)
+            if not stamp and (stamp := stamps.of_file(path)):
+                stamp = stamps.with_contents(stamp, whole=True)
             contents = stamp and stamp.contents
             if stamp and stamp != before:
                 updates.append((places[key], json.dumps([*stamp, first or contents]).encode()))
@@ -140,9 +151,9 @@ class FarTiers:
         self._disk.put(updates)
         return names, replaced
 
-    def _recall(self, key: Key) -> bytes | None:
+    def _recall(self, key: Key, era: bytes) -> bytes | None:
         name = None if self.checked is None else self.checked.get(xxhash.xxh3_128_digest(_plain(key)))
-        return None if name is None else bytes(name)
+        return bytes(name[len(era) :]) if name is not None and bytes(name).startswith(era) else None
 
     def _remember(self, key: Key, name: bytes) -> None:
         with contextlib.suppress(FullError):

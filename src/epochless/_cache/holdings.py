@@ -10,7 +10,8 @@ import mmap
 import numbers
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any
+from multiprocessing import managers, sharedctypes
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,8 @@ from epochless._cache.split.plan import Plan
 from epochless._signals import ignoring_failure
 from epochless._watch import buffers, kinds, libraries
 from epochless._watch.bindings import Bindings
+from epochless._watch.buffers import Place
+from epochless._watch.bytecode import codes_within
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import AttributeFilter, Path, Roots
 from epochless._watch.variables import Anchor, Filled, Use
@@ -25,6 +28,7 @@ from epochless._watch.walk import MOST_WALKED, Graph, Node
 
 _DEEPEST = 3  # containers in which a path is looked for
 _MOST_NAMES = 4 * MOST_WALKED
+_SHARED_ARRAY = sharedctypes.SynchronizedArray
 _LATEST = 16  # calls, more than one load is likely to make
 
 
@@ -38,6 +42,14 @@ class _CachedPart(AttributeFilter):
         return {name: item for name, item in found.items() if name not in self._left_out.get(id(owner), ())}
 
 
+class SharedStore(NamedTuple):
+    """A container that other processes see too."""
+
+    name: str
+    is_filled: bool  # by loading code, under this name
+    length: int | None  # None for an array, which is as long when it is empty
+
+
 class Holdings:
     """Of one source in one process. A *store* is a place in which its loading code may keep what it has read."""
 
@@ -48,9 +60,16 @@ class Holdings:
         self._containers: list[Any] = []  # which code may fill under another name
         self._stores: list[Any] = []
         self.assigned: list[tuple[str, Any]] = []  # of those, the ones that loading rebinds, by name
+        self._candidates: list[tuple[str, Any, bool]] = []  # for stores that are shared
+        self.code_names = graph.code.names.union(
+            *(code.co_names for function in graph.code.functions for code in codes_within(function.__code__))
+        )
         self.fills = False  # a store that is changed in place, so that any load may have done it
         for name, value, watched, is_assigned in self._places():
             use = watched.use if isinstance(watched, Filled) else None
+            is_written = use in (Use.MEMO, Use.TABLE) or name in graph.code.writes.filled
+            if _is_a_shared_container(value) or (is_written and _is_an_array(value)):
+                self._candidates.append((name, value, is_written or graph.code.writes_to(value)))
             if use is Use.IGNORED and not (is_assigned and self._is_read(name)):
                 continue
             is_filled = use in (Use.MEMO, Use.TABLE) or (use is None and name in graph.code.writes.filled)
@@ -76,11 +95,22 @@ class Holdings:
             traits = libraries.traits_of(type(node.value))
             if self._is_read(name) if traits.users else kinds.is_placeholder(old) and name not in traits.inner_state:
                 rebound.append((name, kinds.attributes(node.value).get(name)))
-        return before != self._sizes or closures or any(_is_data(value) for _, value in rebound)
+        return before != self._sizes or closures or any(_is_data(each) or _is_a_number(each) for _, each in rebound)
 
     def are_warm(self) -> bool:
         """Whether a store holds something already, or is about to."""
-        return any(map(_is_data, self._stores)) or any(memo.cache_info().misses for memo in self._memos)
+        has_a_number = any(_is_a_number(each) and each not in (0, -1) for each in self._stores)
+        return has_a_number or any(map(_is_data, self._stores)) or any(memo.cache_info().misses for memo in self._memos)
+
+    def shared_stores(self) -> list[SharedStore]:
+        found, locator = [], buffers.Locator()
+        for name, value, is_filled in self._candidates:
+            with ignoring_failure():  # a Manager may have ended
+                if _is_a_shared_container(value):
+                    found.append(SharedStore(name, is_filled, len(value)))
+                elif isinstance(value, _SHARED_ARRAY) or locator.locate(buffers.as_array(value)).place is Place.SHARED:
+                    found.append(SharedStore(name, is_filled, None))
+        return found
 
     def nodes(self) -> list[Node]:
         """All that it holds, also inside its stores."""
@@ -149,6 +179,19 @@ def _can_be_filled(value: Any) -> bool:
     kind = kinds.kind_of(type(value))
     is_users = kind is Kind.OBJECT and all(map(libraries.is_users, type(value).__mro__[:-1]))
     return not is_users and kind not in (Kind.ATOM, Kind.GENERATOR, Kind.HANDLE)
+
+
+def _is_a_shared_container(value: Any) -> bool:
+    cls = type(value)
+    return hasattr(cls, "_epochless_contents_") or (issubclass(cls, managers.BaseProxy) and hasattr(cls, "__len__"))
+
+
+def _is_an_array(value: Any) -> bool:
+    return kinds.kind_of(type(value)) is Kind.ARRAY or issubclass(type(value), _SHARED_ARRAY)
+
+
+def _is_a_number(value: Any) -> bool:
+    return issubclass(type(value), numbers.Number)
 
 
 def _is_data(value: Any) -> bool:

@@ -11,8 +11,7 @@ from collections.abc import Sequence
 
 import xxhash
 
-from epochless._cache import files
-from epochless._cache.files import Stamp
+from epochless._cache.stamps import Stamp, refreshed, with_contents
 from epochless._store.disk.tier import Disk, Item
 from epochless._store.tiers import Tiers
 
@@ -27,8 +26,15 @@ class Records:
         self._last: tuple[str | None, int] = None, 0  # the newest link, and how many kept files it covers
         self._holds: dict[str | None, bool] = {None: True}  # the links that this process has checked
 
-    def on_disk(self, names: Sequence[bytes]) -> dict[bytes, bytes]:
-        return self._disk.get([name + FILES for name in names]) if names else {}
+    def on_disk(self, names: Sequence[bytes]) -> dict[bytes, bytes | None]:
+        return {**self._disk.get([name + FILES for name in names])} if names else {}
+
+    def fetch_with(self, served: dict[bytes, bytes], records: dict[bytes, bytes | None]) -> dict[bytes, bytes]:
+        """Of the entries that a server has just given, those for which it also answers whether they have a record.
+        Their records go into `records`, and to the disk before they do."""
+        answers = self._tiers.ask_server([name + FILES for name in served])
+        records.update(answers)
+        return {name: value for name, value in served.items() if name + FILES in answers}
 
     def of_new(self, entries: Sequence[tuple[bytes, bytes, list[Stamp]]], kept: list[Stamp]) -> list[Item]:
         """What to store in front of these entries."""
@@ -43,18 +49,18 @@ class Records:
         self._last = link, covered + len(new)
         for name, value, stamps in entries:
             if link or stamps or self._has_server:  # which would be asked for a missing record in every run
-                records.append(_record(name, value, link, list(map(files.with_contents, stamps))))
+                records.append(_record(name, value, link, list(map(with_contents, stamps))))
         return records
 
-    def outdated(self, entries: dict[bytes, bytes], records: dict[bytes, bytes]) -> set[bytes]:
+    def outdated(self, entries: dict[bytes, bytes], records: dict[bytes, bytes | None]) -> set[bytes]:
         """Removes those from the disk. `records` were read before the entries: another job may remove an outdated
         entry and its record in between."""
         if self._has_server:
             records = records | self._fetch([name + FILES for name in entries if name + FILES not in records])
         outdated, updates = set(), []
         for name, value in entries.items() if records else ():
-            if name + FILES in records:
-                checksum, link, *listed = json.loads(records[name + FILES])
+            if record := records.get(name + FILES):
+                checksum, link, *listed = json.loads(record)
                 before = [Stamp(*fields) for fields in listed]
                 now = _refreshed(before)
                 if now is None or checksum != xxhash.xxh3_64_hexdigest(value) or not self._chain_holds(link):
@@ -85,14 +91,14 @@ class Records:
         return self._holds[link]
 
     def _fetch(self, keys: list[bytes]) -> dict[bytes, bytes]:
-        values = self._tiers.fetch(keys)
-        self._tiers.abandon(keys)
-        return {key: value for key, value in zip(keys, values, strict=True) if isinstance(value, bytes)}
+        found = self._disk.get(keys) if keys else {}
+        answers = self._tiers.ask_server([key for key in keys if key not in found])
+        return found | {key: value for key, value in answers.items() if value is not None}
 
 
 def _refreshed(stamps: list[Stamp]) -> list[Stamp] | None:
     """None if a file has changed."""
-    now = [stamp for stamp in map(files.refreshed, stamps) if stamp]
+    now = [stamp for stamp in map(refreshed, stamps) if stamp]
     return now if len(now) == len(stamps) else None
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from epochless._sizes import Size, parse_size
@@ -21,6 +21,8 @@ class Busy(enum.Enum):
 
 
 BUSY = Busy.BUSY
+
+Vet = Callable[[dict[bytes, bytes]], dict[bytes, bytes]]
 
 
 @dataclass(frozen=True)
@@ -67,13 +69,15 @@ class Tiers:
         if options.remote is not None:
             self._remote = Remote(options.remote, options.signing_key, identity, warn_once)
 
-    def fetch(self, keys: Sequence[bytes]) -> list[bytes | Busy | None]:
-        """For each key its value, BUSY (ask again later), or None, which must lead to `save` or `abandon`."""
+    def fetch(self, keys: Sequence[bytes], vet: Vet | None = None) -> list[bytes | Busy | None]:
+        """For each key its value, BUSY (ask again later), or None, which must lead to `save` or `abandon`.
+        `vet` chooses among the server's values before they reach the disk."""
         found = self.disk.get(keys) if self.disk and keys else {}
         if self._remote is None or not (missing := [key for key in dict.fromkeys(keys) if key not in found]):
             return [found.get(key) for key in keys]
         try:
             served, busy = self._remote.get(missing)
+            served = vet(served) if vet and served else served
             if self.disk and served:
                 self.disk.put(list(served.items()))
         except BaseException:  # An interrupt, or a warning turned into an error: nobody will load these.
@@ -82,6 +86,13 @@ class Tiers:
             raise
         found.update(served)
         return [BUSY if key in busy else found.get(key) for key in keys]
+
+    def ask_server(self, keys: Sequence[bytes]) -> dict[bytes, bytes | None]:
+        """None where it says that it has no value, and nothing where it does not answer. This takes no lease."""
+        answers = self._remote.peek(keys) if self._remote and keys else {}
+        if self.disk and (served := [(key, value) for key, value in answers.items() if value is not None]):
+            self.disk.put(served)
+        return answers
 
     def save(self, items: Sequence[tuple[bytes, bytes]]) -> None:
         """Store in both tiers and end the keys' leases."""

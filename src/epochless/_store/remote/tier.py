@@ -114,6 +114,23 @@ class Remote:
             )
         return found, busy
 
+    def peek(self, keys: Sequence[bytes]) -> dict[bytes, bytes | None]:
+        """Without leases. None where there is no value; a key is left out if no true answer came."""
+
+        def reads(is_cluster: bool) -> list[Request]:
+            return [each for each in self._reads(keys, is_cluster) if each.command[0] == "MGET"]
+
+        found: dict[bytes, bytes | None] = {}
+        answers = self._router.send(reads) if self._can_sign() else []
+        for request, reply in answers:
+            for key, stored in zip(request.keys, reply, strict=False) if isinstance(reply, list) else ():
+                if stored is None:
+                    found[key] = None
+                elif hmac.compare_digest(stored[:_SIGNATURE], self._sign(key, stored[_SIGNATURE:])):
+                    found[key] = stored[_SIGNATURE:]
+        self._report(answers)
+        return found
+
     def put(self, items: Sequence[tuple[bytes, bytes]]) -> None:
         try:
             writes = []

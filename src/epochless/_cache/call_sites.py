@@ -1,0 +1,266 @@
+"""The calls in a running function that may be given a path, and the values of their arguments.
+
+Python tells a tracer nothing of the arguments of a function in C. So they are worked out a second time, from the
+source and the frame's variables, as far as that only builds a path and can have no effect.
+"""
+
+import ast
+import builtins
+import copy
+import enum
+import functools
+import linecache
+import os
+import pathlib
+import sys
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from epochless._cache.split.syntax import is_a_read, last_name
+from epochless._signals import ignoring_failure
+from epochless._watch import kinds, libraries
+
+# Readers that are known to open their files in C. They give None, or nothing, for a missing one.
+C_READERS = frozenset(("imread", "imreadmulti", "VideoCapture"))
+C_PROBES = frozenset(("stat", "lstat", "access"))
+
+_PURE_FUNCTIONS = frozenset((str, int, float, len, abs, min, max, round, format, range, list, tuple, sorted, os.fspath))
+_PURE_METHODS = frozenset(("get", "item", "tolist", "as_py", "astype", "values", "keys", "items"))
+_PATH_METHODS = frozenset(("joinpath", "with_name", "with_stem", "with_suffix", "as_posix", "resolve", "absolute"))
+_PLAIN_PACKAGES = frozenset(("builtins", "collections", "numpy", "pandas", "polars", "pyarrow", "pathlib", "omegaconf"))
+_HAS_EFFECTS = ast.NamedExpr, ast.Await, ast.Yield, ast.YieldFrom, ast.Lambda
+_MOST_ITEMS = 4096
+_MOST_FUNCTIONS = 2**14
+
+
+class Author(enum.Enum):
+    """Whose code a frame runs."""
+
+    USER = enum.auto()
+    LIBRARY = enum.auto()
+    PYTHON = enum.auto()
+    IMPORT = enum.auto()
+    EPOCHLESS = enum.auto()
+
+
+class Expression:
+    """A part of the user's source, to be worked out in a frame that is about to run it."""
+
+    def __init__(self, node: ast.expr) -> None:
+        self._node = node
+
+    @functools.cached_property
+    def _code(self) -> tuple[types.CodeType, set[str]]:
+        tree = ast.Expression(_Guard().visit(copy.deepcopy(self._node)))
+        names = {node.id for node in ast.walk(self._node) if isinstance(node, ast.Name)}
+        return compile(ast.fix_missing_locations(tree), "<path>", "eval", dont_inherit=True), names
+
+    def value_in(self, frame: types.FrameType) -> Any:
+        """MISSING if that fails, or could have an effect."""
+        with ignoring_failure():
+            code, names = self._code
+            scopes = frame.f_globals, frame.f_locals
+            return eval(code, {name: each[name] for each in scopes for name in names if name in each} | _GUARDS)
+        return kinds.MISSING
+
+
+@dataclass(frozen=True)
+class Site:
+    """A call. In `map(reader, paths)` and its like, the reader counts as the callee."""
+
+    name: str
+    callee: Expression
+    arguments: list[Expression]
+
+
+@dataclass
+class Function:
+    """What is known of one code object."""
+
+    code: types.CodeType  # which keeps its id taken
+    author: Author
+    sites: dict[int, list[Site]] = field(default_factory=dict)  # by line
+    guarded: frozenset[int] = frozenset()  # the lines on which a missing file is handled
+    unplaced: str | None = None  # a reader in C that it names, at a place that its source does not tell
+
+
+_functions: dict[int, Function] = {}
+
+
+def function_of(frame: types.FrameType) -> Function:
+    code = frame.f_code
+    if (known := _functions.get(id(code))) is not None:
+        return known
+    if len(_functions) > _MOST_FUNCTIONS:
+        _functions.clear()
+    found = _functions[id(code)] = Function(code, _author(frame.f_globals.get("__name__")))
+    readers = C_READERS.intersection(code.co_names)
+    if found.author is Author.USER or (readers and found.author is Author.LIBRARY):
+        sites, found.guarded = _parsed(code.co_filename, "".join(linecache.getlines(code.co_filename)))
+        found.sites = {line: sites[line] for _, _, line in code.co_lines() if line is not None and line in sites}
+        is_placed = any(site.name in readers for some in found.sites.values() for site in some)
+        found.unplaced = None if is_placed else min(readers, default=None)
+    return found
+
+
+def author_behind(frame: types.FrameType) -> Author:
+    """Whose code has caused what the standard library is doing in this frame."""
+    authors = [function_of(each).author for each in _load_behind(frame)]
+    if Author.IMPORT in authors:
+        return Author.IMPORT
+    return next((each for each in authors if each is not Author.PYTHON), Author.EPOCHLESS)
+
+
+def is_globbing(frame: types.FrameType) -> bool:
+    for each in _load_behind(frame):
+        if function_of(each).author is not Author.PYTHON:
+            break
+        if each.f_globals.get("__name__") == "glob" or each.f_code.co_name in ("glob", "rglob"):
+            return True
+    return False
+
+
+def goes_on_without_a_file(ours: types.FrameType) -> bool:
+    """Whether the user's code behind this frame of ours is ready for the file that it reads to be missing."""
+    frame: types.FrameType | None = ours
+    while frame is not None and function_of(frame).author is Author.EPOCHLESS:
+        frame = frame.f_back
+    return any(each.f_lineno in function_of(each).guarded for each in _load_behind(frame))
+
+
+def may_read(name: str) -> bool:
+    """Whether a function of this name may be given the path of a file to read."""
+    return is_a_read(name) or name.endswith(("File", "Capture", "FileName", "FileNames", "from_file", "fromfile"))
+
+
+def _load_behind(frame: types.FrameType | None) -> Iterator[types.FrameType]:
+    while frame is not None and function_of(frame).author is not Author.EPOCHLESS:
+        yield frame
+        frame = frame.f_back
+
+
+def _author(module: Any) -> Author:
+    package = str(module).partition(".")[0]
+    if package in ("importlib", "_frozen_importlib", "_frozen_importlib_external", "zipimport"):
+        return Author.IMPORT
+    if package == "epochless":
+        return Author.EPOCHLESS
+    if libraries.is_users_module(module):
+        return Author.USER
+    return Author.PYTHON if package in sys.stdlib_module_names else Author.LIBRARY
+
+
+@functools.lru_cache(64)
+def _parsed(name: str, source: str) -> tuple[dict[int, list[Site]], frozenset[int]]:
+    """The sites of a file or a notebook's cell by line, and the lines on which it handles a missing file."""
+    sites: dict[int, list[Site]] = {}
+    guarded: set[int] = set()
+    with ignoring_failure():
+        for node in ast.walk(ast.parse(source, name)):
+            for site in _sites_of(node) if isinstance(node, ast.Call) else ():
+                for line in _lines(node):
+                    sites.setdefault(line, []).append(site)
+            guarded.update(line for part in _guarded_by(node) for line in _lines(part))
+    return sites, frozenset(guarded)
+
+
+def _sites_of(call: ast.Call) -> Iterator[Site]:
+    arguments = [ast.List([each], ast.Load()) if isinstance(each, ast.Starred) else each for each in call.args]
+    arguments += [keyword.value for keyword in call.keywords]
+    callee, name = call.func, last_name(call.func)
+    may_be_an_alias = (
+        isinstance(callee, ast.Subscript)
+        or (isinstance(callee, ast.Name) and not hasattr(builtins, name))
+        or (isinstance(callee, ast.Attribute) and last_name(callee.value) == "self")
+    )
+    if arguments and (may_be_an_alias or name in C_PROBES or (may_read(name) and isinstance(callee, ast.Attribute))):
+        yield Site(name, Expression(callee), list(map(Expression, arguments)))
+    for at, argument in enumerate(arguments[:-1]):
+        if last_name(argument) in C_READERS or (at == 0 and name.endswith(("map", "submit"))):
+            yield Site(last_name(argument), Expression(argument), list(map(Expression, arguments[at + 1 :])))
+
+
+def _guarded_by(node: ast.AST) -> list[ast.AST]:
+    if isinstance(node, ast.Try):
+        return [*node.body] if any(not isinstance(each.body[-1], ast.Raise) for each in node.handlers) else []
+    if isinstance(node, ast.With):
+        is_quiet = any(last_name(getattr(item.context_expr, "func", item)) == "suppress" for item in node.items)
+        return [node] if is_quiet else []
+    if isinstance(node, ast.FunctionDef):
+        inside = list(ast.walk(node))
+        compared = {ast.unparse(each.left) for each in inside if isinstance(each, ast.Compare)}
+        return [
+            each
+            for each in inside
+            if isinstance(each, ast.Assign)
+            and last_name(getattr(each.value, "func", each)) in C_READERS
+            and ast.unparse(each.targets[0]) in compared
+        ]
+    return []
+
+
+def _lines(node: Any) -> range:
+    return range(node.lineno, node.end_lineno + 1)
+
+
+class _Guard(ast.NodeTransformer):
+    """Makes an expression raise where it would call, index or iterate anything but plain data."""
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, _HAS_EFFECTS):
+            raise TypeError
+        self.generic_visit(node)
+        if isinstance(node, ast.Call):
+            node.func, node.args = ast.Name("<call>", ast.Load()), [node.func, *node.args]
+        elif isinstance(node, ast.Subscript | ast.Starred):
+            node.value = ast.Call(ast.Name("<plain>", ast.Load()), [node.value], [])
+        elif isinstance(node, ast.comprehension):
+            node.iter = ast.Call(ast.Name("<plain>", ast.Load()), [node.iter], [])
+        elif isinstance(node, ast.GeneratorExp):
+            return ast.ListComp(node.elt, node.generators)
+        return node
+
+
+def _plain(value: Any) -> Any:
+    cls = type(value)
+    owner = next((base for base in cls.__mro__ if {"__getitem__", "__iter__"} & vars(base).keys()), object)
+    is_plain = kinds.package_of(owner) in _PLAIN_PACKAGES or cls is torch.Tensor
+    if not is_plain or hasattr(cls, "__next__") or hasattr(cls, "__missing__"):
+        raise TypeError
+    return value
+
+
+def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    is_pure = (
+        isinstance(owner, str | bytes)
+        or (isinstance(owner, pathlib.PurePath) and name in _PATH_METHODS)
+        or (isinstance(function, type) and issubclass(function, pathlib.PurePath))
+        or getattr(function, "__module__", "") == os.path.__name__
+        or function in _PURE_FUNCTIONS
+        or (name in _PURE_METHODS and _plain(owner) is owner)
+    )
+    if not is_pure or any(callable(each) or hasattr(each, "__next__") for each in (*args, *kwargs.values())):
+        raise TypeError
+    if function in (list, tuple, sorted, min, max) or name == "join":
+        for each in args:
+            if not isinstance(each, int | float):
+                _plain(each)
+    return function(*args, **kwargs)
+
+
+def paths_in(value: Any) -> list[Any]:
+    """The value, or its items, as far as they may be paths."""
+    if isinstance(value, str | os.PathLike):
+        return [value]
+    is_of_text = kinds.package_of(type(value)) in ("numpy", "pandas") and getattr(value, "ndim", 0) == 1
+    if (type(value) in (list, tuple) or (is_of_text and value.dtype.kind in "OU")) and len(value) <= _MOST_ITEMS:
+        return [item for item in value if isinstance(item, str | os.PathLike)]
+    return []
+
+
+_GUARDS = {"<call>": _call, "<plain>": _plain}

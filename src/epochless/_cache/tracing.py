@@ -1,0 +1,226 @@
+"""Following a load call by call, for the paths that Python reports to no audit hook.
+
+    a library's function in Python      its arguments are in its frame
+    a reader in C, such as cv2.imread   its arguments are worked out again (`call_sites`)
+    os.path.exists and its like         either of those
+    work handed to a thread             is wrapped, so that the thread records for this load
+
+Only the loading thread is traced, and only during a miss. Under a debugger the profiler's hook is used instead.
+"""
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from multiprocessing.pool import ThreadPool
+from typing import Any
+
+from epochless._cache import call_sites, files
+from epochless._cache.call_sites import C_PROBES, C_READERS, Author, Function, Site, function_of, may_read, paths_in
+from epochless._cache.files import Recording
+from epochless._signals import ignoring_failure
+from epochless._watch import kinds
+
+_PROBES = frozenset(("exists", "lexists", "isfile", "isdir", "is_file", "is_dir"))
+_MEASURES = frozenset(("getsize", "getmtime", "stat"))
+_HANDS_OVER = frozenset(("submit", "_map_async", "apply_async", "imap", "imap_unordered", "start"))
+_OF_PYTHON = _PROBES | _MEASURES | _HANDS_OVER
+_WRITERS = "save", "write", "dump", "export", "log", "to_"
+_NO_READERS = frozenset(("builtins", "io", "_io", "_pickle", "posix"))  # modules in C whose reads the audit hook sees
+
+# Loading code that has one of these names is traced for good. Any other, for as long as that finds something.
+WORTH_TRACING = frozenset(
+    """ThreadPool ThreadPoolExecutor Thread Parallel submit to_thread run_in_executor av cv2 decord gdal h5py librosa
+    pq rasterio sf sitk soundfile torchaudio decode_image read_file read_image read_parquet read_video load_file
+    safe_open""".split()  # noqa: SIM905
+).union(C_READERS, C_PROBES, _PROBES, _MEASURES)
+
+
+class _Waiting(threading.local):
+    """The frame whose path could not be worked out, and may be what one of its calls returns."""
+
+    frame: int = 0
+
+
+_waiting = _Waiting()
+
+
+@contextlib.contextmanager
+def following(load: Recording) -> Iterator[None]:
+    hooks = [(sys.gettrace, sys.settrace, _trace), (sys.getprofile, sys.setprofile, _profile)]
+    free = [each for each in hooks if each[0]() is None]
+    if sys.gettrace() is _trace or sys.getprofile() is _profile:  # a load inside another
+        yield
+    elif not free:
+        load.unfollowed = ""
+        yield
+    else:
+        get, put, hook = free[0]
+        try:
+            put(hook)
+            yield
+        finally:
+            if get() is hook:  # or a `breakpoint()` has taken over
+                put(None)
+
+
+def _trace(frame: types.FrameType, event: str, result: Any) -> Any:
+    """This runs for every call, so it returns early for most."""
+    function = function_of(frame)
+    if function.author is not Author.USER:
+        _entered(frame, function)
+    is_awaited = _waiting.frame == id(frame.f_back)
+    if function.sites or function.unplaced or is_awaited:
+        frame.f_trace_lines = bool(function.sites or function.unplaced)
+        return _trace_awaited if is_awaited else _trace_lines
+    return None
+
+
+def _trace_lines(frame: types.FrameType, event: str, result: Any) -> Any:
+    # A comprehension's line is reported before its variable is set, so each value is seen one turn later.
+    if event == "line" or (event == "return" and frame.f_code.co_name[0] == "<"):
+        _at_a_line(frame)
+    if event == "return" and _waiting.frame == id(frame):
+        _waiting.frame = 0
+    return None
+
+
+def _trace_awaited(frame: types.FrameType, event: str, result: Any) -> Any:
+    _trace_lines(frame, event, result)
+    if event == "return":
+        _waiting.frame = id(frame.f_back)
+        _note(result)
+    return None
+
+
+def _profile(frame: types.FrameType, event: str, result: Any) -> None:
+    """There are no events for lines here, so each call stands for its line, and a return for all of them."""
+    function, caller = function_of(frame), frame.f_back
+    if event == "c_call":
+        _at_a_line(frame)
+    elif event == "call" and caller is not None:
+        _at_a_line(caller)
+        if function.author is not Author.USER:
+            _entered(frame, function)
+    elif event == "return":
+        for site in (site for some in function.sites.values() for site in some if site.name in C_READERS):
+            _at_a_site(frame, site)
+        if _waiting.frame == id(caller):
+            _note(result)
+
+
+def _entered(frame: types.FrameType, function: Function) -> None:
+    name, caller = function.code.co_name, frame.f_back
+    if function.author is Author.LIBRARY:
+        is_called = caller is not None and function_of(caller).author is Author.USER
+        if (is_called and not name.endswith(_WRITERS) and not name.startswith(_WRITERS)) or _reads(name):
+            with ignoring_failure():
+                _note_arguments(frame)
+    elif function.author is Author.PYTHON and name in _OF_PYTHON and (load := files.current()) is not None:
+        with ignoring_failure():
+            if name in _HANDS_OVER:
+                _hand_over(frame, load)
+            elif call_sites.author_behind(frame) is Author.USER and not (name == "stat" and _is_inner(caller)):
+                _probe(frame.f_locals[function.code.co_varnames[0]], name in _MEASURES)
+
+
+def _is_inner(caller: types.FrameType | None) -> bool:
+    """`Path.exists` calls `stat`, and tells its caller less."""
+    return caller is not None and function_of(caller).author is Author.PYTHON
+
+
+def _note_arguments(frame: types.FrameType) -> None:
+    names, more, named, variables = inspect.getargvalues(frame)
+    values = [*map(variables.get, names), *variables.get(more or "", ()), *variables.get(named or "", {}).values()]
+    paths = [each for each in values if isinstance(each, str | os.PathLike)]
+    if paths and call_sites.author_behind(frame) is not Author.IMPORT:
+        files.note_paths(paths, is_traced=True)
+
+
+def _at_a_line(frame: types.FrameType) -> None:
+    function = function_of(frame)
+    for site in function.sites.get(frame.f_lineno, ()):
+        _at_a_site(frame, site)
+    if function.unplaced and (load := files.current()) is not None:
+        load.unfollowed, _waiting.frame = function.unplaced, id(frame)
+        for value in list(frame.f_locals.values()):
+            _note(value)
+
+
+def _at_a_site(frame: types.FrameType, site: Site) -> None:
+    with ignoring_failure():
+        callee, load = site.callee.value_in(frame), files.current()
+        while isinstance(callee, functools.partial):
+            callee = callee.func
+        if load is None or not (name := _name_in_c(callee)):
+            return
+        is_a_probe = name in C_PROBES and getattr(callee, "__module__", "") == "posix"
+        if not is_a_probe and (not _reads(name) or _module_of(callee) in _NO_READERS):
+            return
+        values = [each.value_in(frame) for each in (site.arguments[:1] if is_a_probe else site.arguments)]
+        if values[0] is kinds.MISSING:
+            _waiting.frame = id(frame)
+            load.unfollowed = name if name in C_READERS else load.unfollowed
+        for path in (path for value in values for path in paths_in(value)):
+            if is_a_probe:
+                _probe(path, name != "access")
+            else:
+                files.note_paths([path], is_traced=True, may_be_missing=name in C_READERS)
+
+
+def _name_in_c(callee: Any) -> str:
+    """Nothing for what runs in a frame, where its arguments can be seen."""
+    start = callee.__init__ if isinstance(callee, type) else getattr(callee, "__func__", callee)
+    has_a_frame = isinstance(start, types.FunctionType) or isinstance(type(callee).__call__, types.FunctionType)
+    return "" if has_a_frame or not callable(callee) else str(getattr(callee, "__name__", ""))
+
+
+def _module_of(callee: Any) -> str:
+    owner = getattr(callee, "__self__", None)
+    is_a_method = owner is not None and not isinstance(owner, types.ModuleType)
+    return str(getattr(type(owner) if is_a_method else callee, "__module__", ""))
+
+
+_reads = functools.lru_cache(4096)(may_read)
+
+
+def _note(value: Any) -> None:
+    with ignoring_failure():
+        files.note_paths(paths_in(value), is_traced=True)
+
+
+def _probe(path: Any, measures: bool) -> None:
+    files.note_probe(path)
+    if measures:
+        files.note_paths([path], is_traced=True)
+
+
+def _hand_over(frame: types.FrameType, load: Recording) -> None:
+    """A tracer may assign to a frame's variables, which changes this one call and nothing else."""
+    variables, module = frame.f_locals, frame.f_globals["__name__"]
+    owner = variables.get("self")
+    if module == "concurrent.futures.thread":
+        variables["fn"] = _for(load, variables["fn"])
+    elif isinstance(owner, ThreadPool):
+        variables["func"] = _for(load, variables["func"])
+    elif isinstance(owner, threading.Thread) and frame.f_back and function_of(frame.f_back).author is Author.USER:
+        vars(owner)["run"] = _for(load, owner.run, lambda: vars(owner).pop("run"))
+    else:
+        return
+    load.traced.add("")  # so that this source stays traced
+
+
+def _for(load: Recording, work: Callable[..., Any], first: Callable[[], Any] | None = None) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if first is not None:
+            first()
+        with files.working_for(load):
+            if _reads(name := _name_in_c(getattr(work, "func", work))):
+                files.note_paths(args, is_traced=True, may_be_missing=name in C_READERS)
+            return work(*args, **kwargs)
+
+    return run
