@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch.utils.data._utils import worker as _worker
 from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 from torch.utils.data._utils.pin_memory import pin_memory
@@ -11,10 +12,13 @@ __all__ = [
     "BaseIterator",
     "collate_tensor_fn",
     "default_collate_fn_map",
+    "default_store",
     "loaded_by",
     "pin_memory",
     "reported_length",
     "set_worker_info",
+    "shared_descriptor",
+    "shared_name",
 ]
 
 
@@ -28,6 +32,27 @@ def loaded_by(iterator: Any) -> dict[str, Any]:
     return {"dataset": vars(iterator).get("_dataset"), "collate_fn": vars(iterator).get("_collate_fn")}
 
 
+def shared_descriptor(storage: torch.UntypedStorage) -> int | None:
+    """The open file behind a storage in shared memory, if it has one."""
+    try:
+        fd: int = storage._get_shared_fd()  # type: ignore[attr-defined]
+    except RuntimeError:
+        return None
+    return fd if fd >= 0 else None
+
+
+def shared_name(storage: torch.UntypedStorage) -> str | None:
+    """Its name instead, under the sharing strategy "file_system". It has the id of the process that made it."""
+    if torch.multiprocessing.get_sharing_strategy() != "file_system" or storage.filename is not None:
+        return None
+    return bytes(storage._share_filename_cpu_()[1]).decode()
+
+
 def reported_length(loader: Any) -> int | None:
     """The length that a stream claimed when `len(loader)` was last asked for."""
     return loader._IterableDataset_len_called  # type: ignore[no-any-return]
+
+
+def default_store() -> Any:
+    """The keys and values that the ranks of the process group share."""
+    return torch.distributed.distributed_c10d._get_default_store()

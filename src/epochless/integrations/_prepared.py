@@ -6,17 +6,29 @@ The adapter reads one batch ahead, so the DataLoader's position is not the user'
 before each read, and whatever must take effect at the very next batch goes back to that note.
 """
 
+import math
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
+from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard
 from accelerate.utils import synchronize_rng_states
 from torch.utils.data import IterableDataset
 
-from epochless._loader.dataloader import DataLoader, as_int
+from epochless import _rng as rng
+from epochless._loader import checkpoint
+from epochless._loader.arguments import as_int
+from epochless._loader.dataloader import DataLoader
 from epochless._loader.steps import CountedSteps, Steps, StepsUntil
 
 _END: Any = object()
+
+
+def share_seeds(accelerator: Any, loader: DataLoader[Any]) -> None:
+    """Give one rank number to the processes that Accelerate gives the same samples."""
+    mesh = getattr(accelerator, "_prepare_device_mesh", lambda: None)()
+    alike = math.prod(mesh[name].size() for name in ("tp", "cp") if name in (mesh.mesh_dim_names or ())) if mesh else 1
+    reads_all = isinstance(loader.dataset, IterableDatasetShard)  # and keeps its slice
+    loader._given_rank = 0 if reads_all else accelerator.process_index // alike
 
 
 class _Source:
@@ -24,7 +36,7 @@ class _Source:
 
     def __init__(self, loader: DataLoader[Any], reads_per_batch: int) -> None:
         self.loader, self._reads_per_batch = loader, reads_per_batch
-        self.keeps_workers = False
+        self.keeps_workers = self.was_empty = False
         self.before_latest: dict[str, Any] | None = None
 
     def __iter__(self) -> Iterator[Any]:
@@ -34,10 +46,12 @@ class _Source:
             batches.begin()
         else:
             batches = iter(self.loader)
+        count = 0
         for count, batch in enumerate(batches, 1):
             yield batch
             if count % self._reads_per_batch == 0:
                 self.before_latest = self.loader.state_dict()
+        self.was_empty = not count
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -101,6 +115,20 @@ class PreparedLoader:
         if n is not None:
             return CountedSteps(self, int(n))
         return Steps(self) if until is None else StepsUntil(self, int(until), lambda: self._step)
+
+    def peek(self) -> Any:
+        """The batch that comes next, which will still come. A stream without state is read again up to it."""
+        if self._batches is not None and self._adapter.end_of_dataloader and self._loop is not None:
+            raise ValueError("peek() has no batch to show, because the loop is at its last one.")
+        state, loop, loaded = self.state_dict(), self._loop, self._loaded
+        with rng.preserved(rng.GLOBAL):
+            batches = (self._next_of_pass() for _ in range(2))
+            batch = next((batch for batch in batches if batch is not _END), _END)
+        self.load_state_dict(state)
+        self._loop, self._loaded = loop, loaded
+        if batch is _END:
+            raise ValueError("peek() has no batch to show, because the next epoch has none.")
+        return batch
 
     @property
     def step(self) -> int:
@@ -201,7 +229,7 @@ class PreparedLoader:
         skip, self._to_skip = self._to_skip, 0
         if skip and self._read() is not _END:
             if self._position and not (isinstance(self.dataset, IterableDataset) or self.dispatches(self._adapter)):
-                self._position["current"].update(position=skip, early=[], sampler_state=None)
+                self._position = checkpoint.moved_to(self._position, skip)
                 self._step += skip - 1
                 self._go_back()
             elif any(self._read() is _END for _ in range(skip - 1)):
@@ -216,6 +244,7 @@ class PreparedLoader:
                 self._source.before_latest = None
                 synchronize_rng_states(self._rng_types or [], vars(adapter).get("synchronized_generator"))
             self._loader.set_epoch(self._next_epoch if opens else self._epoch)
+            self._source.was_empty = False
             self._batches = type(adapter).__iter__(adapter)
         try:
             batch = next(self._batches, _END)
@@ -223,6 +252,9 @@ class PreparedLoader:
             self._go_back()
             raise
         self._resumes = self._loaded = False
+        if batch is None and self._source.was_empty:  # what older versions of Accelerate make of an empty pass
+            self._leave()
+            batch = _END
         if batch is _END:
             self._batches = self._position = None
             return _END

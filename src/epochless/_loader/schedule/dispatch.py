@@ -10,8 +10,9 @@ from collections.abc import Collection
 from epochless._loader.config import LoaderConfig
 from epochless._loader.execution.executor import DEEP, Executor, Job
 from epochless._loader.ipc.messages import BatchRequest, OpenStream
+from epochless._loader.schedule.batching import IndexBatch
 from epochless._loader.schedule.cursor import Cursor, ShardState
-from epochless._loader.schedule.index_stream import IndexBatch, IndexStream
+from epochless._loader.schedule.index_stream import IndexStream
 from epochless._loader.seeding import derive_seed
 
 _DEEPEST = 16  # copy-only jobs in all: many workers keep up anyway, and each job holds a slot
@@ -61,6 +62,9 @@ class Dispatcher:
 
     def redo(self, executor: Executor, workers: Collection[int]) -> None:
         raise NotImplementedError
+
+    def notice_edits(self) -> None:
+        """What has been delivered was made from the dataset as it was before."""
 
     def _seed(self, *place: int | str) -> int | None:
         config = self.config
@@ -143,11 +147,13 @@ class MapDispatcher(Dispatcher):
 
     def after(self, job: Job) -> Cursor:
         cursor, self._handed_over = self.cursor, job
-        position, state, taken = cursor.position, cursor.sampler_state, {*cursor.early, job.position}
+        position, state, tally = cursor.position, cursor.sampler_state, cursor.tally
+        taken = {*cursor.early, job.position}
         while position in taken and position in self._draws:
             taken.remove(position)
-            position, state = position + 1, self._draws[position].state
-        return Cursor(cursor.epoch, cursor.opening, position, tuple(taken), state)
+            (_, state, tally), position = self._draws[position], position + 1
+        upcoming = self._draws[position].tally if position in self._draws else None
+        return Cursor(cursor.epoch, cursor.opening, position, tuple(taken), state, (), 0, False, tally, upcoming)
 
     def drop_delivered(self) -> None:
         if self._handed_over is not None and self._handed_over.delivered:
@@ -188,6 +194,15 @@ class StreamDispatcher(Dispatcher):
     @property
     def replays(self) -> bool:
         return any(shard.taken and shard.state is None for shard in self.cursor.shards)
+
+    def notice_edits(self) -> None:
+        shards = (
+            shard._replace(fingerprint=0, restarted_at=shard.taken)
+            if shard.memoryless
+            else shard._replace(fingerprint=None)
+            for shard in self.cursor.shards
+        )
+        self.cursor = self.cursor._replace(shards=tuple(shards))
 
     def _live(self) -> list[int]:
         """The workers that have more, starting with the one whose turn it is."""
