@@ -13,7 +13,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from epochless._cache import files, stamps, tracing
-from epochless._cache.call_sites import C_READERS
 from epochless._cache.files import Opened, Recording
 from epochless._cache.holdings import Holdings
 from epochless._cache.shared_files import SharedFiles
@@ -37,7 +36,7 @@ class Attribution(files.Watch):
         self._label, self._warn_once, self._shared = label, warn_once, shared
         self._shares = False  # the source has a store that other processes fill too
         self._trials: float = _TRIALS
-        self._reader: str | None = None  # one in C that the loading code names
+        self._needs_tracing = False  # by the names in its code
         self._doubt: tuple[str, str] | None = None  # a warning that is due
         self.kept: list[Stamp] = []  # only grows
         self._known: set[Stamp] = set()  # without their contents
@@ -73,12 +72,18 @@ class Attribution(files.Watch):
 
     def finished(self, recording: Recording) -> None:
         self._trials = math.inf if recording.traced else self._trials - bool(recording.opened)
-        reader = self._reader if recording.unfollowed == "" else recording.unfollowed
-        if reader and not recording.named and (recording.unfollowed or not recording.opened):
-            why = "" if recording.unfollowed else " under both a debugger and a profiler"
+        reader = next(filter(None, list(recording.missed.values())), None if recording.named else recording.unplaced)
+        if recording.is_unfollowed and self._needs_tracing:
+            self._doubt = (
+                "unfollowed",
+                f"While both a debugger and a profiler run, epochless cannot see all the files that {self._label} "
+                "reads, so directory= may serve old samples after those are replaced. Fill the folder without one of "
+                "the two, or change version= whenever the files change.",
+            )
+        elif reader:
             self._doubt = (
                 "unseen file",
-                f"epochless cannot tell which file {reader}() reads for {self._label}{why}, so directory= will serve "
+                f"epochless cannot tell which file {reader}() reads for {self._label}, so directory= will serve "
                 "the old sample after that file is replaced. Put the path in a variable on the line before the call, "
                 "or change version= whenever the files change.",
             )
@@ -93,8 +98,7 @@ class Attribution(files.Watch):
         holdings = Holdings(source, plan)
         self._keep_by_name(holdings.open_files())
         if not holdings.code_names.isdisjoint(tracing.WORTH_TRACING):
-            self._trials = math.inf
-        self._reader = min(holdings.code_names & C_READERS, default=None)
+            self._trials, self._needs_tracing = math.inf, True
         is_warm = self._join_shared_stores(holdings)
         if is_same or is_warm or holdings.are_warm():
             # by a read that was not followed, so any file that it names may be there

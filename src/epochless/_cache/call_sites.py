@@ -1,25 +1,18 @@
-"""The calls in a running function that may be given a path, and the values of their arguments.
-
-Python tells a tracer nothing of the arguments of a function in C. So they are worked out a second time, from the
-source and the frame's variables, as far as that only builds a path and can have no effect.
-"""
+"""What is known of a running function: who wrote it, and which of its calls may be given a path."""
 
 import ast
 import builtins
-import copy
 import enum
 import functools
 import linecache
 import os
-import pathlib
 import sys
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
+from epochless._cache.expressions import Expression
 from epochless._cache.split.syntax import is_a_read, last_name
 from epochless._signals import ignoring_failure
 from epochless._watch import kinds, libraries
@@ -28,11 +21,6 @@ from epochless._watch import kinds, libraries
 C_READERS = frozenset(("imread", "imreadmulti", "VideoCapture"))
 C_PROBES = frozenset(("stat", "lstat", "access"))
 
-_PURE_FUNCTIONS = frozenset((str, int, float, len, abs, min, max, round, format, range, list, tuple, sorted, os.fspath))
-_PURE_METHODS = frozenset(("get", "item", "tolist", "as_py", "astype", "values", "keys", "items"))
-_PATH_METHODS = frozenset(("joinpath", "with_name", "with_stem", "with_suffix", "as_posix", "resolve", "absolute"))
-_PLAIN_PACKAGES = frozenset(("builtins", "collections", "numpy", "pandas", "polars", "pyarrow", "pathlib", "omegaconf"))
-_HAS_EFFECTS = ast.NamedExpr, ast.Await, ast.Yield, ast.YieldFrom, ast.Lambda
 _MOST_ITEMS = 4096
 _MOST_FUNCTIONS = 2**14
 
@@ -47,28 +35,7 @@ class Author(enum.Enum):
     EPOCHLESS = enum.auto()
 
 
-class Expression:
-    """A part of the user's source, to be worked out in a frame that is about to run it."""
-
-    def __init__(self, node: ast.expr) -> None:
-        self._node = node
-
-    @functools.cached_property
-    def _code(self) -> tuple[types.CodeType, set[str]]:
-        tree = ast.Expression(_Guard().visit(copy.deepcopy(self._node)))
-        names = {node.id for node in ast.walk(self._node) if isinstance(node, ast.Name)}
-        return compile(ast.fix_missing_locations(tree), "<path>", "eval", dont_inherit=True), names
-
-    def value_in(self, frame: types.FrameType) -> Any:
-        """MISSING if that fails, or could have an effect."""
-        with ignoring_failure():
-            code, names = self._code
-            scopes = frame.f_globals, frame.f_locals
-            return eval(code, {name: each[name] for each in scopes for name in names if name in each} | _GUARDS)
-        return kinds.MISSING
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Site:
     """A call. In `map(reader, paths)` and its like, the reader counts as the callee."""
 
@@ -99,7 +66,8 @@ def function_of(frame: types.FrameType) -> Function:
         _functions.clear()
     found = _functions[id(code)] = Function(code, _author(frame.f_globals.get("__name__")))
     readers = C_READERS.intersection(code.co_names)
-    if found.author is Author.USER or (readers and found.author is Author.LIBRARY):
+    takes_a_reader = code.co_name == "__getitem__" and any(map(is_a_read, code.co_names))  # as in `self.loader(path)`
+    if found.author is Author.USER or (found.author is Author.LIBRARY and (readers or takes_a_reader)):
         sites, found.guarded = _parsed(code.co_filename, "".join(linecache.getlines(code.co_filename)))
         found.sites = {line: sites[line] for _, _, line in code.co_lines() if line is not None and line in sites}
         is_placed = any(site.name in readers for some in found.sites.values() for site in some)
@@ -207,52 +175,6 @@ def _lines(node: Any) -> range:
     return range(node.lineno, node.end_lineno + 1)
 
 
-class _Guard(ast.NodeTransformer):
-    """Makes an expression raise where it would call, index or iterate anything but plain data."""
-
-    def visit(self, node: ast.AST) -> Any:
-        if isinstance(node, _HAS_EFFECTS):
-            raise TypeError
-        self.generic_visit(node)
-        if isinstance(node, ast.Call):
-            node.func, node.args = ast.Name("<call>", ast.Load()), [node.func, *node.args]
-        elif isinstance(node, ast.Subscript | ast.Starred):
-            node.value = ast.Call(ast.Name("<plain>", ast.Load()), [node.value], [])
-        elif isinstance(node, ast.comprehension):
-            node.iter = ast.Call(ast.Name("<plain>", ast.Load()), [node.iter], [])
-        elif isinstance(node, ast.GeneratorExp):
-            return ast.ListComp(node.elt, node.generators)
-        return node
-
-
-def _plain(value: Any) -> Any:
-    cls = type(value)
-    owner = next((base for base in cls.__mro__ if {"__getitem__", "__iter__"} & vars(base).keys()), object)
-    is_plain = kinds.package_of(owner) in _PLAIN_PACKAGES or cls is torch.Tensor
-    if not is_plain or hasattr(cls, "__next__") or hasattr(cls, "__missing__"):
-        raise TypeError
-    return value
-
-
-def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
-    is_pure = (
-        isinstance(owner, str | bytes)
-        or (isinstance(owner, pathlib.PurePath) and name in _PATH_METHODS)
-        or (isinstance(function, type) and issubclass(function, pathlib.PurePath))
-        or getattr(function, "__module__", "") == os.path.__name__
-        or function in _PURE_FUNCTIONS
-        or (name in _PURE_METHODS and _plain(owner) is owner)
-    )
-    if not is_pure or any(callable(each) or hasattr(each, "__next__") for each in (*args, *kwargs.values())):
-        raise TypeError
-    if function in (list, tuple, sorted, min, max) or name == "join":
-        for each in args:
-            if not isinstance(each, int | float):
-                _plain(each)
-    return function(*args, **kwargs)
-
-
 def paths_in(value: Any) -> list[Any]:
     """The value, or its items, as far as they may be paths."""
     if isinstance(value, str | os.PathLike):
@@ -261,6 +183,3 @@ def paths_in(value: Any) -> list[Any]:
     if (type(value) in (list, tuple) or (is_of_text and value.dtype.kind in "OU")) and len(value) <= _MOST_ITEMS:
         return [item for item in value if isinstance(item, str | os.PathLike)]
     return []
-
-
-_GUARDS = {"<call>": _call, "<plain>": _plain}

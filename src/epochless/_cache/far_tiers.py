@@ -63,7 +63,7 @@ class FarTiers:
         self._records = None if disk is None else Records(self._tiers, disk, options.remote is not None)
         self.inherited: Inheritance | None = None
         self.checked = None if self._records is None else MutableStore(checked or Segment.create(), Budget(None))
-        self._attribution = self.checked and Attribution(label, warn_once, SharedFiles(self.checked))
+        self._attribution = None if self.checked is None else Attribution(label, warn_once, SharedFiles(self.checked))
 
     def inherit(self, earlier: EarlierEntries | None) -> None:
         """Also read what format 1 stored there."""
@@ -80,7 +80,7 @@ class FarTiers:
         names = {key: known.get(key) or names[key] for key in keys}
         unchecked = [name for key, name in names.items() if key not in known]
         records = {} if self._records is None else self._records.on_disk(unchecked)
-        vet = self._records and functools.partial(self._records.fetch_with, records=records)
+        vet = None if self._records is None else functools.partial(self._records.fetch_with, records=records)
         answers = dict(zip(keys, self._tiers.fetch(list(names.values()), vet), strict=True))
         try:
             found = {key: value for key, value in answers.items() if isinstance(value, bytes | memoryview)}

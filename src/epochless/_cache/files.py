@@ -9,6 +9,7 @@ import contextvars
 import fcntl
 import functools
 import os
+import shlex
 import sys
 import threading
 import types
@@ -17,7 +18,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from epochless._cache import call_sites, stamps
-from epochless._cache.call_sites import Author
+from epochless._cache.call_sites import Author, Site
 from epochless._cache.stamps import LISTED, OPTIONAL, PROBED, READ, Stamp
 
 _LONGEST_PATH = 4096
@@ -29,7 +30,8 @@ _NOT_DATA_WITHIN = "/site-packages/", "/dist-packages/", "/epochless-v"
 _WRITES = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _LISTINGS = "os.listdir", "os.scandir"
 _GLOBS = "glob.glob/2", "pathlib.Path.glob", "pathlib.Path.rglob"
-_EVENTS = frozenset(("open", *_LISTINGS, *_GLOBS))
+_NAMING = "sqlite3.connect", "subprocess.Popen"  # their files are opened in C, or by another program
+_EVENTS = frozenset(("open", *_NAMING, *_LISTINGS, *_GLOBS))
 
 Opened = dict[str, Stamp | None]  # a file by its path, where None stands for one that was written
 
@@ -42,7 +44,9 @@ class Recording:
     watch: "Watch"
     named: set[str] = field(default_factory=set)  # the paths that calls were given
     traced: set[str] = field(default_factory=set)  # the keys in `opened` that only the tracer has found
-    unfollowed: str | None = None  # a reader in C whose path was not found
+    missed: dict[Site, str | None] = field(default_factory=dict)  # readers in C, until their paths are found
+    unplaced: str | None = None  # a reader in C in code whose source is not at hand
+    is_unfollowed: bool = False  # since the hooks of both tracer and profiler are taken
     globs_deeply: bool = False  # by a pattern that spans folders
 
 
@@ -168,6 +172,8 @@ def _install_hook() -> None:
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event not in _EVENTS or (load := _current.recording) is None or isinstance(arguments[0], int):
         return
+    if event in _NAMING:
+        return note_paths(_named_in(event, arguments))
     caller, path = sys._getframe().f_back, os.fsdecode(arguments[0] or ".")
     if caller is None or caller.f_globals is vars(stamps):
         return
@@ -181,6 +187,17 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
         _note_glob(load, event, path, arguments, caller)
     elif _is_of_the_load(caller) and (load.globs_deeply or not call_sites.is_globbing(caller)):
         _add(load, LISTED, os.path.join(path, "*"), stamps.of_listing, False)
+
+
+def _named_in(event: str, arguments: tuple[Any, ...]) -> list[Any]:
+    if event == "sqlite3.connect":
+        name = os.fsdecode(arguments[0])
+        name = name.removeprefix("file:").partition("?")[0] if name.startswith("file:") else name
+        return [name]
+    words = call_sites.paths_in(arguments[1])[1:]
+    with contextlib.suppress(ValueError):  # a shell's command is one of the words
+        words += shlex.split(words[-1]) if words[:1] == ["-c"] else []
+    return words
 
 
 def _note_glob(load: Recording, event: str, path: str, arguments: tuple[Any, ...], caller: types.FrameType) -> None:

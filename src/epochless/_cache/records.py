@@ -29,12 +29,17 @@ class Records:
     def on_disk(self, names: Sequence[bytes]) -> dict[bytes, bytes | None]:
         return {**self._disk.get([name + FILES for name in names])} if names else {}
 
-    def fetch_with(self, served: dict[bytes, bytes], records: dict[bytes, bytes | None]) -> dict[bytes, bytes]:
-        """Of the entries that a server has just given, those for which it also answers whether they have a record.
-        Their records go into `records`, and to the disk before they do."""
+    def fetch_with(
+        self, served: dict[bytes, bytes], recorded: set[bytes], records: dict[bytes, bytes | None]
+    ) -> dict[bytes, bytes]:
+        """The records of entries that a server has just given, and behind them the entries that can be checked, or
+        never had a record. The server's answers also go into `records`."""
         answers = self._tiers.ask_server([name + FILES for name in served])
         records.update(answers)
-        return {name: value for name, value in served.items() if name + FILES in answers}
+        found = {key: value for key, value in answers.items() if value is not None}
+        return found | {
+            name: value for name, value in served.items() if name + FILES in (found if name in recorded else answers)
+        }
 
     def of_new(self, entries: Sequence[tuple[bytes, bytes, list[Stamp]]], kept: list[Stamp]) -> list[Item]:
         """What to store in front of these entries."""
@@ -93,7 +98,9 @@ class Records:
     def _fetch(self, keys: list[bytes]) -> dict[bytes, bytes]:
         found = self._disk.get(keys) if keys else {}
         answers = self._tiers.ask_server([key for key in keys if key not in found])
-        return found | {key: value for key, value in answers.items() if value is not None}
+        served = {key: value for key, value in answers.items() if value is not None}
+        self._disk.put(list(served.items()))
+        return found | served
 
 
 def _refreshed(stamps: list[Stamp]) -> list[Stamp] | None:

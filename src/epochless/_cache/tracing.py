@@ -1,7 +1,7 @@
 """Following a load call by call, for the paths that Python reports to no audit hook.
 
     a library's function in Python      its arguments are in its frame
-    a reader in C, such as cv2.imread   its arguments are worked out again (`call_sites`)
+    a reader in C, such as cv2.imread   its arguments are worked out again (`expressions`)
     os.path.exists and its like         either of those
     work handed to a thread             is wrapped, so that the thread records for this load
 
@@ -21,6 +21,7 @@ from typing import Any
 
 from epochless._cache import call_sites, files
 from epochless._cache.call_sites import C_PROBES, C_READERS, Author, Function, Site, function_of, may_read, paths_in
+from epochless._cache.expressions import Results
 from epochless._cache.files import Recording
 from epochless._signals import ignoring_failure
 from epochless._watch import kinds
@@ -29,6 +30,7 @@ _PROBES = frozenset(("exists", "lexists", "isfile", "isdir", "is_file", "is_dir"
 _MEASURES = frozenset(("getsize", "getmtime", "stat"))
 _HANDS_OVER = frozenset(("submit", "_map_async", "apply_async", "imap", "imap_unordered", "start"))
 _OF_PYTHON = _PROBES | _MEASURES | _HANDS_OVER
+_MOST_RESULTS = 64
 _WRITERS = "save", "write", "dump", "export", "log", "to_"
 _NO_READERS = frozenset(("builtins", "io", "_io", "_pickle", "posix"))  # modules in C whose reads the audit hook sees
 
@@ -41,9 +43,10 @@ WORTH_TRACING = frozenset(
 
 
 class _Waiting(threading.local):
-    """The frame whose path could not be worked out, and may be what one of its calls returns."""
+    """The frames with a path that depends on their own calls, and what those have returned so far."""
 
-    frame: int = 0
+    def __init__(self) -> None:
+        self.frames: dict[int, Results] = {}
 
 
 _waiting = _Waiting()
@@ -56,7 +59,7 @@ def following(load: Recording) -> Iterator[None]:
     if sys.gettrace() is _trace or sys.getprofile() is _profile:  # a load inside another
         yield
     elif not free:
-        load.unfollowed = ""
+        load.is_unfollowed = True
         yield
     else:
         get, put, hook = free[0]
@@ -66,6 +69,7 @@ def following(load: Recording) -> Iterator[None]:
         finally:
             if get() is hook:  # or a `breakpoint()` has taken over
                 put(None)
+            _waiting.frames.clear()
 
 
 def _trace(frame: types.FrameType, event: str, result: Any) -> Any:
@@ -73,10 +77,10 @@ def _trace(frame: types.FrameType, event: str, result: Any) -> Any:
     function = function_of(frame)
     if function.author is not Author.USER:
         _entered(frame, function)
-    is_awaited = _waiting.frame == id(frame.f_back)
+    is_awaited = id(frame.f_back) in _waiting.frames
     if function.sites or function.unplaced or is_awaited:
         frame.f_trace_lines = bool(function.sites or function.unplaced)
-        return _trace_awaited if is_awaited else _trace_lines
+        return _trace_lines
     return None
 
 
@@ -84,16 +88,8 @@ def _trace_lines(frame: types.FrameType, event: str, result: Any) -> Any:
     # A comprehension's line is reported before its variable is set, so each value is seen one turn later.
     if event == "line" or (event == "return" and frame.f_code.co_name[0] == "<"):
         _at_a_line(frame)
-    if event == "return" and _waiting.frame == id(frame):
-        _waiting.frame = 0
-    return None
-
-
-def _trace_awaited(frame: types.FrameType, event: str, result: Any) -> Any:
-    _trace_lines(frame, event, result)
     if event == "return":
-        _waiting.frame = id(frame.f_back)
-        _note(result)
+        _returned(frame, result)
     return None
 
 
@@ -107,10 +103,18 @@ def _profile(frame: types.FrameType, event: str, result: Any) -> None:
         if function.author is not Author.USER:
             _entered(frame, function)
     elif event == "return":
-        for site in (site for some in function.sites.values() for site in some if site.name in C_READERS):
-            _at_a_site(frame, site)
-        if _waiting.frame == id(caller):
-            _note(result)
+        for site in {site for some in function.sites.values() for site in some if site.name in C_READERS}:
+            _at_a_site(frame, site, may_wait=False)
+        _returned(frame, result)
+
+
+def _returned(frame: types.FrameType, result: Any) -> None:
+    _waiting.frames.pop(id(frame), None)
+    if (caller := frame.f_back) is not None and (results := _waiting.frames.get(id(caller))) is not None:
+        results.append((frame.f_code, result))
+        del results[:-_MOST_RESULTS]
+        _note(result)
+        _at_a_line(caller)
 
 
 def _entered(frame: types.FrameType, function: Function) -> None:
@@ -143,38 +147,52 @@ def _note_arguments(frame: types.FrameType) -> None:
 
 def _at_a_line(frame: types.FrameType) -> None:
     function = function_of(frame)
-    for site in function.sites.get(frame.f_lineno, ()):
-        _at_a_site(frame, site)
+    sites = function.sites.get(frame.f_lineno, ())
+    if not sites:
+        _waiting.frames.pop(id(frame), None)
+    elif any([_at_a_site(frame, site) for site in sites]):  # noqa: C419
+        _waiting.frames[id(frame)] = []  # for the next turn of a loop
     if function.unplaced and (load := files.current()) is not None:
-        load.unfollowed, _waiting.frame = function.unplaced, id(frame)
+        load.unplaced = function.unplaced
+        _waiting.frames[id(frame)] = []
         for value in list(frame.f_locals.values()):
             _note(value)
 
 
-def _at_a_site(frame: types.FrameType, site: Site) -> None:
+def _at_a_site(frame: types.FrameType, site: Site, may_wait: bool = True) -> bool:
+    """Whether it has used results of the frame's calls."""
     with ignoring_failure():
-        callee, load = site.callee.value_in(frame), files.current()
+        returned = _waiting.frames.get(id(frame), [])
+        results = list(returned)
+        callee, load = site.callee.value_in(frame, results), files.current()
         while isinstance(callee, functools.partial):
             callee = callee.func
         if load is None or not (name := _name_in_c(callee)):
-            return
+            return False
         is_a_probe = name in C_PROBES and getattr(callee, "__module__", "") == "posix"
         if not is_a_probe and (not _reads(name) or _module_of(callee) in _NO_READERS):
-            return
-        values = [each.value_in(frame) for each in (site.arguments[:1] if is_a_probe else site.arguments)]
-        if values[0] is kinds.MISSING:
-            _waiting.frame = id(frame)
-            load.unfollowed = name if name in C_READERS else load.unfollowed
-        for path in (path for value in values for path in paths_in(value)):
-            if is_a_probe:
+            return False
+        values = [each.value_in(frame, results) for each in (site.arguments[:1] if is_a_probe else site.arguments)]
+        paths = [path for value in values for path in paths_in(value)]
+        if not paths and any(value is kinds.MISSING for value in values):
+            if may_wait:
+                _waiting.frames[id(frame)] = returned
+            if name in C_READERS:
+                load.missed.setdefault(site, name)
+            return False
+        load.missed[site] = None
+        if is_a_probe:
+            for path in paths:
                 _probe(path, name != "access")
-            else:
-                files.note_paths([path], is_traced=True, may_be_missing=name in C_READERS)
+        else:
+            files.note_paths(paths, is_traced=True, may_be_missing=name in C_READERS)
+        return len(results) < len(returned)
+    return False
 
 
 def _name_in_c(callee: Any) -> str:
     """Nothing for what runs in a frame, where its arguments can be seen."""
-    start = callee.__init__ if isinstance(callee, type) else getattr(callee, "__func__", callee)
+    start = getattr(callee, "__init__", None) if isinstance(callee, type) else getattr(callee, "__func__", callee)
     has_a_frame = isinstance(start, types.FunctionType) or isinstance(type(callee).__call__, types.FunctionType)
     return "" if has_a_frame or not callable(callee) else str(getattr(callee, "__name__", ""))
 

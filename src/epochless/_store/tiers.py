@@ -22,7 +22,8 @@ class Busy(enum.Enum):
 
 BUSY = Busy.BUSY
 
-Vet = Callable[[dict[bytes, bytes]], dict[bytes, bytes]]
+# Of a server's values, and the keys among them that were stored with a record of files: what to keep, in this order.
+Vet = Callable[[dict[bytes, bytes], set[bytes]], dict[bytes, bytes]]
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,8 @@ class Tiers:
         if self._remote is None or not (missing := [key for key in dict.fromkeys(keys) if key not in found]):
             return [found.get(key) for key in keys]
         try:
-            served, busy = self._remote.get(missing)
-            served = vet(served) if vet and served else served
+            served, recorded, busy = self._remote.get(missing)
+            served = vet(served, recorded) if vet and served else served
             if self.disk and served:
                 self.disk.put(list(served.items()))
         except BaseException:  # An interrupt, or a warning turned into an error: nobody will load these.
@@ -90,10 +91,7 @@ class Tiers:
 
     def ask_server(self, keys: Sequence[bytes]) -> dict[bytes, bytes | None]:
         """None where it says that it has no value, and nothing where it does not answer. This takes no lease."""
-        answers = self._remote.peek(keys) if self._remote and keys else {}
-        if self.disk and (served := [(key, value) for key, value in answers.items() if value is not None]):
-            self.disk.put(served)
-        return answers
+        return self._remote.peek(keys) if self._remote and keys else {}
 
     def save(self, items: Sequence[tuple[bytes, bytes]]) -> None:
         """Store in both tiers and end the keys' leases."""

@@ -79,12 +79,14 @@ class Remote:
         self._lock = threading.Lock()
         self._renewing = False
 
-    def get(self, keys: Sequence[bytes]) -> tuple[dict[bytes, bytes], set[bytes]]:
-        """The values found, and the keys that someone else is loading. The rest are now leased to us."""
+    def get(self, keys: Sequence[bytes]) -> tuple[dict[bytes, bytes], set[bytes], set[bytes]]:
+        """The values found, those of their keys that were stored with a record of files, and the keys that someone
+        else is loading. The rest are now leased to us."""
         found: dict[bytes, bytes] = {}
+        recorded: set[bytes] = set()
         busy: set[bytes] = set()
         if not self._can_sign():
-            return found, busy
+            return found, recorded, busy
         answers = self._router.send(functools.partial(self._reads, keys), _announced_bytes)
         states: dict[bytes, Any] = {}
         values: dict[bytes, Any] = {}
@@ -96,8 +98,11 @@ class Remote:
             state, stored = states.get(key), values.get(key)
             if isinstance(stored, bytes):
                 value = stored[_SIGNATURE:]
-                if hmac.compare_digest(stored[:_SIGNATURE], self._sign(key, value)):
+                if hmac.compare_digest(stored[:_SIGNATURE], signature := self._sign(key, value)):
                     found[key] = value
+                elif hmac.compare_digest(stored[:_SIGNATURE], self._marked(signature)):
+                    found[key] = value
+                    recorded.add(key)
                 else:
                     forged = True
             elif state == _THEIRS:
@@ -112,7 +117,7 @@ class Remote:
                 f"A value on {self._shown} has a wrong signature, so it is loaded again and replaced. "
                 f"Check that every machine has the same {signing.VARIABLE}, and who else can write to the server.",
             )
-        return found, busy
+        return found, recorded, busy
 
     def peek(self, keys: Sequence[bytes]) -> dict[bytes, bytes | None]:
         """Without leases. None where there is no value; a key is left out if no true answer came."""
@@ -132,11 +137,13 @@ class Remote:
         return found
 
     def put(self, items: Sequence[tuple[bytes, bytes]]) -> None:
+        """An entry that comes with its record of files is marked, since the server may refuse or evict that alone."""
         try:
-            writes = []
+            writes, recorded = [], {key[:-1] for key, _ in items if _is_record_of_files(key)}
             for key, value in items if self._can_sign() else ():
                 if len(value) <= LARGEST_VALUE and not self._router.is_paused(name := self._value_name(key)):
-                    writes.append(Request(name, ["SET", name, self._sign(key, value) + value]))
+                    signature = self._marked(self._sign(key, value)) if key in recorded else self._sign(key, value)
+                    writes.append(Request(name, ["SET", name, signature + value]))
             # The leases are renewed until this returns, since large values take a while to arrive.
             held = [key for key, _ in items if key in self._held]
             self._report(self._router.send(lambda is_cluster: writes + self._expiries(held, 0, is_cluster)))
@@ -212,6 +219,10 @@ class Remote:
         signature = hashlib.blake2b(header, key=self._key, digest_size=_SIGNATURE, person=b"epochless-val-1")
         signature.update(value)
         return signature.digest()
+
+    def _marked(self, signature: bytes) -> bytes:
+        assert self._key is not None
+        return hashlib.blake2b(signature, key=self._key, digest_size=_SIGNATURE, person=b"epochless-rec-1").digest()
 
     def _report(self, answers: list[Answer]) -> None:
         """A slot that is on its way to another node is no fault: it costs a lease or a miss, and no warning."""
