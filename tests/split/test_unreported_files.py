@@ -264,10 +264,11 @@ def hooked(*names):
 
 
 @pytest.mark.parametrize("name", ["wrapper", "keyword", "map", "comprehension", "itself in a Compose", "submit"])
-def test_under_a_debugger(name, root, run):
-    with hooked("trace"):
-        hook = sys.gettrace()
-        assert (run(READERS[name]), sys.gettrace()) == (COUNT, hook)
+@pytest.mark.parametrize("taken", ["trace", "profile"])
+def test_under_a_debugger_or_a_profiler(taken, name, root, run):
+    with hooked(taken):
+        hooks = sys.gettrace(), sys.getprofile()
+        assert (run(READERS[name]), (sys.gettrace(), sys.getprofile())) == (COUNT, hooks)
     replace(root)
     assert run(READERS[name]) == 1
 
@@ -275,6 +276,17 @@ def test_under_a_debugger(name, root, run):
 def test_under_a_debugger_and_a_profiler_it_warns(run):
     with hooked("trace", "profile"), pytest.warns(EpochlessWarning, match="both a debugger and a profiler"):
         run(READERS["wrapper"])
+
+
+def test_a_debugger_that_starts_during_a_load_stays_on_and_it_warns(root):
+    def load(self, index):
+        sys.settrace(passing_on(lambda *_: None))
+        return cv2.imread(self.paths[index])
+
+    with hooked("trace"), pytest.warns(EpochlessWarning, match="starts during a load"):
+        sys.settrace(None)
+        cached(Wrapper(reading(load)(root)), directory=root / "cache")[0]
+        assert sys.gettrace().__name__ == "wrapper"
 
 
 def test_a_path_that_cannot_be_worked_out_warns_even_beside_one_that_can(run):
@@ -303,6 +315,35 @@ def test_a_path_is_worked_out_without_running_the_users_code_again(root):
 
     one_pass(cached(Wrapper(Counting(root)), directory=root / "cache"))
     assert Counting.calls == 2 * COUNT
+
+
+def test_tracing_does_not_undo_what_a_thread_assigns_meanwhile(root):
+    class Slow(os.PathLike):
+        """A path that is first looked at just while the thread finishes."""
+
+        def __init__(self, thread, go):
+            self.thread, self.go = thread, go
+
+        def __fspath__(self):
+            self.go.set()
+            self.thread.join()
+            return __file__
+
+    def load(self, index):
+        label, go = None, threading.Event()
+
+        def work():
+            nonlocal label
+            go.wait()
+            label = index
+
+        thread = threading.Thread(target=work)
+        thread.start()
+        path = Slow(thread, go)
+        os.access(path, os.R_OK)
+        return [label]
+
+    assert cached(Wrapper(reading(load)(root)), directory=root / "cache")[3] == [3]
 
 
 def label_if(exists):

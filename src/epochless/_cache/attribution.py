@@ -76,9 +76,9 @@ class Attribution(files.Watch):
         if recording.is_unfollowed and self._needs_tracing:
             self._doubt = (
                 "unfollowed",
-                f"While both a debugger and a profiler run, epochless cannot see all the files that {self._label} "
-                "reads, so directory= may serve old samples after those are replaced. Fill the folder without one of "
-                "the two, or change version= whenever the files change.",
+                f"epochless cannot see all the files that {self._label} reads while both a debugger and a profiler "
+                "run, or when one starts during a load. So directory= may serve old samples after those are replaced. "
+                "Clear the folder and fill it without them, or change version= whenever the files change.",
             )
         elif reader:
             self._doubt = (

@@ -53,6 +53,7 @@ class Function:
     sites: dict[int, list[Site]] = field(default_factory=dict)  # by line
     guarded: frozenset[int] = frozenset()  # the lines on which a missing file is handled
     unplaced: str | None = None  # a reader in C that it names, at a place that its source does not tell
+    shares_variables: bool = False  # with a nested or an enclosing function
 
 
 _functions: dict[int, Function] = {}
@@ -65,6 +66,7 @@ def function_of(frame: types.FrameType) -> Function:
     if len(_functions) > _MOST_FUNCTIONS:
         _functions.clear()
     found = _functions[id(code)] = Function(code, _author(frame.f_globals.get("__name__")))
+    found.shares_variables = found.author is not Author.PYTHON and bool(code.co_cellvars or code.co_freevars)
     readers = C_READERS.intersection(code.co_names)
     takes_a_reader = code.co_name == "__getitem__" and any(map(is_a_read, code.co_names))  # as in `self.loader(path)`
     if found.author is Author.USER or (found.author is Author.LIBRARY and (readers or takes_a_reader)):

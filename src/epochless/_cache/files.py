@@ -46,7 +46,7 @@ class Recording:
     traced: set[str] = field(default_factory=set)  # the keys in `opened` that only the tracer has found
     missed: dict[Site, str | None] = field(default_factory=dict)  # readers in C, until their paths are found
     unplaced: str | None = None  # a reader in C in code whose source is not at hand
-    is_unfollowed: bool = False  # since the hooks of both tracer and profiler are taken
+    is_unfollowed: bool = False  # since a debugger or a profiler has taken the hooks
     globs_deeply: bool = False  # by a pattern that spans folders
 
 

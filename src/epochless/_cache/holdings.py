@@ -98,9 +98,10 @@ class Holdings:
         return before != self._sizes or closures or any(_is_data(each) or _is_a_number(each) for _, each in rebound)
 
     def are_warm(self) -> bool:
-        """Whether a store holds something already, or is about to."""
-        has_a_number = any(_is_a_number(each) and each not in (0, -1) for each in self._stores)
-        return has_a_number or any(map(_is_data, self._stores)) or any(memo.cache_info().misses for memo in self._memos)
+        """Whether a store of this process holds something already, or is about to."""
+        stores = [each for each in self._stores if not _is_a_shared_container(each)]
+        has_a_number = any(_is_a_number(each) and each not in (0, -1) for each in stores)
+        return has_a_number or any(map(_is_data, stores)) or any(memo.cache_info().misses for memo in self._memos)
 
     def shared_stores(self) -> list[SharedStore]:
         found, locator = [], buffers.Locator()

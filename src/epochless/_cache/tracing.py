@@ -6,6 +6,9 @@
     work handed to a thread             is wrapped, so that the thread records for this load
 
 Only the loading thread is traced, and only during a miss. Under a debugger the profiler's hook is used instead.
+
+Before Python 3.13, a hook's return writes `f_locals` back to the frame, which would undo what another thread has assigned
+to a `nonlocal` variable meanwhile. So each hook reads `f_locals` afresh after its last call, where no thread can cut in.
 """
 
 import contextlib
@@ -67,8 +70,10 @@ def following(load: Recording) -> Iterator[None]:
             put(hook)
             yield
         finally:
-            if get() is hook:  # or a `breakpoint()` has taken over
+            if get() is hook:
                 put(None)
+            else:  # as by a `breakpoint()`
+                load.is_unfollowed = True
             _waiting.frames.clear()
 
 
@@ -78,8 +83,11 @@ def _trace(frame: types.FrameType, event: str, result: Any) -> Any:
     if function.author is not Author.USER:
         _entered(frame, function)
     is_awaited = id(frame.f_back) in _waiting.frames
-    if function.sites or function.unplaced or is_awaited:
-        frame.f_trace_lines = bool(function.sites or function.unplaced)
+    has_lines = bool(function.sites or function.unplaced)
+    if function.shares_variables:
+        frame.f_locals  # noqa: B018
+    if has_lines or is_awaited:
+        frame.f_trace_lines = has_lines
         return _trace_lines
     return None
 
@@ -90,6 +98,8 @@ def _trace_lines(frame: types.FrameType, event: str, result: Any) -> Any:
         _at_a_line(frame)
     if event == "return":
         _returned(frame, result)
+    if function_of(frame).shares_variables:
+        frame.f_locals  # noqa: B018
     return None
 
 
@@ -106,6 +116,8 @@ def _profile(frame: types.FrameType, event: str, result: Any) -> None:
         for site in {site for some in function.sites.values() for site in some if site.name in C_READERS}:
             _at_a_site(frame, site, may_wait=False)
         _returned(frame, result)
+    if function.shares_variables:
+        frame.f_locals  # noqa: B018
 
 
 def _returned(frame: types.FrameType, result: Any) -> None:
