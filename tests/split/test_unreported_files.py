@@ -244,6 +244,41 @@ def test_also_in_workers_and_in_threads(name, options, root, run):
     assert run(READERS[name], **options) == 1
 
 
+LATE = {
+    "by name": (lambda self, path: cv2.imread(path), None),
+    "alias": (lambda self, path: picture(path), None),
+    "attribute": (lambda self, path: self.transform(path), cv2.imread),
+    "partial": (lambda self, path: self.transform(path), functools.partial(cv2.imread, flags=1)),
+    "Compose": (lambda self, path: self.transform(path), transforms.Compose([cv2.imread])),
+    "table": (lambda self, path: self.transform["bmp"](path), {"bmp": cv2.imread}),
+}
+
+
+@pytest.mark.parametrize(("read", "transform"), LATE.values(), ids=LATE)
+def test_a_reader_that_only_a_late_sample_uses(read, transform, root, run, monkeypatch):
+    def load(self, index):
+        return read(self, self.paths[index]) if index == CHANGED else np.array(Image.open(self.paths[index]))
+
+    def make(root):
+        return Wrapper(reading(load)(root, transform=transform))
+
+    monkeypatch.setattr("epochless._cache.attribution._TRIALS", 2)
+    assert run(make) == COUNT
+    replace(root)
+    assert run(make) == 1
+
+
+def test_code_that_reads_only_through_python_is_not_traced_for_long(root, monkeypatch):
+    def load(self, index):
+        return [sys.gettrace() or sys.getprofile(), Path(self.paths[index]).read_bytes()][0] is not None
+
+    monkeypatch.setattr("epochless._cache.attribution._TRIALS", 2)
+    with hooked("trace", "profile"):
+        sys.settrace(None), sys.setprofile(None)
+        cache = cached(reading(load)(root), directory=root / "cache")
+        assert [cache[index] for index in range(4)] == [True, True, False, False]
+
+
 def test_the_files_of_a_batch_count_for_that_batch(root, run):
     assert [run(Batches), run(Batches)] == [COUNT, 0]
     replace(root)

@@ -21,7 +21,8 @@ from epochless._cache.stamps import Stamp
 from epochless._store.backoff import WarnOnce
 from epochless._watch import tracker
 
-_TRIALS = 32  # traced loads that must all find nothing before the tracing stops
+_TRIALS = 32  # traced loads that must all find nothing more than the audit hook before the tracing stops
+_WITHOUT_FILES = 1 / 8  # of a trial: a load that reads no file says less about those that do
 
 # Sources and threads may share a store, such as a global reader. So these cover the whole process, under its lock.
 _kept_by_any: list[Stamp] = []
@@ -71,7 +72,7 @@ class Attribution(files.Watch):
             self._shared.add(stamp)
 
     def finished(self, recording: Recording) -> None:
-        self._trials = math.inf if recording.traced else self._trials - bool(recording.opened)
+        self._trials = math.inf if recording.traced else self._trials - (1 if recording.opened else _WITHOUT_FILES)
         reader = next(filter(None, list(recording.missed.values())), None if recording.named else recording.unplaced)
         if recording.is_unfollowed and self._needs_tracing:
             self._doubt = (
@@ -97,7 +98,7 @@ class Attribution(files.Watch):
             self._open_before, self._taken = files.open_in_this_process(), len(_kept_by_any)
         holdings = Holdings(source, plan)
         self._keep_by_name(holdings.open_files())
-        if not holdings.code_names.isdisjoint(tracing.WORTH_TRACING):
+        if not tracing.WORTH_TRACING.isdisjoint(holdings.code_names()):
             self._trials, self._needs_tracing = math.inf, True
         is_warm = self._join_shared_stores(holdings)
         if is_same or is_warm or holdings.are_warm():

@@ -4,6 +4,7 @@ import ast
 import builtins
 import enum
 import functools
+import inspect
 import linecache
 import os
 import sys
@@ -20,6 +21,11 @@ from epochless._watch import kinds, libraries
 # Readers that are known to open their files in C. They give None, or nothing, for a missing one.
 C_READERS = frozenset(("imread", "imreadmulti", "VideoCapture"))
 C_PROBES = frozenset(("stat", "lstat", "access"))
+
+# Functions of the standard library that ask about a path, or that give work to a thread.
+PROBES = frozenset(("exists", "lexists", "isfile", "isdir", "is_file", "is_dir"))
+MEASURES = frozenset(("getsize", "getmtime", "stat"))
+HANDS_OVER = frozenset(("submit", "_map_async", "apply_async", "imap", "imap_unordered", "start"))
 
 _MOST_ITEMS = 4096
 _MOST_FUNCTIONS = 2**14
@@ -48,25 +54,35 @@ class Site:
 class Function:
     """What is known of one code object."""
 
-    code: types.CodeType  # which keeps its id taken
+    code: types.CodeType  # which keeps its address taken
     author: Author
     sites: dict[int, list[Site]] = field(default_factory=dict)  # by line
     guarded: frozenset[int] = frozenset()  # the lines on which a missing file is handled
     unplaced: str | None = None  # a reader in C that it names, at a place that its source does not tell
     shares_variables: bool = False  # with a nested or an enclosing function
+    is_a_gate: bool = False  # a path or a thread's work may leave the user's code through its arguments
+
+    @functools.cached_property
+    def arguments(self) -> tuple[list[str], str, str]:
+        """Their names, and those of `*args` and `**kwargs`."""
+        names, more, named = inspect.getargs(self.code)
+        return names, more or "", named or ""
 
 
 _functions: dict[int, Function] = {}
+_address = object.__hash__  # as unique as `id`, which would call the audit hook each time
 
 
 def function_of(frame: types.FrameType) -> Function:
     code = frame.f_code
-    if (known := _functions.get(id(code))) is not None:
+    if (known := _functions.get(_address(code))) is not None:
         return known
     if len(_functions) > _MOST_FUNCTIONS:
         _functions.clear()
-    found = _functions[id(code)] = Function(code, _author(frame.f_globals.get("__name__")))
+    found = _functions[_address(code)] = Function(code, author_of(frame))
     found.shares_variables = found.author is not Author.PYTHON and bool(code.co_cellvars or code.co_freevars)
+    is_known = found.author is Author.PYTHON and code.co_name in PROBES | MEASURES | HANDS_OVER
+    found.is_a_gate = is_known or (found.author is Author.LIBRARY and _takes_more_than_self(code))
     readers = C_READERS.intersection(code.co_names)
     takes_a_reader = code.co_name == "__getitem__" and any(map(is_a_read, code.co_names))  # as in `self.loader(path)`
     if found.author is Author.USER or (found.author is Author.LIBRARY and (readers or takes_a_reader)):
@@ -74,12 +90,42 @@ def function_of(frame: types.FrameType) -> Function:
         found.sites = {line: sites[line] for _, _, line in code.co_lines() if line is not None and line in sites}
         is_placed = any(site.name in readers for some in found.sites.values() for site in some)
         found.unplaced = None if is_placed else min(readers, default=None)
+        left = {line: [site for site in some if not _has_a_frame(site, frame)] for line, some in found.sites.items()}
+        found.sites = {line: some for line, some in left.items() if some}
     return found
+
+
+def is_in_python(callee: Any) -> bool:
+    """Whether calling it starts a frame, in which its arguments can be seen."""
+    cls = type(callee)
+    start = callee.__init__ if issubclass(cls, type) else callee.__func__ if cls is types.MethodType else callee
+    return type(start) is types.FunctionType or type(cls.__call__) is types.FunctionType
+
+
+def _has_a_frame(site: Site, frame: types.FrameType) -> bool:
+    """Whether it calls a global function in Python. Lines are traced only where another site is left."""
+    code, names = frame.f_code, site.callee.names
+    is_global = bool(names) and names[0] not in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+    if not is_global:
+        return False
+    value = frame.f_globals.get(names[0])
+    for name in names[1:]:
+        value = vars(value).get(name) if type(value) is types.ModuleType else None
+    return is_in_python(value)
+
+
+def _takes_more_than_self(code: types.CodeType) -> bool:
+    names, more, named = inspect.getargs(code)
+    return bool(more or named or set(names) - {"self"})
+
+
+def author_of(frame: types.FrameType) -> Author:
+    return _author(str(frame.f_globals.get("__name__")))
 
 
 def author_behind(frame: types.FrameType) -> Author:
     """Whose code has caused what the standard library is doing in this frame."""
-    authors = [function_of(each).author for each in _load_behind(frame)]
+    authors = [author_of(each) for each in _load_behind(frame)]
     if Author.IMPORT in authors:
         return Author.IMPORT
     return next((each for each in authors if each is not Author.PYTHON), Author.EPOCHLESS)
@@ -87,7 +133,7 @@ def author_behind(frame: types.FrameType) -> Author:
 
 def is_globbing(frame: types.FrameType) -> bool:
     for each in _load_behind(frame):
-        if function_of(each).author is not Author.PYTHON:
+        if author_of(each) is not Author.PYTHON:
             break
         if each.f_globals.get("__name__") == "glob" or each.f_code.co_name in ("glob", "rglob"):
             return True
@@ -97,24 +143,26 @@ def is_globbing(frame: types.FrameType) -> bool:
 def goes_on_without_a_file(ours: types.FrameType) -> bool:
     """Whether the user's code behind this frame of ours is ready for the file that it reads to be missing."""
     frame: types.FrameType | None = ours
-    while frame is not None and function_of(frame).author is Author.EPOCHLESS:
+    while frame is not None and author_of(frame) is Author.EPOCHLESS:
         frame = frame.f_back
     return any(each.f_lineno in function_of(each).guarded for each in _load_behind(frame))
 
 
+@functools.lru_cache(4096)
 def may_read(name: str) -> bool:
     """Whether a function of this name may be given the path of a file to read."""
     return is_a_read(name) or name.endswith(("File", "Capture", "FileName", "FileNames", "from_file", "fromfile"))
 
 
 def _load_behind(frame: types.FrameType | None) -> Iterator[types.FrameType]:
-    while frame is not None and function_of(frame).author is not Author.EPOCHLESS:
+    while frame is not None and author_of(frame) is not Author.EPOCHLESS:
         yield frame
         frame = frame.f_back
 
 
-def _author(module: Any) -> Author:
-    package = str(module).partition(".")[0]
+@functools.lru_cache(4096)
+def _author(module: str) -> Author:
+    package = module.partition(".")[0]
     if package in ("importlib", "_frozen_importlib", "_frozen_importlib_external", "zipimport"):
         return Author.IMPORT
     if package == "epochless":

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from epochless._signals import ignoring_failure
+from epochless._signals import pass_on_interruption
 from epochless._watch import kinds, libraries
 
 _PURE_FUNCTIONS = str, int, float, len, abs, min, max, round, format, range, list, tuple, sorted, os.fspath
@@ -32,6 +32,21 @@ class Expression:
 
     def __init__(self, node: ast.expr) -> None:
         self._node = node
+        self.names = _dotted(node)  # empty unless it is like `a` or `a.b.c`
+
+    def looked_up(self, frame: types.FrameType) -> Any:
+        """A short cut for `a` and `self.a`, where no code has to run for it. Otherwise MISSING."""
+        if (
+            not 1 <= len(self.names) <= 2
+            or (value := frame.f_locals.get(self.names[0], kinds.MISSING)) is kinds.MISSING
+        ):
+            return kinds.MISSING
+        if len(self.names) == 1:
+            return value
+        own, shared = kinds.instance_dict(value), _in_class(type(value), self.names[1])
+        if shared is None or type(shared) is types.FunctionType:
+            return own.get(self.names[1], shared)
+        return kinds.MISSING
 
     @functools.cached_property
     def _code(self) -> tuple[types.CodeType, set[str]] | None:
@@ -43,12 +58,14 @@ class Expression:
 
     def value_in(self, frame: types.FrameType, results: Results) -> Any:
         """MISSING if that fails, or could have an effect. The results that it uses are taken out."""
-        with ignoring_failure():
+        try:  # which is much faster than `ignoring_failure`
             if self._code is not None:
                 code, names = self._code
                 scopes = frame.f_globals, frame.f_locals
                 variables = {name: each[name] for each in scopes for name in names if name in each}
                 return eval(code, variables | {"<safely>": _Safely(results)})
+        except Exception as error:
+            pass_on_interruption(error)
         return kinds.MISSING
 
 
@@ -119,8 +136,17 @@ class _Always:
         return self._value
 
 
+def _dotted(node: ast.expr) -> tuple[str, ...]:
+    if isinstance(node, ast.Attribute) and (owner := _dotted(node.value)):
+        return *owner, node.attr
+    return (node.id,) if isinstance(node, ast.Name) else ()
+
+
 def _in_class(cls: type, name: str) -> Any:
-    return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+    for base in cls.__mro__:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return None
 
 
 def _is_plain(cls: type) -> bool:

@@ -3,12 +3,14 @@
 A file behind any of that serves samples whose loads never open it. This looks at all of the source, `ignore=` or not.
 """
 
+import functools
 import gc
 import io
 import itertools
 import mmap
 import numbers
 import os
+import types
 from collections.abc import Iterable, Iterator
 from multiprocessing import managers, sharedctypes
 from typing import Any, NamedTuple
@@ -29,6 +31,8 @@ from epochless._watch.walk import MOST_WALKED, Graph, Node
 _DEEPEST = 3  # containers in which a path is looked for
 _MOST_NAMES = 4 * MOST_WALKED
 _SHARED_ARRAY = sharedctypes.SynchronizedArray
+_LISTS, _MOST_STEPS = (list, tuple, dict), 64  # as in a Compose, or a table of readers
+_FUNCTIONS = types.FunctionType, types.BuiltinFunctionType
 _LATEST = 16  # calls, more than one load is likely to make
 
 
@@ -61,9 +65,6 @@ class Holdings:
         self._stores: list[Any] = []
         self.assigned: list[tuple[str, Any]] = []  # of those, the ones that loading rebinds, by name
         self._candidates: list[tuple[str, Any, bool]] = []  # for stores that are shared
-        self.code_names = graph.code.names.union(
-            *(code.co_names for function in graph.code.functions for code in codes_within(function.__code__))
-        )
         self.fills = False  # a store that is changed in place, so that any load may have done it
         for name, value, watched, is_assigned in self._places():
             use = watched.use if isinstance(watched, Filled) else None
@@ -102,6 +103,19 @@ class Holdings:
         stores = [each for each in self._stores if not _is_a_shared_container(each)]
         has_a_number = any(_is_a_number(each) and each not in (0, -1) for each in stores)
         return has_a_number or any(map(_is_data, stores)) or any(memo.cache_info().misses for memo in self._memos)
+
+    def code_names(self) -> set[str]:
+        """Those in its loading code, and the true names of the functions that it holds under any other."""
+        code = self._graph.code
+        codes = [each for function in code.functions for each in codes_within(function.__code__)]
+        held = [value for _, value, _, _ in self._places()] + [each.value for each in self._graph.variables.values()]
+        for node in self._graph.nodes.values():
+            held += (
+                [node.value, *kinds.children(node.value)[:_MOST_STEPS]] if type(node.value) in _LISTS else [node.value]
+            )
+        held = [each.func if type(each) is functools.partial else each for each in held]
+        functions = {each.__name__ for each in held if type(each) in _FUNCTIONS}
+        return functions.union(code.names, *(each.co_names for each in codes))
 
     def shared_stores(self) -> list[SharedStore]:
         found, locator = [], buffers.Locator()

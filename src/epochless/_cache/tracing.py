@@ -7,14 +7,13 @@
 
 Only the loading thread is traced, and only during a miss. Under a debugger the profiler's hook is used instead.
 
-Before Python 3.13, a hook's return writes `f_locals` back to the frame, which would undo what another thread has assigned
-to a `nonlocal` variable meanwhile. So each hook reads `f_locals` afresh after its last call, where no thread can cut in.
+Before Python 3.13, a hook's return writes `f_locals` back to the frame, which would undo what another thread has
+assigned to a `nonlocal` variable meanwhile. So each hook reads `f_locals` afresh after its last call, where no other
+thread can cut in.
 """
 
 import contextlib
 import functools
-import inspect
-import os
 import sys
 import threading
 import types
@@ -23,16 +22,26 @@ from multiprocessing.pool import ThreadPool
 from typing import Any
 
 from epochless._cache import call_sites, files
-from epochless._cache.call_sites import C_PROBES, C_READERS, Author, Function, Site, function_of, may_read, paths_in
+from epochless._cache.call_sites import (
+    C_PROBES,
+    C_READERS,
+    HANDS_OVER,
+    MEASURES,
+    PROBES,
+    Author,
+    Function,
+    Site,
+    author_of,
+    function_of,
+    is_in_python,
+    may_read,
+    paths_in,
+)
 from epochless._cache.expressions import Results
 from epochless._cache.files import Recording
-from epochless._signals import ignoring_failure
+from epochless._signals import ignoring_failure, pass_on_interruption
 from epochless._watch import kinds
 
-_PROBES = frozenset(("exists", "lexists", "isfile", "isdir", "is_file", "is_dir"))
-_MEASURES = frozenset(("getsize", "getmtime", "stat"))
-_HANDS_OVER = frozenset(("submit", "_map_async", "apply_async", "imap", "imap_unordered", "start"))
-_OF_PYTHON = _PROBES | _MEASURES | _HANDS_OVER
 _MOST_RESULTS = 64
 _WRITERS = "save", "write", "dump", "export", "log", "to_"
 _NO_READERS = frozenset(("builtins", "io", "_io", "_pickle", "posix"))  # modules in C whose reads the audit hook sees
@@ -42,14 +51,14 @@ WORTH_TRACING = frozenset(
     """ThreadPool ThreadPoolExecutor Thread Parallel submit to_thread run_in_executor av cv2 decord gdal h5py librosa
     pq rasterio sf sitk soundfile torchaudio decode_image read_file read_image read_parquet read_video load_file
     safe_open""".split()  # noqa: SIM905
-).union(C_READERS, C_PROBES, _PROBES, _MEASURES)
+).union(C_READERS, C_PROBES, PROBES, MEASURES)
 
 
 class _Waiting(threading.local):
     """The frames with a path that depends on their own calls, and what those have returned so far."""
 
     def __init__(self) -> None:
-        self.frames: dict[int, Results] = {}
+        self.frames: dict[types.FrameType, Results] = {}
 
 
 _waiting = _Waiting()
@@ -78,12 +87,12 @@ def following(load: Recording) -> Iterator[None]:
 
 
 def _trace(frame: types.FrameType, event: str, result: Any) -> Any:
-    """This runs for every call, so it returns early for most."""
+    """This runs for every call, so it does little for most."""
     function = function_of(frame)
-    if function.author is not Author.USER:
+    if function.is_a_gate:
         _entered(frame, function)
-    is_awaited = id(frame.f_back) in _waiting.frames
     has_lines = bool(function.sites or function.unplaced)
+    is_awaited = frame.f_back in _waiting.frames
     if function.shares_variables:
         frame.f_locals  # noqa: B018
     if has_lines or is_awaited:
@@ -94,11 +103,12 @@ def _trace(frame: types.FrameType, event: str, result: Any) -> Any:
 
 def _trace_lines(frame: types.FrameType, event: str, result: Any) -> Any:
     # A comprehension's line is reported before its variable is set, so each value is seen one turn later.
-    if event == "line" or (event == "return" and frame.f_code.co_name[0] == "<"):
-        _at_a_line(frame)
+    function = function_of(frame)
+    if event == "line" or (event == "return" and function.code.co_name[0] == "<"):
+        _at_a_line(frame, function)
     if event == "return":
         _returned(frame, result)
-    if function_of(frame).shares_variables:
+    if function.shares_variables:
         frame.f_locals  # noqa: B018
     return None
 
@@ -107,10 +117,10 @@ def _profile(frame: types.FrameType, event: str, result: Any) -> None:
     """There are no events for lines here, so each call stands for its line, and a return for all of them."""
     function, caller = function_of(frame), frame.f_back
     if event == "c_call":
-        _at_a_line(frame)
+        _at_a_line(frame, function)
     elif event == "call" and caller is not None:
-        _at_a_line(caller)
-        if function.author is not Author.USER:
+        _at_a_line(caller, function_of(caller))
+        if function.is_a_gate:
             _entered(frame, function)
     elif event == "return":
         for site in {site for some in function.sites.values() for site in some if site.name in C_READERS}:
@@ -121,60 +131,66 @@ def _profile(frame: types.FrameType, event: str, result: Any) -> None:
 
 
 def _returned(frame: types.FrameType, result: Any) -> None:
-    _waiting.frames.pop(id(frame), None)
-    if (caller := frame.f_back) is not None and (results := _waiting.frames.get(id(caller))) is not None:
+    _waiting.frames.pop(frame, None)
+    if (caller := frame.f_back) is not None and (results := _waiting.frames.get(caller)) is not None:
         results.append((frame.f_code, result))
         del results[:-_MOST_RESULTS]
         _note(result)
-        _at_a_line(caller)
+        _at_a_line(caller, function_of(caller))
 
 
 def _entered(frame: types.FrameType, function: Function) -> None:
     name, caller = function.code.co_name, frame.f_back
     if function.author is Author.LIBRARY:
-        is_called = caller is not None and function_of(caller).author is Author.USER
-        if (is_called and not name.endswith(_WRITERS) and not name.startswith(_WRITERS)) or _reads(name):
-            with ignoring_failure():
-                _note_arguments(frame)
-    elif function.author is Author.PYTHON and name in _OF_PYTHON and (load := files.current()) is not None:
+        if may_read(name) or (caller is not None and author_of(caller) is Author.USER and not _writes(name)):
+            _note_arguments(frame, function)
+    elif (load := files.current()) is not None:
         with ignoring_failure():
-            if name in _HANDS_OVER:
+            if name in HANDS_OVER:
                 _hand_over(frame, load)
             elif call_sites.author_behind(frame) is Author.USER and not (name == "stat" and _is_inner(caller)):
-                _probe(frame.f_locals[function.code.co_varnames[0]], name in _MEASURES)
+                _probe(frame.f_locals[function.code.co_varnames[0]], name in MEASURES)
+
+
+def _writes(name: str) -> bool:
+    return name.startswith(_WRITERS) or name.endswith(_WRITERS)
 
 
 def _is_inner(caller: types.FrameType | None) -> bool:
     """`Path.exists` calls `stat`, and tells its caller less."""
-    return caller is not None and function_of(caller).author is Author.PYTHON
+    return caller is not None and author_of(caller) is Author.PYTHON
 
 
-def _note_arguments(frame: types.FrameType) -> None:
-    names, more, named, variables = inspect.getargvalues(frame)
-    values = [*map(variables.get, names), *variables.get(more or "", ()), *variables.get(named or "", {}).values()]
-    paths = [each for each in values if isinstance(each, str | os.PathLike)]
-    if paths and call_sites.author_behind(frame) is not Author.IMPORT:
-        files.note_paths(paths, is_traced=True)
+def _note_arguments(frame: types.FrameType, function: Function) -> None:
+    try:  # which is much faster than `ignoring_failure`
+        variables, (names, more, named) = frame.f_locals, function.arguments
+        values = [*map(variables.get, names), *variables.get(more, ()), *variables.get(named, {}).values()]
+        paths = [each for each in values if isinstance(each, str) or hasattr(type(each), "__fspath__")]
+        if paths and call_sites.author_behind(frame) is not Author.IMPORT:
+            files.note_paths(paths, is_traced=True)
+    except Exception as error:
+        pass_on_interruption(error)
 
 
-def _at_a_line(frame: types.FrameType) -> None:
-    function = function_of(frame)
+def _at_a_line(frame: types.FrameType, function: Function) -> None:
     sites = function.sites.get(frame.f_lineno, ())
     if not sites:
-        _waiting.frames.pop(id(frame), None)
+        _waiting.frames.pop(frame, None)
     elif any([_at_a_site(frame, site) for site in sites]):  # noqa: C419
-        _waiting.frames[id(frame)] = []  # for the next turn of a loop
+        _waiting.frames[frame] = []  # for the next turn of a loop
     if function.unplaced and (load := files.current()) is not None:
         load.unplaced = function.unplaced
-        _waiting.frames[id(frame)] = []
+        _waiting.frames[frame] = []
         for value in list(frame.f_locals.values()):
             _note(value)
 
 
 def _at_a_site(frame: types.FrameType, site: Site, may_wait: bool = True) -> bool:
     """Whether it has used results of the frame's calls."""
+    if is_in_python(site.callee.looked_up(frame)):
+        return False
     with ignoring_failure():
-        returned = _waiting.frames.get(id(frame), [])
+        returned = _waiting.frames.get(frame, [])
         results = list(returned)
         callee, load = site.callee.value_in(frame, results), files.current()
         while isinstance(callee, functools.partial):
@@ -182,13 +198,13 @@ def _at_a_site(frame: types.FrameType, site: Site, may_wait: bool = True) -> boo
         if load is None or not (name := _name_in_c(callee)):
             return False
         is_a_probe = name in C_PROBES and getattr(callee, "__module__", "") == "posix"
-        if not is_a_probe and (not _reads(name) or _module_of(callee) in _NO_READERS):
+        if not is_a_probe and (not may_read(name) or _module_of(callee) in _NO_READERS):
             return False
         values = [each.value_in(frame, results) for each in (site.arguments[:1] if is_a_probe else site.arguments)]
         paths = [path for value in values for path in paths_in(value)]
         if not paths and any(value is kinds.MISSING for value in values):
             if may_wait:
-                _waiting.frames[id(frame)] = returned
+                _waiting.frames[frame] = returned
             if name in C_READERS:
                 load.missed.setdefault(site, name)
             return False
@@ -204,18 +220,13 @@ def _at_a_site(frame: types.FrameType, site: Site, may_wait: bool = True) -> boo
 
 def _name_in_c(callee: Any) -> str:
     """Nothing for what runs in a frame, where its arguments can be seen."""
-    start = getattr(callee, "__init__", None) if isinstance(callee, type) else getattr(callee, "__func__", callee)
-    has_a_frame = isinstance(start, types.FunctionType) or isinstance(type(callee).__call__, types.FunctionType)
-    return "" if has_a_frame or not callable(callee) else str(getattr(callee, "__name__", ""))
+    return "" if is_in_python(callee) or not callable(callee) else str(getattr(callee, "__name__", ""))
 
 
 def _module_of(callee: Any) -> str:
     owner = getattr(callee, "__self__", None)
     is_a_method = owner is not None and not isinstance(owner, types.ModuleType)
     return str(getattr(type(owner) if is_a_method else callee, "__module__", ""))
-
-
-_reads = functools.lru_cache(4096)(may_read)
 
 
 def _note(value: Any) -> None:
@@ -237,7 +248,7 @@ def _hand_over(frame: types.FrameType, load: Recording) -> None:
         variables["fn"] = _for(load, variables["fn"])
     elif isinstance(owner, ThreadPool):
         variables["func"] = _for(load, variables["func"])
-    elif isinstance(owner, threading.Thread) and frame.f_back and function_of(frame.f_back).author is Author.USER:
+    elif isinstance(owner, threading.Thread) and frame.f_back and author_of(frame.f_back) is Author.USER:
         vars(owner)["run"] = _for(load, owner.run, lambda: vars(owner).pop("run"))
     else:
         return
@@ -249,7 +260,7 @@ def _for(load: Recording, work: Callable[..., Any], first: Callable[[], Any] | N
         if first is not None:
             first()
         with files.working_for(load):
-            if _reads(name := _name_in_c(getattr(work, "func", work))):
+            if may_read(name := _name_in_c(getattr(work, "func", work))):
                 files.note_paths(args, is_traced=True, may_be_missing=name in C_READERS)
             return work(*args, **kwargs)
 
