@@ -61,6 +61,12 @@ def run(tmp_path):
     return run
 
 
+@pytest.fixture
+def old_files(monkeypatch):
+    """A file that was written a moment before its load is hashed and recorded once more in the next run."""
+    monkeypatch.setattr("epochless._cache.stamps._TOO_RECENT", 0)
+
+
 def stored_bytes(tmp_path):
     return sum(path.stat().st_size for path in (tmp_path / "cache").rglob("values"))
 
@@ -85,7 +91,7 @@ def test_a_folder_hits_under_another_path(root, run):
     assert run(folder(root.rename(root.with_name("moved")))) == 0
 
 
-def test_adding_or_deleting_a_file_moves_no_other(root, run, tmp_path):
+def test_adding_or_deleting_a_file_moves_no_other(root, run, tmp_path, old_files):
     run(folder(root))
     before = stored_bytes(tmp_path)
     Image.fromarray(pixels(99)).save(root / "images" / "0" / "00a.png")
@@ -96,9 +102,7 @@ def test_adding_or_deleting_a_file_moves_no_other(root, run, tmp_path):
 
 
 @pytest.mark.parametrize("make", SOURCES.values(), ids=SOURCES)
-def test_each_entry_is_checked_once_a_run(make, root, run, tmp_path, monkeypatch):
-    for path in image_paths(root):
-        os.utime(path, (1, 1))
+def test_each_entry_is_checked_once_a_run(make, root, run, tmp_path, monkeypatch, old_files):
     run(make(root))
     cache, looked, stat = cached(make(root), directory=tmp_path / "cache", memory=0), [], os.stat
     monkeypatch.setattr(os, "stat", lambda path, **options: looked.append(str(path)) or stat(path, **options))

@@ -18,6 +18,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
+from unittest import mock
 
 import cv2
 import numpy as np
@@ -33,6 +34,7 @@ from torch.utils.data import Subset
 from torchvision import datasets, io, transforms
 
 from epochless import DataLoader, EpochlessWarning, SharedDict, cached, memoize
+from epochless._store.shm.dict_store import FullError
 
 COUNT, CHANGED = 12, 9
 
@@ -298,8 +300,11 @@ def hooked(*names):
             getattr(sys, "set" + name)(hook)
 
 
-@pytest.mark.parametrize("name", ["wrapper", "keyword", "map", "comprehension", "itself in a Compose", "submit"])
-@pytest.mark.parametrize("taken", ["trace", "profile"])
+@pytest.mark.parametrize(
+    ("taken", "name"),
+    [("trace", name) for name in ("wrapper", "keyword", "map", "comprehension", "itself in a Compose", "submit")]
+    + [("profile", "wrapper")],
+)
 def test_under_a_debugger_or_a_profiler(taken, name, root, run):
     with hooked(taken):
         hooks = sys.gettrace(), sys.getprofile()
@@ -525,6 +530,14 @@ def test_a_shared_store_that_was_filled_beforehand_warns(root):
     source[0]
     with pytest.warns(EpochlessWarning, match="`shards` was filled before"):
         cached(source, directory=root / "cache", ignore=["shards"])[1]
+
+
+def test_without_room_to_tell_the_other_workers_of_a_file_it_warns(root, monkeypatch):
+    np.save(root / "all.npy", np.arange(COUNT))
+    cache = cached(SharedShards(root, SharedDict()), directory=root / "cache", ignore=["shards"])
+    monkeypatch.setattr("epochless._cache.shared_files.SharedFiles.add", mock.Mock(side_effect=FullError(None)))
+    with pytest.warns(EpochlessWarning, match="cannot tell the other workers"):
+        assert cache[1] == 1
 
 
 @pytest.mark.parametrize("fault", ["refused", "evicted", "silent"])

@@ -19,6 +19,7 @@ from epochless._cache.shared_files import SharedFiles
 from epochless._cache.split.plan import Plan
 from epochless._cache.stamps import Stamp
 from epochless._store.backoff import WarnOnce
+from epochless._store.shm.dict_store import FullError
 from epochless._watch import tracker
 
 _TRIALS = 32  # traced loads that must all find nothing more than the audit hook before the tracing stops
@@ -68,8 +69,16 @@ class Attribution(files.Watch):
         return tracing.following(recording) if self._trials > 0 else contextlib.nullcontext()
 
     def found(self, stamp: Stamp) -> None:
-        if self._shares:
-            self._shared.add(stamp)
+        try:
+            if self._shares:
+                self._shared.add(stamp)
+        except FullError:
+            self._doubt = (
+                "unshared file",
+                f"Shared memory is full, so epochless cannot tell the other workers which files {self._label} has "
+                "read for them, and directory= may serve old samples after those are replaced. Lower memory=, and "
+                "clear the folder.",
+            )
 
     def finished(self, recording: Recording) -> None:
         self._trials = math.inf if recording.traced else self._trials - (1 if recording.opened else _WITHOUT_FILES)

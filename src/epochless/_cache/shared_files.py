@@ -4,14 +4,13 @@ A worker may use what another has put there while that one is still loading. So 
 memory before it is read, and every process counts the whole list for its own samples.
 """
 
-import contextlib
 import json
 
 import xxhash
 
 from epochless._cache import stamps
 from epochless._cache.stamps import Stamp
-from epochless._store.shm.dict_store import FullError, MutableStore
+from epochless._store.shm.dict_store import MutableStore
 
 
 class SharedFiles:
@@ -26,13 +25,13 @@ class SharedFiles:
         return not self._store.contains(_key(0))
 
     def add(self, stamp: Stamp) -> None:
+        """Raises FullError."""
         if (stamp := stamps.with_contents(stamp)) not in self._listed:
-            self._listed.add(stamp)
             data, at = json.dumps(stamp).encode(), max(self._taken, self._end)
-            with contextlib.suppress(FullError):
-                while self._store.put(_key(at), b"", data, False) is not None:
-                    at += 1
-                self._end = at + 1
+            while self._store.put(_key(at), b"", data, False) is not None:
+                at += 1
+            self._listed.add(stamp)
+            self._end = at + 1
 
     def take_new(self) -> list[Stamp]:
         found = []
