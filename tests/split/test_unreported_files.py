@@ -313,6 +313,13 @@ def test_under_a_debugger_or_a_profiler(taken, name, root, run):
     assert run(READERS[name]) == 1
 
 
+def test_a_debugger_that_has_replaced_settrace_is_left_alone(root, run, monkeypatch):
+    monkeypatch.setattr(sys, "settrace", settrace := mock.Mock())
+    assert run(READERS["wrapper"]) == COUNT
+    replace(root)
+    assert (run(READERS["wrapper"]), settrace.call_count) == (1, 0)
+
+
 def test_under_a_debugger_and_a_profiler_it_warns(run):
     with hooked("trace", "profile"), pytest.warns(EpochlessWarning, match="both a debugger and a profiler"):
         run(READERS["wrapper"])

@@ -67,7 +67,8 @@ _waiting = _Waiting()
 @contextlib.contextmanager
 def following(load: Recording) -> Iterator[None]:
     hooks = [(sys.gettrace, sys.settrace, _trace), (sys.getprofile, sys.setprofile, _profile)]
-    free = [each for each in hooks if each[0]() is None]
+    # The debuggers of PyCharm and VS Code replace `sys.settrace`, and complain if it is called.
+    free = [(get, put, hook) for get, put, hook in hooks if get() is None and type(put) is types.BuiltinFunctionType]
     if sys.gettrace() is _trace or sys.getprofile() is _profile:  # a load inside another
         yield
     elif not free:
