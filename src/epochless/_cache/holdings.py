@@ -3,14 +3,17 @@
 A file behind any of that serves samples whose loads never open it. This looks at all of the source, `ignore=` or not.
 """
 
+import functools
 import gc
 import io
 import itertools
 import mmap
 import numbers
 import os
+import types
 from collections.abc import Iterable, Iterator
-from typing import Any
+from multiprocessing import managers, sharedctypes
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +21,8 @@ from epochless._cache.split.plan import Plan
 from epochless._signals import ignoring_failure
 from epochless._watch import buffers, kinds, libraries
 from epochless._watch.bindings import Bindings
+from epochless._watch.buffers import Place
+from epochless._watch.bytecode import codes_within
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import AttributeFilter, Path, Roots
 from epochless._watch.variables import Anchor, Filled, Use
@@ -25,6 +30,9 @@ from epochless._watch.walk import MOST_WALKED, Graph, Node
 
 _DEEPEST = 3  # containers in which a path is looked for
 _MOST_NAMES = 4 * MOST_WALKED
+_SHARED_ARRAY = sharedctypes.SynchronizedArray
+_LISTS, _MOST_STEPS = (list, tuple, dict), 64  # as in a Compose, or a table of readers
+_FUNCTIONS = types.FunctionType, types.BuiltinFunctionType
 _LATEST = 16  # calls, more than one load is likely to make
 
 
@@ -38,6 +46,14 @@ class _CachedPart(AttributeFilter):
         return {name: item for name, item in found.items() if name not in self._left_out.get(id(owner), ())}
 
 
+class SharedStore(NamedTuple):
+    """A container that other processes see too."""
+
+    name: str
+    is_filled: bool  # by loading code, under this name
+    length: int | None  # None for an array, which is as long when it is empty
+
+
 class Holdings:
     """Of one source in one process. A *store* is a place in which its loading code may keep what it has read."""
 
@@ -48,9 +64,13 @@ class Holdings:
         self._containers: list[Any] = []  # which code may fill under another name
         self._stores: list[Any] = []
         self.assigned: list[tuple[str, Any]] = []  # of those, the ones that loading rebinds, by name
+        self._candidates: list[tuple[str, Any, bool]] = []  # for stores that are shared
         self.fills = False  # a store that is changed in place, so that any load may have done it
         for name, value, watched, is_assigned in self._places():
             use = watched.use if isinstance(watched, Filled) else None
+            is_written = use in (Use.MEMO, Use.TABLE) or name in graph.code.writes.filled
+            if _is_a_shared_container(value) or (is_written and _is_an_array(value)):
+                self._candidates.append((name, value, is_written or graph.code.writes_to(value)))
             if use is Use.IGNORED and not (is_assigned and self._is_read(name)):
                 continue
             is_filled = use in (Use.MEMO, Use.TABLE) or (use is None and name in graph.code.writes.filled)
@@ -76,11 +96,36 @@ class Holdings:
             traits = libraries.traits_of(type(node.value))
             if self._is_read(name) if traits.users else kinds.is_placeholder(old) and name not in traits.inner_state:
                 rebound.append((name, kinds.attributes(node.value).get(name)))
-        return before != self._sizes or closures or any(_is_data(value) for _, value in rebound)
+        return before != self._sizes or closures or any(_is_data(each) or _is_a_number(each) for _, each in rebound)
 
     def are_warm(self) -> bool:
-        """Whether a store holds something already, or is about to."""
-        return any(map(_is_data, self._stores)) or any(memo.cache_info().misses for memo in self._memos)
+        """Whether a store of this process holds something already, or is about to."""
+        stores = [each for each in self._stores if not _is_a_shared_container(each)]
+        has_a_number = any(_is_a_number(each) and each not in (0, -1) for each in stores)
+        return has_a_number or any(map(_is_data, stores)) or any(memo.cache_info().misses for memo in self._memos)
+
+    def code_names(self) -> set[str]:
+        """Those in its loading code, and the true names of the functions that it holds under any other."""
+        code = self._graph.code
+        codes = [each for function in code.functions for each in codes_within(function.__code__)]
+        held = [value for _, value, _, _ in self._places()] + [each.value for each in self._graph.variables.values()]
+        for node in self._graph.nodes.values():
+            held += (
+                [node.value, *kinds.children(node.value)[:_MOST_STEPS]] if type(node.value) in _LISTS else [node.value]
+            )
+        held = [each.func if type(each) is functools.partial else each for each in held]
+        functions = {each.__name__ for each in held if type(each) in _FUNCTIONS}
+        return functions.union(code.names, *(each.co_names for each in codes))
+
+    def shared_stores(self) -> list[SharedStore]:
+        found, locator = [], buffers.Locator()
+        for name, value, is_filled in self._candidates:
+            with ignoring_failure():  # a Manager may have ended
+                if _is_a_shared_container(value):
+                    found.append(SharedStore(name, is_filled, len(value)))
+                elif isinstance(value, _SHARED_ARRAY) or locator.locate(buffers.as_array(value)).place is Place.SHARED:
+                    found.append(SharedStore(name, is_filled, None))
+        return found
 
     def nodes(self) -> list[Node]:
         """All that it holds, also inside its stores."""
@@ -149,6 +194,19 @@ def _can_be_filled(value: Any) -> bool:
     kind = kinds.kind_of(type(value))
     is_users = kind is Kind.OBJECT and all(map(libraries.is_users, type(value).__mro__[:-1]))
     return not is_users and kind not in (Kind.ATOM, Kind.GENERATOR, Kind.HANDLE)
+
+
+def _is_a_shared_container(value: Any) -> bool:
+    cls = type(value)
+    return hasattr(cls, "_epochless_contents_") or (issubclass(cls, managers.BaseProxy) and hasattr(cls, "__len__"))
+
+
+def _is_an_array(value: Any) -> bool:
+    return kinds.kind_of(type(value)) is Kind.ARRAY or issubclass(type(value), _SHARED_ARRAY)
+
+
+def _is_a_number(value: Any) -> bool:
+    return issubclass(type(value), numbers.Number)
 
 
 def _is_data(value: Any) -> bool:
