@@ -37,10 +37,14 @@ def loop_setting_up(caller: types.FrameType | None) -> tuple[Any, bool]:
     return None, False
 
 
-def follow_end_of_epoch(loader: "DataLoader[Any]", loop: Any) -> None:
-    """With `limit_train_batches`, or beside a loader of another length, an epoch ends in the middle of a pass."""
+def follow_end_of_epoch(loader: "DataLoader[Any]", loop: Any, running: bool = False) -> None:
+    """With `limit_train_batches`, or beside a loader of another length, an epoch ends in the middle of a pass.
+
+    A loop that is `running` has already moved its counters from the saved epoch's last batch to the next one's start.
+    """
     with ignoring_failure():
-        ended = loop.restarting and loop.epoch_loop.batch_progress.is_last_batch
+        progress = loop.epoch_loop.batch_progress
+        ended = loop.restarting and (progress.is_last_batch or (running and progress.current.ready == 0))
         if ended and length_of(loader) != length_of(loop._combined_loader):
             loader.reset()
 
@@ -84,7 +88,7 @@ class AwaitsResume(BaseIterator):
         chain = SamplerChain(config.sampler, config.dataset)
         told = chain.epoch_stamp()
         loader.load_state_dict(states[place])
-        follow_end_of_epoch(loader, loop)
+        follow_end_of_epoch(loader, loop, running=True)
         self._batches = iter(loader)
         if told is not None:  # Lightning tells the epoch after it has loaded the state
             chain.set_epoch(told[0])
