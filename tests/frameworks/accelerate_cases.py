@@ -171,6 +171,21 @@ def sharded_once(folder):
         prepare(accelerator, DataLoader(Rows(), 2, shard=(0, 1)))
 
 
+class OneIsBroken(Rows):
+    def __getitem__(self, index):
+        if index == 5:
+            raise OSError("truncated")
+        return self.sample(index)
+
+
+def bad_sample(folder):
+    loader = prepare(Accelerator(cpu=True), DataLoader(OneIsBroken(), 2, max_errors=1))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Loading sample 5", EpochlessWarning)
+        same(all_indices(list(loader)), [index for index in range(24) if index != 5])
+    same(everyones([error.index for error in loader.errors]), [[5], []])
+
+
 def misuse(folder):
     accelerator, dataset, loader = build("map")
     assert prepare(accelerator, loader) is loader and accelerator.prepare(loader) is loader

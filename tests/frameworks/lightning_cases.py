@@ -220,6 +220,31 @@ def sharded_once(folder):
         same(content([*loader, *loader]), content(make().steps(12)))
 
 
+def resizable(size, shard):
+    return DataLoader(Rows(48), size, shuffle=True, seed=7, shard=shard)
+
+
+def until_preempted(folder):
+    """Two steps of four samples."""
+    for shard in True, False:
+        model, place = Model(), folder.parent / str(shard)
+        trainer(place, saves={"every_n_train_steps": 2}, max_steps=2).fit(model, resizable(2, shard))
+        done = list(itertools.chain(*everyones(column(flat(model), INDEX))))
+        if model.global_rank == 0:
+            torch.save(done, place / "done.pt")
+
+
+def resumed_on_other_ranks(folder, shard):
+    """Without shard=, Lightning has put in a DistributedSampler."""
+    place = folder.parent / str(shard)
+    for model in Model, CountsItsSteps:
+        trainer(max_epochs=1).fit(resumed := model(), resizable(1, shard), ckpt_path=place / "step=2.ckpt")
+        rest = itertools.chain(*everyones(column(flat(resumed), INDEX)))
+        same(sorted([*torch.load(place / "done.pt"), *rest]), list(range(48)))
+        with pytest.warns(EpochlessWarning, match="Lightning counts an epoch in steps"):
+            trainer(max_epochs=1).fit(model(), resizable(8 // world(), shard), ckpt_path=place / "step=2.ckpt")
+
+
 class Scaled(data.Dataset):
     def __init__(self, transform):
         self.transform = transform

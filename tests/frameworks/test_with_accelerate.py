@@ -61,6 +61,10 @@ def test_a_sharded_loader_is_not_sharded_again(run, tmp_path):
     run("sharded_once", tmp_path, world=2)
 
 
+def test_max_errors_survives_the_split(run, tmp_path):
+    run("bad_sample", tmp_path, world=2)
+
+
 def test_misuse_is_refused_and_leaves_the_loader_usable(run, tmp_path):
     run("misuse", tmp_path)
 

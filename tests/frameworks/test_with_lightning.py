@@ -59,6 +59,16 @@ def test_a_sharded_loader_is_not_sharded_again(run, tmp_path):
     run("sharded_once", tmp_path, world=2)
 
 
+def test_other_ranks_get_the_samples_that_were_left_and_larger_steps_are_warned_of(run, tmp_path):
+    for case, arguments, world in (
+        ("until_preempted", (), 2),
+        ("resumed_on_other_ranks", (True,), 1),
+        ("resumed_on_other_ranks", (False,), 4),
+    ):
+        (tmp_path / str(world)).mkdir()
+        run(case, tmp_path / str(world), *arguments, world=world)
+
+
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_data_modules_methods_keep_the_workers_and_the_cache(run, tmp_path, method):
     run("methods_of_a_data_module", tmp_path, method)

@@ -1,7 +1,8 @@
-"""Two resumes that Lightning gets wrong by itself.
+"""Resumes that Lightning gets wrong by itself.
 
 If it sets a loader up before it has restored its own loop, as `trainer.estimated_stepping_batches` makes it do, it
-never loads the loader's state. And it loads the middle of a pass that its own epoch has left behind.
+never loads the loader's state. It loads the middle of a pass that its own epoch has left behind. And it counts an epoch
+in batches, so it ends one too soon whose steps have grown.
 """
 
 import types
@@ -9,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from epochless._loader import diagnostics
 from epochless._loader.config import LoaderConfig, length_of
+from epochless._loader.schedule.batching import rules_for
+from epochless._loader.schedule.remainder import has_more
 from epochless._loader.schedule.sampler_chain import SamplerChain, is_stateful
 from epochless._signals import ignoring_failure
 from epochless._torch_compat import BaseIterator
@@ -18,6 +21,11 @@ if TYPE_CHECKING:
     from epochless._loader.dataloader import DataLoader
 
 _DEPTH = 8  # frames from `iter(loader)` up to `setup_data`
+_STEPS_HAVE_GROWN = (
+    "The resume did not match: a step may now hold more samples than before the checkpoint. Lightning counts an epoch "
+    "in steps, so it may end this one before all of its samples have come. Keep the product of the number of ranks and "
+    "the batch size as it was, or resume from the end of an epoch."
+)
 
 
 def is_calling(caller: types.FrameType | None) -> bool:
@@ -47,6 +55,22 @@ def follow_end_of_epoch(loader: "DataLoader[Any]", loop: Any, running: bool = Fa
         ended = loop.restarting and (progress.is_last_batch or (running and progress.current.ready == 0))
         if ended and length_of(loader) != length_of(loop._combined_loader):
             loader.reset()
+    if _is_ended_too_soon(loader, loop):
+        warn(_STEPS_HAVE_GROWN)
+
+
+def _is_ended_too_soon(loader: "DataLoader[Any]", loop: Any) -> bool:
+    """Whether the batches that Lightning counts as done would now hold more samples than were delivered."""
+    cursor = loader._runtime.state.resume.next_cursor(None)
+    if cursor is None or cursor.tally is None or not cursor.opening.regrouped or not getattr(loop, "restarting", False):
+        return False
+    config = LoaderConfig.of(loader)
+    chain = SamplerChain(config.sampler, config.dataset)
+    rules = rules_for(config, chain, cursor)
+    if rules is None or not has_more(config, chain, cursor):
+        return False
+    size = rules.batch_size or chain.batch_size()
+    return size is None or cursor.tally.samples < cursor.position * size * rules.part.world
 
 
 def _module_of(frame: types.FrameType) -> str:

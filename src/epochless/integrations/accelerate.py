@@ -26,7 +26,7 @@ def prepare(accelerator: Accelerator, loader: data.DataLoader[Any]) -> PreparedL
     ours: DataLoader[Any] = DataLoader.from_loader(loader, shard=False)  # Accelerate deals the batches out
     adapter = _adapt(accelerator, ours)
     if accelerator.num_processes > 1 and not PreparedLoader.dispatches(adapter):
-        names = "seed", "max_restarts", "unwatched", "in_order"
+        names = "seed", "max_restarts", "max_errors", "unwatched", "in_order"
         ours = DataLoader.from_loader(adapter.base_dataloader, **{name: getattr(ours, name) for name in names})
     share_seeds(accelerator, ours)
     prepared = PreparedLoader(adapter, ours)

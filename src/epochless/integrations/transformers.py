@@ -26,7 +26,7 @@ else:
 class EpochlessTrainerMixin(_Trainer):  # type: ignore[misc]
     """List it before the trainer: `class MyTrainer(EpochlessTrainerMixin, Trainer)`.
 
-    `loader_options` holds `seed`, `max_restarts` and `unwatched`. The rest comes from `TrainingArguments`.
+    `loader_options` holds `seed`, `max_restarts`, `max_errors` and `unwatched`. `TrainingArguments` gives the rest.
     """
 
     loader_options: Mapping[str, Any] = MappingProxyType({})
