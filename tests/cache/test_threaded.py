@@ -32,7 +32,7 @@ class Answer(BaseHTTPRequestHandler):
         index = int(self.path[1:])
         self.server.asked.append(index)
         self.server.before_answering(index)
-        self.send_response(200)
+        self.send_response(503 if index in self.server.unavailable else 200)
         self.end_headers()
         self.wfile.write(bytes([index] * 6))
 
@@ -41,7 +41,7 @@ class Answer(BaseHTTPRequestHandler):
 
 
 class Server(ThreadingHTTPServer):
-    request_queue_size = 64
+    request_queue_size, unavailable = 64, ()
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Answer)
@@ -215,6 +215,51 @@ class Buffer(Numbers):
         return int(self.buffer[0])
 
 
+class Parameters(Numbers):
+    def set_up(self):
+        self.query = {"id": None}
+
+    def __getitem__(self, index):
+        self.query.update(id=index)
+        let_others_run()
+        return self.query["id"]
+
+
+QUERY = {}
+
+
+class GlobalParameters(Numbers):
+    def __getitem__(self, index):
+        QUERY["id"] = index
+        let_others_run()
+        return QUERY["id"]
+
+
+class Headers(Numbers):
+    def set_up(self):
+        import requests
+
+        self.session = requests.Session()
+
+    def __getitem__(self, index):
+        self.session.headers["Range"] = str(index)
+        let_others_run()
+        return int(self.session.headers["Range"])
+
+
+class TemporaryFile(Numbers):
+    def __getitem__(self, index):
+        self.path.with_suffix(".tmp").write_text(str(index))
+        let_others_run()
+        return int(self.path.with_suffix(".tmp").read_text())
+
+
+class ConvertedByAProgram(Numbers):
+    def __getitem__(self, index):
+        subprocess.run(["truncate", "-s", str(index), self.path.with_suffix(".tmp")], check=True)
+        return self.path.with_suffix(".tmp").stat().st_size
+
+
 class SeedsItself(Numbers):
     def __getitem__(self, index):
         random.seed(index)
@@ -232,10 +277,17 @@ class SeedsItself(Numbers):
         (Database, "share one Connection"),
         (CurrentShard, "assign `number`"),
         (Buffer, "all write to .*buffer"),
+        (Parameters, "all write to .*query"),
+        (GlobalParameters, "all write to .*QUERY"),
+        (Headers, "all write to .*headers"),
+        (TemporaryFile, "all write to the file .*numbers.tmp"),
+        (ConvertedByAProgram, "all write to the file .*numbers.tmp"),
         (SeedsItself, "seed a generator"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*cannot tell if you change it", "ignore:.*(files|buffer) changed")
+@pytest.mark.filterwarnings(
+    "ignore:.*cannot tell if you change it", "ignore:.*(files|buffer|query|QUERY|headers|_store).* changed"
+)
 def test_a_source_that_threads_would_break_is_loaded_serially(cls, why, tmp_path):
     expected = plain(cls(tmp_path))[0]
     cache = cached(cls(tmp_path), threads=8)
@@ -281,7 +333,22 @@ class LazySession(Numbers):
         return index, threading.current_thread().name
 
 
-@pytest.mark.parametrize("cls", [PerThread, Zip, LazySession])
+class SessionOfTheClass(LazySession):
+    session, calls = None, 0
+
+    def set_up(self):
+        pass
+
+
+class FilesOfItsOwn(Numbers):
+    def __getitem__(self, index):
+        self.path.with_suffix(f".{index}").write_text(str(index))
+        with self.path.with_suffix(".log").open("a") as log:
+            print(index, file=log)
+        return int(self.path.with_suffix(f".{index}").read_text()), threading.current_thread().name
+
+
+@pytest.mark.parametrize("cls", [PerThread, Zip, LazySession, SessionOfTheClass, FilesOfItsOwn])
 def test_a_handle_that_may_be_shared_keeps_them(cls, tmp_path):
     cache = cached(cls(tmp_path), threads=8)
     numbers, names = zip(*cache.__getitems__(range(48)), strict=True)
@@ -347,6 +414,26 @@ def test_an_interruption_while_a_thread_starts_leaves_none_behind(tmp_path, monk
     with pytest.raises(KeyboardInterrupt):
         cached(Zip(tmp_path), threads=8).__getitems__(range(48))
     wait_until(lambda: "epochless-load" not in [thread.name for thread in threading.enumerate()], 3)
+
+
+class BlankOnFailure(Web):
+    def __getitem__(self, index):
+        import requests
+
+        session = requests.Session()
+        session.trust_env = False
+        response = session.get(f"{self.url}/{index}")
+        number = response.content[0] if response.status_code == 200 else -1
+        return number
+
+
+@pytest.mark.parametrize("threads", [0, 8])
+def test_what_stands_in_for_a_failed_response_is_not_kept(server, threads):
+    cache, server.unavailable = cached(BlankOnFailure(server.url, 24), threads=threads), {1, 20}
+    assert cache.__getitems__(range(24)) == [-1 if index in (1, 20) else index for index in range(24)]
+    server.unavailable = ()
+    assert cache.__getitems__(range(24)) == list(range(24))
+    assert cache.stats().entries == 24
 
 
 class Broken(Numbers):

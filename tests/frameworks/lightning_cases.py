@@ -284,3 +284,17 @@ def methods_of_a_data_module(folder, method):
         same([row[:2] for row in rows], [[index / 8, epoch] for index in range(8)])
     same(len({row[PROCESS] for batches in model.seen.values() for batch in batches for row in batch}), 1)
     same(os.path.getsize("loads"), 8)
+
+
+class WithABadRow(Rows):
+    def __getitem__(self, index):
+        if index == 3:
+            raise OSError("image file is truncated")
+        return super().__getitem__(index)
+
+
+def validation_after_a_failed_batch():
+    model, loader = Model(), DataLoader(WithABadRow(), max_errors=1)
+    with pytest.warns(EpochlessWarning):
+        trainer(max_epochs=1, num_sanity_val_steps=0).fit(model, loader, DataLoader(Rows()))
+    same((len(model.seen[0]), len(model.seen["validation"])), (len(loader), len(loader)))

@@ -72,3 +72,7 @@ def test_other_ranks_get_the_samples_that_were_left_and_larger_steps_are_warned_
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_data_modules_methods_keep_the_workers_and_the_cache(run, tmp_path, method):
     run("methods_of_a_data_module", tmp_path, method)
+
+
+def test_validation_runs_when_a_whole_batch_has_failed(run):
+    run("validation_after_a_failed_batch")

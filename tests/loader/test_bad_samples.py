@@ -92,10 +92,23 @@ def test_the_index_is_the_loaders_and_not_that_inside_a_subset(paths, workers, w
     assert f"sample 2 ({paths[7]})" in shown(caught.value)
 
 
+class Rows(Photos):
+    def __getitem__(self, index):
+        row = {"path": str(self.paths[index]), "label": None}
+        return len(row["label"])
+
+
+def test_the_file_may_be_a_field_of_a_row(paths):
+    with pytest.raises(TypeError) as caught:
+        list(DataLoader(Rows(paths)))
+    assert f"sample 0 ({paths[0]})" in shown(caught.value)
+
+
 @WORKERS
-def test_an_error_in_collating_names_the_batch(workers):
+@pytest.mark.parametrize("max_errors", [0, 5])
+def test_an_error_in_collating_names_the_batch(workers, max_errors):
     with pytest.raises(RuntimeError, match="equal size") as caught:
-        list(DataLoader([torch.ones(1)] * 3 + [torch.ones(2)], batch_size=2, num_workers=workers))
+        list(DataLoader([torch.ones(1)] * 3 + [torch.ones(2)], 2, num_workers=workers, max_errors=max_errors))
     assert "the samples [2, 3]" in shown(caught.value)
 
 

@@ -55,6 +55,24 @@ class InAFunction(Base):
         return remembered(index)
 
 
+class InItsOwnFunction(Base):
+    def __getitem__(self, index):
+        return self.store(index)
+
+
+class InRecords(Base):
+    def __getitem__(self, index):
+        record = self.store[index]
+        if "image" not in record:
+            record["image"] = decode(index)
+        return record["image"]
+
+
+class Words(Base):
+    def __getitem__(self, index):
+        return len([self.store.setdefault(f"word{index}-{at}", "wo rd") for at in range(5)])
+
+
 class Appends(Base):
     def __getitem__(self, index):
         self.store.append(decode(index))
@@ -85,6 +103,8 @@ def two_epochs(dataset, **options):
         (lambda: data.Subset(InADict({}), range(200)), "dataset.dataset.store"),
         (lambda: InPlaces([None] * 200), "dataset.store"),
         (lambda: Appends([]), "dataset.store"),
+        (lambda: InItsOwnFunction(functools.lru_cache(1000)(decode)), "dataset.store"),
+        (lambda: InRecords([{"label": 0} for _ in range(200)]), "dataset.store"),
         (InAGlobal, "LOADED"),
         (InAFunction, "remembered"),
     ],
@@ -100,6 +120,8 @@ def test_one_warning_names_what_workers_fill_and_the_remedy(make, name, persiste
     [
         lambda: ByClass({}),
         lambda: Logs([]),
+        lambda: Words({}),
+        lambda: InRecords([{"image": decode(index)} for index in range(200)]),
         lambda: InADict({index: decode(index) for index in range(200)}),
         lambda: InADict(SharedDict()),
         lambda: cached(ByClass({})),

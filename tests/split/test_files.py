@@ -226,14 +226,31 @@ def test_what_stands_in_for_a_bad_file_is_not_kept(make, workers, root):
     assert cache.stats().entries == COUNT
 
 
-def test_a_blank_for_a_missing_file_is_not_kept(root):
-    class Checks(styles.Paths):
-        def __getitem__(self, index):
-            if not os.path.exists(self.paths[index]):
-                return pixels(99)
-            return np.array(Image.open(self.paths[index]))
+class ChecksFirst(styles.Paths):
+    def __getitem__(self, index):
+        if not os.path.exists(self.paths[index]):
+            return pixels(99)
+        return np.array(Image.open(self.paths[index]))
 
-    cache = cached(Checks(root, None))
+
+class StartsBlank(styles.Paths):
+    def __getitem__(self, index):
+        image = pixels(99)
+        if os.path.exists(self.paths[index]):
+            image = np.array(Image.open(self.paths[index]))
+        return image
+
+
+class EndsBlank(styles.Paths):
+    def __getitem__(self, index):
+        if os.path.isfile(self.paths[index]):
+            return np.array(Image.open(self.paths[index]))
+        return pixels(99)
+
+
+@pytest.mark.parametrize("cls", [ChecksFirst, StartsBlank, EndsBlank])
+def test_a_blank_for_a_missing_file_is_not_kept(root, cls):
+    cache = cached(cls(root, None))
     os.rename(cache.paths[0], root / "away")
     assert_same(cache[0], pixels(99))
     os.rename(root / "away", cache.paths[0])

@@ -63,7 +63,8 @@ def no_threads(source: Any, why: str) -> str:
     return (
         f"{type(source).__name__} is loaded one sample at a time in spite of threads=, because {why}. Loads that run "
         "together must share nothing that they change: open a handle inside the load or keep it in a "
-        "threading.local(), keep work in local variables, and draw only after the reading."
+        "threading.local(), keep work in local variables and in each sample's own files, and draw only after the "
+        "reading."
     )
 
 

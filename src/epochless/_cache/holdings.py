@@ -133,6 +133,13 @@ class Holdings:
         hidden = Graph(Roots(values=[*filled, *self._in_memos()]), follows_code=False)
         return [*self._graph.nodes.values(), *hidden.nodes.values()]
 
+    def named_values(self) -> list[tuple[str, Any]]:
+        """The user's attributes, variables and closure values."""
+        return [(name, value) for name, value, _, _ in self._places()]
+
+    def filled_names(self) -> set[str]:
+        return self._graph.code.writes.filled
+
     def open_files(self) -> list[str]:
         """The files behind its handles and mapped arrays."""
         locator = buffers.Locator()

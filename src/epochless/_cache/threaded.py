@@ -14,12 +14,13 @@ from epochless import _codec as codec
 from epochless import _rng as rng
 from epochless._cache import diagnostics, files, thread_safety
 from epochless._cache.holdings import Holdings
+from epochless._cache.scratch import Scratch
 from epochless._cache.split.plan import Plan
 from epochless._cache.thread_pool import ThreadPool
 from epochless._cache.tiered import TieredCache, Unstored
 
 _SERIAL = "no threads"
-_PROBES = 3  # loads that are made alone, to see whether they write to a buffer
+_PROBES = 3  # loads that are made alone, to see whether they all write to one place
 
 
 class ThreadedLoads:
@@ -27,7 +28,7 @@ class ThreadedLoads:
 
     def __init__(self, tiered: TieredCache, count: int) -> None:
         self._tiered, self._pool = tiered, ThreadPool(count)
-        self._probes = 0
+        self._probes, self._scratch = 0, Scratch()
         self._holdings: Holdings | None = None
 
     @property
@@ -47,11 +48,10 @@ class ThreadedLoads:
         if self._probes >= _PROBES:
             yield
             return
-        before = thread_safety.buffer_hashes(Holdings(source, plan))
-        yield
-        after = thread_safety.buffer_hashes(Holdings(source, plan))
-        if written := [path for path in before.keys() & after.keys() if before[path] != after[path]]:
-            self.give_up(source, f"its loads all write to {written[0]}")
+        with self._scratch.watching(source, plan):
+            yield
+        if self._scratch.found is not None:
+            self.give_up(source, f"its loads all write to {self._scratch.found}")
         self._probes += 1
 
     def wave(

@@ -173,6 +173,7 @@ class DataLoader(data.DataLoader[_T_co]):
         if lightning.is_calling(caller):  # it ends epochs and cycles loaders as it is told to
             self._runtime.state.position.not_to_be_cut = None
         loop, is_early = lightning.loop_setting_up(caller)
+        self._runtime.tolerance.is_counted |= loop is not None
         if loop is not None and not is_early:
             lightning.follow_end_of_epoch(self, loop)
         if self.persistent_workers:

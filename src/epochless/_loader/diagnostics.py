@@ -91,6 +91,8 @@ def empty_pass(config: LoaderConfig, had_batches: bool) -> str:
     elif getattr(config.sampler, "drop_last", False) and available:
         size = getattr(config.sampler, "batch_size", None)
         cause = f"drop_last=True drops the only batch, since {available} samples are fewer than batch_size={size}"
+    elif config.max_errors and length_of(config.sampler):
+        cause = "every sample has failed. loader.errors has the causes"
     else:
         cause = f"the {'stream' if config.stream else 'sampler'} yields nothing"
         cause += ". It may be an iterator that can be read only once" if had_batches else ""

@@ -106,7 +106,9 @@ class _Unwrap(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> Any:
         self.generic_visit(node)
-        is_ours = ast.unparse(node.func) in (f"{RUNTIME}.{name}" for name in ("required", "path", "strictly"))
+        is_ours = ast.unparse(node.func) in (
+            f"{RUNTIME}.{name}" for name in ("required", "answered", "path", "strictly")
+        )
         return node.args[0] if is_ours else node
 
 

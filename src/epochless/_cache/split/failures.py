@@ -10,6 +10,7 @@ from epochless._cache.split.syntax import RUNTIME, is_a_read, last_name
 
 Block = list[ast.stmt]
 
+_STATUS = "status_code", "status", "ok", "is_success", "is_error"  # of a response of requests, urllib3 or httpx
 _ORDINARY_ERRORS = {"KeyError", "IndexError", "AttributeError", "TypeError", "StopIteration", "ImportError"}
 
 
@@ -22,20 +23,29 @@ def handlers_in(statements: Block, arguments: set[str]) -> Iterator[ast.ExceptHa
 def are_hidden_in(statements: Block, arguments: set[str]) -> bool:
     nodes = list(syntax.own_nodes(statements))
     tests_a_read = any(map(_gives_none, nodes)) and any(isinstance(node, ast.Is | ast.IsNot) for node in nodes)
+    tests_a_read = tests_a_read or any(map(_asks_for_a_status, nodes))
     return tests_a_read or any(handlers_in(statements, arguments)) or any(_branches_without_the_file(statements))
 
 
 def expose(head: Block, arguments: set[str]) -> None:
     for handler in list(handlers_in(head, arguments)):
         handler.body = [syntax.parse("raise", handler)]
-    for branch in list(_branches_without_the_file(head)):
-        branch[:] = [syntax.parse("raise FileNotFoundError", branch[0])]
+    for test, branch in list(_branches_without_the_file(head)):
+        branch[:] = [syntax.parse("raise FileNotFoundError", branch[0] if branch else test)]
+    for asking in [
+        node for node in syntax.own_nodes(head) if isinstance(node, ast.Attribute) and _asks_for_a_status(node)
+    ]:
+        asking.value = syntax.parse(f"{RUNTIME}.answered(response)", asking, response=asking.value).value
     for node in list(filter(_gives_none, syntax.own_nodes(head))):
         vars(node).update(vars(syntax.parse(f"{RUNTIME}.required(call)", node, call=copy.copy(node)).value))
 
 
 def _gives_none(node: ast.AST) -> bool:
     return isinstance(node, ast.Call) and last_name(node.func) in ("imread", "imdecode")
+
+
+def _asks_for_a_status(node: ast.AST) -> bool:
+    return isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load) and node.attr in _STATUS
 
 
 def _hides_a_failure(handler: ast.ExceptHandler, attempt: ast.Try, arguments: set[str]) -> bool:
@@ -64,7 +74,7 @@ def _hides_a_failure(handler: ast.ExceptHandler, attempt: ast.Try, arguments: se
     return recurs or bool(syntax.assigned_in(*handler.body) & arguments) or not reads_again
 
 
-def _branches_without_the_file(statements: Block) -> Iterator[Block]:
+def _branches_without_the_file(statements: Block) -> Iterator[tuple[ast.If, Block]]:
     """Of `if os.path.exists(path)`, for the sample's main file. A mask beside it may well be missing for good."""
     for at, statement in enumerate(statements):
         if isinstance(statement, ast.If):
@@ -73,8 +83,9 @@ def _branches_without_the_file(statements: Block) -> Iterator[Block]:
             if last_name(getattr(test.operand if negated else test, "func", test)) in ("exists", "isfile", "is_file"):
                 branch = statement.body if negated else statement.orelse
                 leaves = any(isinstance(each, ast.Return) for each in branch)
-                if branch and not _reads(branch) and (leaves or not _reads(statements[:at] + statements[at + 1 :])):
-                    yield branch
+                stands_in = bool(branch) or _reads(statement.body)  # else: what came before, or what follows
+                if stands_in and not _reads(branch) and (leaves or not _reads(statements[:at] + statements[at + 1 :])):
+                    yield statement, branch
 
 
 def _reads(statements: Block) -> bool:

@@ -5,6 +5,7 @@ import itertools
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from typing import Any
 
 import numpy as np
@@ -93,6 +94,15 @@ class Split:
         if image is None:
             raise OSError("OpenCV could not read a file")
         return image
+
+    @staticmethod
+    def answered(value: Any) -> Any:
+        """What the user's code is about to ask for its status."""
+        if "Response" in type(value).__name__:
+            status = getattr(value, "status_code", None) or getattr(value, "status", None)
+            if isinstance(status, int) and status >= HTTPStatus.BAD_REQUEST:
+                raise OSError(f"The server answered with {status}")
+        return value
 
     @staticmethod
     def path(value: Any) -> Any:

@@ -19,6 +19,7 @@ from epochless._signals import ignoring_failure
 
 _LONGEST_PATH = 4096
 _MOST_FILES = 3
+_WIDEST_ROW = 64
 
 _brief = reprlib.Repr()
 _brief.maxlist = _brief.maxtuple = 64
@@ -69,9 +70,21 @@ def _files_in(error: BaseException) -> list[str]:
         return [str(error.filename)]
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         if frame.f_code.co_name != "<module>" and not frame.f_globals.get("__name__", "").startswith("importlib"):
-            paths = dict.fromkeys(filter(None, map(_path_of, list(frame.f_locals.values()))))
+            values = list(frame.f_locals.values())
+            values += [] if any(map(_path_of, values)) else [field for value in values for field in _fields_of(value)]
+            paths = dict.fromkeys(filter(None, map(_path_of, values)))
             if paths:
                 return list(paths)[:_MOST_FILES]
+    return []
+
+
+def _fields_of(value: Any) -> list[Any]:
+    """Of what may be one row of a table."""
+    with ignoring_failure():
+        is_row = issubclass(type(value), dict | tuple) or type(value).__name__ == "Series"
+        if is_row and len(value) <= _WIDEST_ROW:
+            fields = list(value.values() if isinstance(value, dict) else value)
+            return fields if len(list(filter(None, map(_path_of, fields)))) <= _MOST_FILES else []
     return []
 
 

@@ -10,8 +10,8 @@ from epochless._loader.schedule.sampler_chain import SamplerChain
 from epochless._warnings import warn
 
 _STANDS_IN = (
-    "Every sample of a batch has failed. So that this rank makes as many steps as the others, it gets a batch of one "
-    "other sample in its place, which therefore comes twice."
+    "Every sample of a batch has failed. So that the epoch keeps its number of steps, a batch of one other sample "
+    "takes its place. That sample therefore comes twice."
 )
 
 
@@ -21,6 +21,7 @@ class Tolerance:
     def __init__(self) -> None:
         self.ledger, self.suspects = Ledger(), Suspects()
         self.keeps_step = True  # with the other ranks, if there are any
+        self.is_counted = False  # by a framework that validates and steps schedulers only after len(loader) batches
         self._latest: object = None  # the indices of the latest batch that was made
         self._has_stood_in = False
 
@@ -34,7 +35,7 @@ class Tolerance:
                 job.error, job.ended, job.batch, job.pinned = error, False, None, None
         if not job.ended:
             self._latest = job.load.indices
-        if not (job.ended and self.keeps_step and _has_other_ranks(config)):
+        if not (job.ended and self.keeps_step and (self.is_counted or _has_other_ranks(config))):
             return True
         left = job.stand_ins or stand_ins.candidates(config, job.load.indices, dispatcher.later(job), self._latest)
         for indices in left:
@@ -47,7 +48,7 @@ class Tolerance:
             False,
             RuntimeError(
                 f"Every sample of a batch has failed, and so have all that could stand in for it, up to "
-                f"{naming.shown(job.load.indices)}. The other ranks need this one's step. loader.errors has the causes."
+                f"{naming.shown(job.load.indices)}. The epoch needs this step. loader.errors has the causes."
             ),
         )
         return True

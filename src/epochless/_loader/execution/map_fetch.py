@@ -158,8 +158,15 @@ class MapFetcher(Fetcher):
         if not loaded and (self._failed or load.skipped):
             return END
         samples = [sample for part in loaded.values() for sample in part]
-        with COLLATING:
-            return self._roots.collate_fn(samples if self._batched else samples[0])
+        try:
+            with COLLATING:
+                return self._roots.collate_fn(samples if self._batched else samples[0])
+        except Exception as error:
+            pass_on_interruption(error)
+            outer = list(load.indices) if self._batched else [load.indices]
+            shown = naming.shown([outer[place] for place in loaded])
+            naming.add_note(error, f"This happened in collating the samples {shown}, which max_errors= does not cover.")
+            raise
 
     def _translate_slow(self, known: int, indices: Any, outer: Any) -> None:
         slow = self._watch.slow

@@ -24,6 +24,7 @@ _LARGE = 2**20  # bytes of data that earn the warning, however few the entries
 _ENTRY = 256  # bytes from which an entry that holds no array is data
 _FEWEST, _ENOUGH = 4, 64  # entries that earn it, if there is one for each sample: a memo by class has fewer
 _PROBED = 16  # entries of a container that stand for all
+_RECORDS = 256  # of a list, that are looked into
 _DEEPEST = 4
 _PAUSE = 50  # times as long as the last look took
 _LRU_CACHE = type(functools.cache(int))
@@ -35,7 +36,7 @@ class PrivateCaches:
     def __init__(self, graph: Graph, keep: AttributeFilter, workers: int, stream: bool) -> None:
         self._graph, self._keep, self._stream, self._workers = graph, keep, stream, workers
         # The containers are kept, so that no other gets the id of one.
-        self._at_start = {id(value): (value, _size(value)) for _, value in self._containers()}
+        self._at_start = {id(value): (value, _size(value), _records_with_data(value)) for _, value in self._containers()}
         self._samples = self._next_look = 0
         self._not_before = 0.0
         self._has_warned = False
@@ -58,7 +59,9 @@ class PrivateCaches:
     def _fills(self, container: Any, needed: int) -> bool:
         if self._stream and not isinstance(container, dict):  # a buffer for shuffling
             return False
-        before = self._at_start.get(id(container), (None, 0))[1]
+        _, before, records = self._at_start.get(id(container), (None, 0, 0))
+        if _records_with_data(container) >= records + _PROBED:
+            return True
         if (added := _size(container, counts=before < kinds.mutable_base(container).__len__(container)) - before) <= 0:
             return False
         latest = _latest(container, added)
@@ -67,7 +70,9 @@ class PrivateCaches:
         probed = min(added, _PROBED)
         if sum(data) * added / probed >= _LARGE:
             return True
-        is_data = 2 * len(data) > probed or (isinstance(container, dict) and 2 * len(handles) < probed)
+        # Small entries count if there is one for each sample. A tokenizer's table of words has any other number.
+        is_by_sample = isinstance(container, dict) and 2 * len(handles) < probed and added <= self._samples
+        is_data = 2 * len(data) > probed or is_by_sample
         return not self._stream and is_data and added >= max(needed, 0.9 * self._samples)
 
     def _containers(self) -> Iterator[tuple[Path, Any]]:
@@ -76,6 +81,7 @@ class PrivateCaches:
             if type(value) is _LRU_CACHE and libraries.is_users(value.__wrapped__):  # type: ignore[arg-type]
                 held = (each for each in gc.get_referents(value) if type(each) is dict and each is not vars(value))
                 yield from ((path, each) for each in held if value.cache_parameters()["maxsize"] is None)
+                yield from ((path, each) for each in _bounded_results(value))
             elif issubclass(type(value), dict | list | collections.deque):
                 yield path, value
 
@@ -95,6 +101,12 @@ class PrivateCaches:
                 yield variable.path, variable.current()
 
 
+def _bounded_results(function: Any) -> Iterator[list[Any]]:
+    """An `lru_cache` with a size lists its keys and results in turn, for the garbage collector."""
+    if (function.cache_parameters()["maxsize"] or 0) > _ENOUGH:
+        yield [each for each in gc.get_referents(function) if _data_in(each)[1]]
+
+
 def _values(container: Any, backwards: bool = False) -> Iterator[Any]:
     base = kinds.mutable_base(container)
     values = base.values(container) if issubclass(base, dict) else container
@@ -111,6 +123,13 @@ def _size(container: Any, counts: bool = False) -> int:
     if counts or any(value is None for value in ends):
         return sum(map(operator.is_not, _values(container), itertools.repeat(None)))
     return length
+
+
+def _records_with_data(container: Any) -> int:
+    """Among some of a list's dicts, for `record["image"] = read(record["path"])`."""
+    if type(container) is not list or not container or type(container[0]) is not dict:
+        return 0
+    return sum(_data_in(record)[1] for record in container[:: 1 + len(container) // _RECORDS])
 
 
 def _latest(container: Any, added: int) -> list[Any]:

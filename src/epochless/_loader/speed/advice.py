@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from torch.utils.data import Subset
 
 from epochless._cache.dataset import CachedDataset
+from epochless._codec.batch import in_memory
 from epochless._cores import usable_cores
 from epochless._loader.config import LoaderConfig
 from epochless._loader.speed.account import Account
+from epochless._loader.speed.auto import Auto
 from epochless._loader.speed.worker_count import HARDLY, most_useful
 from epochless._loader.stats import duration
 
+_CHEAP = 0.001  # seconds a batch
 _STANDS_OUT = 3  # times as long as a whole batch of the others
 
 
@@ -24,15 +27,18 @@ class Setup:
     cores: int
     keeps_workers: bool = False
     stream: bool = False
-    threads: int = 0  # of the cache
+    threads: int | None = None  # of the cache, if the loader reads that directly
+    in_memory: bool = False
+    is_automatic: bool = False  # the number of workers
 
     @classmethod
     def of(cls, config: LoaderConfig, workers: int, by_steps: bool) -> "Setup":
         dataset = config.dataset
         while type(dataset) is Subset:
             dataset = dataset.dataset
-        threads = dataset._epochless_.options.threads if issubclass(type(dataset), CachedDataset) else 0
-        return cls(workers, usable_cores(), config.persistent or by_steps, config.stream, threads)
+        threads = dataset._epochless_.options.threads if issubclass(type(dataset), CachedDataset) else None
+        kinds = type(dataset) in in_memory.KINDS, type(config.workers) is Auto
+        return cls(workers, usable_cores(), config.persistent or by_steps, config.stream, threads, *kinds)
 
 
 def advise(epoch: Account, setup: Setup) -> str:
@@ -43,14 +49,15 @@ def advise(epoch: Account, setup: Setup) -> str:
             f"The loop hardly waits for data: no change to the loader can save more than {epoch.wait_share:.0%}. "
             "Look at the training step."
         )
-    return _on_starting(epoch, setup) or _on_slow_samples(epoch, setup) or _on_the_costliest_stage(epoch, setup)
+    found = _on_starting(epoch, setup) or _on_slow_samples(epoch, setup) or _on_cheap_batches(epoch, setup)
+    return found or _on_the_costliest_stage(epoch, setup)
 
 
 def _on_starting(epoch: Account, setup: Setup) -> str | None:
     set_up = max((seconds for seconds, _, is_first in _outliers(epoch) if is_first), default=0.0)
     if epoch.starting + set_up < epoch.waited / 2:
         return None
-    found = f"Most of the waiting ({duration(epoch.starting + set_up)}) is for the epoch to start."
+    found = f"Most of the waiting ({duration(epoch.starting + set_up)}) is for the sampler and the workers to start."
     if setup.workers and not setup.keeps_workers:
         return f"{found} Pass persistent_workers=True, so that workers are set up only once."
     return f"{found} If later epochs show it too, name large attributes that you never edit in unwatched=."
@@ -67,6 +74,17 @@ def _on_slow_samples(epoch: Account, setup: Setup) -> str | None:
         f"Sample {index} takes {duration(seconds)}, and the loop waits for it{f' (and for {others})' * bool(others)}. "
         f"Mend it or leave it out{once}."
     )
+
+
+def _on_cheap_batches(epoch: Account, setup: Setup) -> str | None:
+    """No stage is to blame if they take next to nothing, or far less than the loop waits."""
+    found = f"Making all the batches takes only {duration(epoch.making)}."
+    if (epoch.waited - epoch.starting - epoch.making) / epoch.batches > max(_CHEAP, 2 * epoch.making / epoch.batches):
+        return f"{found} The rest of the waiting is for your sampler, or for a core on a busy machine."
+    if setup.in_memory or epoch.making / epoch.batches < _CHEAP:
+        fewer = ", or num_workers=0" * bool(setup.workers and not setup.is_automatic)
+        return f"{found} What is left is the cost of each step: use larger batches{fewer}."
+    return None
 
 
 def _outliers(epoch: Account) -> list[tuple[float, int | str, bool]]:
@@ -102,8 +120,12 @@ def _on_loading(epoch: Account, setup: Setup, share: str, more: str | None) -> s
     found = f"Loading is {share}" + (", and mostly waits for storage." if sleeps else ".")
     if setup.stream:
         return f"{found} {more or 'Put @memoize on the function that reads or decodes one item.'}"
-    if sleeps and setup.threads <= 1:
-        return f"{found} Use cached(dataset, threads=32), which loads many samples at once, and each only once."
+    if sleeps and setup.threads is None and epoch.cache:
+        return (
+            f"{found} Put cached(..., threads=32) around the whole dataset: inside another it gets one index at a time."
+        )
+    if sleeps and (setup.threads or 0) <= 1:
+        return f"{found} Use cached(dataset, threads=32), which loads many samples at once."
     if not epoch.cache:
         return f"{found} Use cached(dataset), so that later epochs repeat only the random transforms."
     return (
@@ -119,5 +141,7 @@ def _more_workers(epoch: Account, setup: Setup) -> str | None:
     count = min(max(enough, setup.workers + 1), most_useful(epoch, setup.cores), epoch.batches)
     if count <= setup.workers:
         return None
+    if setup.is_automatic and not setup.stream:
+        return 'num_workers="auto" adds workers where that saves a tenth of the time or more.'
     split = ", and let each worker read its own part of the stream" * setup.stream
     return f"Pass num_workers={count}{split}."
