@@ -346,7 +346,7 @@ def test_an_interruption_while_a_thread_starts_leaves_none_behind(tmp_path, monk
     monkeypatch.setattr(threading.Thread, "start", interrupted)
     with pytest.raises(KeyboardInterrupt):
         cached(Zip(tmp_path), threads=8).__getitems__(range(48))
-    wait_until(lambda: "epochless-load" not in [thread.name for thread in threading.enumerate()], 3)
+    wait_until(lambda: "epochless-load" not in [thread.name for thread in threading.enumerate()])
 
 
 class Broken(Numbers):

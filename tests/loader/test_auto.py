@@ -7,7 +7,7 @@ import time
 
 import pytest
 import torch
-from support import Stream, assert_same, column
+from support import Stream, assert_same, column, wait_until
 from torch.utils import data
 
 from epochless import DataLoader, _cores
@@ -93,22 +93,49 @@ def test_the_number_follows_the_measured_waiting(workers, costs, expected):
     assert choose(measured(workers, *costs), workers, Limits(cores=8, least=0, most=100, start_cost=0)) == expected
 
 
+@pytest.fixture
+def wanted(monkeypatch):
+    """The number that the measurements call for, whatever the machine does."""
+    number = [1]
+    monkeypatch.setattr(auto, "usable_cores", lambda: 1)
+    monkeypatch.setattr(worker_count, "choose", lambda account, workers, limits: max(number[0], limits.least))
+    return number
+
+
+def until_it_has(workers, loader, batches):
+    """The batches up to then, and a few more."""
+    seen = []
+    while loader.stats().workers != workers:
+        seen.append(next(batches))
+        loader._runtime.tuner.due = 0.0  # or it waits as long as the workers took to start
+    return [*seen, next(batches), next(batches)]
+
+
+def test_workers_are_added_while_the_loop_waits_for_storage(monkeypatch):
+    monkeypatch.setattr(auto, "_WORKER_BYTES", 1)  # others may be using the machine's memory
+    with DataLoader(Sleeping(10**6, 0.01), batch_size=4, num_workers="auto") as loader:
+        first, steps = int(loader.num_workers), loader.steps()
+        wait_until(lambda: next(steps) and loader.stats().workers > first, 120)
+
+
 @pytest.mark.parametrize("by_steps", [False, True])
-def test_with_a_seed_batches_do_not_depend_on_the_workers_that_are_added(by_steps):
-    options = {"batch_size": 4, "shuffle": True, "seed": 3}
-    with DataLoader(Sleeping(240, 0.01), num_workers="auto", **options) as loader:
-        first = int(loader.num_workers)
-        batches = list(loader.steps(120)) if by_steps else [*loader, *loader]
-        assert loader.stats().workers > first
+def test_with_a_seed_batches_do_not_depend_on_the_workers_that_are_added(wanted, by_steps):
+    wanted[0], options = 3, {"batch_size": 4, "shuffle": True, "seed": 3}
+    with DataLoader(Sleeping(240, 0), num_workers="auto", **options) as loader:
+        assert loader.num_workers == 1
+        rest = loader.steps(120) if by_steps else (batch for _ in range(2) for batch in loader)
+        batches = until_it_has(3, loader, rest)
+        assert loader.epoch == 0
+        batches += rest
     assert_same(batches, list(DataLoader(Sleeping(240, 0), **options).steps(120)))
 
 
-def test_workers_that_are_added_do_not_bring_an_edit_into_the_epoch():
-    dataset, seen = Sleeping(200, 0.01), []
+def test_workers_that_are_added_do_not_bring_an_edit_into_the_epoch(wanted):
+    wanted[0], dataset, seen = 3, Sleeping(200, 0), []
     with DataLoader(dataset, batch_size=2, num_workers="auto") as loader:
         for indices, _ in loader:
             seen += indices.tolist()
-            dataset.offset = 1000
+            dataset.offset, loader._runtime.tuner.due = 1000, 0.0
         assert seen == list(range(200))
         assert next(iter(loader))[0].tolist() == [1000, 1001]
 
@@ -131,29 +158,9 @@ def test_another_word_is_refused():
         DataLoader(Sleeping(4, 0), num_workers="all")
 
 
-@pytest.fixture
-def wanted(monkeypatch):
-    """The number that the measurements call for, whatever the machine does."""
-    number = [1]
-    monkeypatch.setattr(auto, "usable_cores", lambda: 1)
-    monkeypatch.setattr(auto, "_SHORTEST", 0.0)
-    monkeypatch.setattr(auto, "_LONGEST", 0.0)
-    monkeypatch.setattr(worker_count, "choose", lambda account, workers, limits: max(number[0], limits.least))
-    return number
-
-
-def until_it_has(workers, loader, batches):
-    """The batches up to then, and a few more. Each step outlasts the workers' start, which the loader waits out."""
-    seen = []
-    while loader.stats().workers != workers:
-        seen.append(next(batches))
-        time.sleep(loader.stats().latest.wait_seconds / 10)
-    return [*seen, next(batches), next(batches)]
-
-
 def test_closing_after_workers_were_added_loses_none_of_their_batches(wanted):
     wanted[0], dataset = 3, Sleeping(200, 0)
-    with DataLoader(dataset, num_workers="auto", timeout=3) as loader:
+    with DataLoader(dataset, num_workers="auto") as loader:
         batches = iter(loader)
         seen = column(until_it_has(3, loader, batches))
         loader.close()

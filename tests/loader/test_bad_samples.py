@@ -3,7 +3,6 @@
 import os
 import signal
 import threading
-import time
 import warnings
 
 import pytest
@@ -15,14 +14,16 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from epochless import DataLoader, EpochlessWarning, cached
+from epochless._loader.execution.multiprocess import ProcessExecutor
 from epochless._loader.execution.pool import Pool
 
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
+TIMEOUT = 60
 
 
 class Failing(data.Dataset):
-    def __init__(self, length, raises=(), kills=(), hangs=()):
-        self.length, self.raises, self.kills, self.hangs = length, set(raises), set(kills), set(hangs)
+    def __init__(self, length, raises=(), kills=()):
+        self.length, self.raises, self.kills = length, set(raises), set(kills)
 
     def __len__(self):
         return self.length
@@ -32,8 +33,6 @@ class Failing(data.Dataset):
             raise KeyError("no label")
         if index in self.kills:
             os.kill(os.getpid(), signal.SIGKILL)
-        if index in self.hangs:
-            threading.Event().wait()
         return index, torch.rand(())
 
 
@@ -197,8 +196,36 @@ def test_a_death_that_does_not_come_again_blames_no_sample(tmp_path):
     assert loader.errors == []
 
 
-def test_a_sample_that_outlasts_the_timeout_is_found():
-    loader = DataLoader(Failing(12, hangs=[6]), batch_size=4, num_workers=2, timeout=2, max_errors=1)
+class Hangs(Failing):
+    def __init__(self, length, index, folder, kills=()):
+        super().__init__(length, kills=kills)
+        self.index, self.folder = index, folder
+
+    def __getitem__(self, index):
+        if index == self.index:
+            (self.folder / str(os.getpid())).touch()
+            threading.Event().wait()
+        return super().__getitem__(index)
+
+
+@pytest.fixture
+def hung(monkeypatch, tmp_path):
+    """The folder in which workers say that they hang. Time runs out once all with work have, and for no slow one."""
+
+    def poll(executor, seconds, real=ProcessExecutor.poll):
+        assert seconds in (0, TIMEOUT)
+        while True:
+            busy = {str(executor._pool.workers[job.worker].process.pid) for job in executor._jobs.values()}
+            is_over = not seconds or busy <= set(os.listdir(tmp_path))
+            if (exits := real(executor, min(seconds, 0.01))) is not None or is_over:
+                return exits
+
+    monkeypatch.setattr(ProcessExecutor, "poll", poll)
+    return tmp_path
+
+
+def test_a_sample_that_outlasts_the_timeout_is_found(hung):
+    loader = DataLoader(Hangs(12, 6, hung), batch_size=4, num_workers=2, timeout=TIMEOUT, max_errors=1)
     with pytest.warns(EpochlessWarning, match="timed out"):
         assert column(loader) == all_but(12, 6)
     assert [failed.index for failed in loader.errors] == [6]
@@ -304,35 +331,34 @@ def test_killers_that_stand_in_for_each_other_are_each_found_once():
         assert loader.stats().restarts <= 2 * 5
 
 
-class SlowToStart(data.SequentialSampler):
-    def __iter__(self):
-        time.sleep(0.01)
-        yield from super().__iter__()
-
-
 def test_the_timeout_is_for_the_workers_and_not_for_the_trainers_own_work(monkeypatch):
     waits, wait = [], Pool.wait
     monkeypatch.setattr(Pool, "wait", lambda pool, seconds: waits.append(seconds) or wait(pool, seconds))
-    with DataLoader(Failing(4), sampler=SlowToStart(range(4)), num_workers=1, timeout=60) as loader:
+    with DataLoader(Failing(4), num_workers=1, timeout=TIMEOUT) as loader:
         assert column(loader.steps(4)) == all_but(4)
-    assert waits[0] == 60
+    assert set(waits) - {0} == {TIMEOUT}
 
 
-class KillsThenHangs(Failing):
-    def __init__(self, length, folder):
-        super().__init__(length, kills=[0])
-        self.folder = folder
+def test_a_hang_in_a_batch_that_was_given_up_is_not_raised(hung, monkeypatch):
+    options = {"num_workers": 1, "persistent_workers": True, "timeout": TIMEOUT, "max_errors": 2}
+    with DataLoader(Hangs(4, 3, hung, kills=[0]), batch_size=2, **options) as loader:
+        assert quietly(lambda: next(iter(loader)))[0].tolist() == [1]
+        wait_until(lambda: os.listdir(hung))
+        assert quietly(lambda: next(iter(loader)))[0].tolist() == [1]
+        monkeypatch.setattr("epochless._loader.execution.pool._GRACE", 1.0)  # it hangs there again
+
+
+class HoldsUp(Hangs):
+    """The first time, the second worker waits for the first, as it would for a sample that the other has claimed."""
 
     def __getitem__(self, index):
-        if index == 3:
-            (self.folder / "stuck").touch()
-            threading.Event().wait()
+        if index == 2 and not (self.folder / "waited").exists():
+            (self.folder / "waited").touch()
+            self.index = 2
         return super().__getitem__(index)
 
 
-def test_a_hang_in_a_batch_that_was_given_up_is_not_raised(tmp_path):
-    options = {"num_workers": 1, "persistent_workers": True, "timeout": 1, "max_errors": 2}
-    with DataLoader(KillsThenHangs(4, tmp_path), batch_size=2, **options) as loader:
-        assert quietly(lambda: next(iter(loader)))[0].tolist() == [1]
-        wait_until((tmp_path / "stuck").exists)
-        assert quietly(lambda: next(iter(loader)))[0].tolist() == [1]
+def test_workers_that_waited_for_the_one_that_hung_use_up_no_restart(hung):
+    loader = DataLoader(HoldsUp(4, 0, hung), 2, num_workers=2, timeout=TIMEOUT, max_errors=1, max_restarts=0)
+    assert quietly(lambda: column(loader)) == [1, 2, 3]
+    assert [failed.index for failed in loader.errors] == [0]

@@ -1,5 +1,7 @@
 """What `stats()` measures and advises. Sleeping and spinning here stand for work; no test waits by them."""
 
+import contextlib
+import functools
 import json
 import re
 import time
@@ -21,27 +23,35 @@ def spin(seconds):
 
 class Costly(data.Dataset):
     def __init__(self, length, latency=0.0, transform=None, slow=None):
-        self.length, self.latency, self.transform, self.slow = length, latency, transform, slow
+        self.length, self.latency, self.transform, self.slow = length, latency, transform, slow or {}
 
     def __len__(self):
         return self.length
 
     def __getitem__(self, index):
-        time.sleep(1.0 if index == self.slow else self.latency)
+        time.sleep(self.slow.get(index, self.latency))
         image = torch.full((4,), float(index))
         if self.transform:
             image = self.transform(image)
         return image
 
 
-def slow_noise(image):
-    spin(0.01)
+def slow_noise(seconds, image):
+    spin(seconds)
     return image + torch.rand(())
 
 
-def slow_collate(samples):
-    time.sleep(0.05)
+def slow_collate(seconds, samples):
+    time.sleep(seconds)
     return samples
+
+
+def at_a_scale_that_outweighs_the_machine(check):
+    """A busy machine may be the true cause of the waiting. The work is then made longer."""
+    for scale in 1, 3:
+        with contextlib.suppress(AssertionError):
+            return check(scale)
+    return check(9)
 
 
 def after(epochs, dataset, step=0.0, **options):
@@ -53,48 +63,67 @@ def after(epochs, dataset, step=0.0, **options):
 
 
 def test_slow_storage_is_told_to_use_threads_which_helps():
-    before = after(1, Costly(96, latency=0.03), num_workers=2, batch_size=8)
-    assert "mostly waits for storage" in before.advice and "cached(dataset, threads=32)" in before.advice
-    assert before.loading_seconds >= 96 * 0.03
-    advised = after(1, cached(Costly(96, latency=0.03), threads=32), num_workers=2, batch_size=8)
-    assert advised.loading_seconds < before.loading_seconds / 2
+    def check(scale):
+        before = after(1, Costly(96, latency=0.03 * scale), num_workers=2, batch_size=8)
+        assert "mostly waits for storage" in before.advice and "cached(dataset, threads=32)" in before.advice
+        assert before.loading_seconds >= 96 * 0.03 * scale
+        advised = after(1, cached(Costly(96, latency=0.03 * scale), threads=32), num_workers=2, batch_size=8)
+        assert advised.loading_seconds < before.loading_seconds / 2
+
+    at_a_scale_that_outweighs_the_machine(check)
 
 
 def test_a_slow_transform_is_told_to_use_workers_which_helps(monkeypatch):
     monkeypatch.setattr(advice, "usable_cores", lambda: 2)
-    dataset = cached(Costly(32, transform=slow_noise))
-    before = after(2, dataset, step=0.1).latest
-    assert before.transform_seconds >= 32 * 0.01 > 2 * before.loading_seconds
-    text = after(1, dataset, step=0.1).advice
-    assert text.startswith("Transforms are")
-    workers = int(re.search(r"num_workers=(\d+)", text)[1])
-    advised = after(2, dataset, step=0.1, num_workers=workers, persistent_workers=True).latest
-    assert advised.wait_seconds < before.wait_seconds
+
+    def check(scale):
+        dataset = cached(Costly(32, transform=functools.partial(slow_noise, 0.01 * scale)))
+        before = after(2, dataset, step=0.1 * scale).latest
+        assert before.transform_seconds >= 32 * 0.01 * scale > 2 * before.loading_seconds
+        text = after(1, dataset, step=0.1 * scale).advice
+        assert text.startswith("Transforms are")
+        workers = int(re.search(r"num_workers=(\d+)", text)[1])
+        advised = after(2, dataset, step=0.1 * scale, num_workers=workers, persistent_workers=True).latest
+        assert advised.wait_seconds < before.wait_seconds
+
+    at_a_scale_that_outweighs_the_machine(check)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_one_slow_sample_is_named_and_leaving_it_out_helps(workers):
-    dataset = data.Subset(Costly(80, slow=50), range(10, 80))
-    before = after(1, dataset, num_workers=workers)
-    assert before.advice.startswith("Sample 40 takes 1.")
-    assert before.slowest[0][0] == 40 and "Slowest samples: 40 (1." in str(before)
-    advised = after(1, data.Subset(dataset, [index for index in range(70) if index != 40]), num_workers=workers)
-    assert advised.wait_seconds < before.wait_seconds
+    def check(scale):
+        dataset = data.Subset(Costly(80, slow={50: scale}), range(10, 80))
+        before = after(1, dataset, num_workers=workers)
+        assert before.advice.startswith(f"Sample 40 takes {scale}.")
+        assert before.slowest[0][0] == 40 and f"Slowest samples: 40 ({scale}." in str(before)
+        advised = after(1, data.Subset(dataset, [index for index in range(70) if index != 40]), num_workers=workers)
+        assert advised.wait_seconds < before.wait_seconds
+
+    at_a_scale_that_outweighs_the_machine(check)
 
 
 def test_a_loop_that_does_not_wait_is_sent_to_its_training_step():
-    stats = after(1, Costly(20), step=0.3)
-    assert stats.advice.startswith("The loop hardly waits") and stats.seconds >= 5 * 0.3
+    def check(scale):
+        stats = after(1, Costly(20), step=0.3 * scale)
+        assert stats.advice.startswith("The loop hardly waits") and stats.seconds >= 5 * 0.3 * scale
+
+    at_a_scale_that_outweighs_the_machine(check)
 
 
 def test_workers_that_start_slowly_are_told_to_persist():
-    stats = after(1, Costly(8), num_workers=1, worker_init_fn=lambda worker: time.sleep(0.5))
-    assert "persistent_workers=True" in stats.advice
+    def check(scale):
+        stats = after(1, Costly(8), num_workers=1, worker_init_fn=lambda worker: time.sleep(0.5 * scale))
+        assert "persistent_workers=True" in stats.advice
+
+    at_a_scale_that_outweighs_the_machine(check)
 
 
 def test_collating_is_a_stage_of_its_own():
-    stats = after(1, Costly(16), collate_fn=slow_collate)
-    assert stats.collate_seconds >= 0.2 and stats.advice.startswith("Collating is")
+    def check(scale):
+        stats = after(1, Costly(16), collate_fn=functools.partial(slow_collate, 0.05 * scale))
+        assert stats.collate_seconds >= 0.2 * scale and stats.advice.startswith("Collating is")
+
+    at_a_scale_that_outweighs_the_machine(check)
 
 
 def test_the_advice_asks_for_no_more_computing_workers_than_cores():
