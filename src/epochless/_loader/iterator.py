@@ -440,9 +440,9 @@ class LoaderIterator(BaseIterator):
         if not config.max_errors:
             raise RuntimeError(f"{headline} {executor.stacks(stuck)}")
         self._out_of_sync |= set(stuck)
-        exits = executor.abort(stuck, headline)
+        exits, event = executor.abort(stuck, headline), object()
         self._state.statistics.count(restarts=len(exits))
-        if unexplained := [gone.stack for gone in exits if not config.suspects.take_up(config, gone)]:
+        if unexplained := [gone.stack for gone in exits if not config.suspects.take_up(config, gone, event)]:
             raise RuntimeError(f"{headline} " + "\n".join(unexplained))
 
     def _prepare(self, plan: EpochPlan, job: Job) -> _Delivery:
@@ -509,9 +509,8 @@ class LoaderIterator(BaseIterator):
     def _replace(self, plan: EpochPlan, exits: list[WorkerExit]) -> None:
         self._out_of_sync |= {gone.worker for gone in exits}
         deaths = [gone for gone in exits if gone.cause is not None]
-        self._count_deaths(
-            plan, [gone for gone in deaths if not plan.config.suspects.take_up(plan.config, gone)], len(deaths)
-        )
+        unexplained = [gone for gone in deaths if not plan.config.suspects.take_up(plan.config, gone, object())]
+        self._count_deaths(plan, unexplained, len(deaths))
 
     def _count_deaths(self, plan: EpochPlan, deaths: list[WorkerExit], replaced: int = 0) -> None:
         """Those that no sample has caused."""

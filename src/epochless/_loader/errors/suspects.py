@@ -1,6 +1,7 @@
 """Finding the sample that kills a worker or never returns. One death accuses nobody, since it may have any cause."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any
 
 from epochless._loader.config import LoaderConfig
@@ -8,11 +9,20 @@ from epochless._loader.errors import naming
 from epochless._loader.execution.executor import Job, WorkerExit
 
 
+@dataclass
+class _Case:
+    """A death that is not explained yet."""
+
+    death: WorkerExit
+    keys: set[Hashable]  # of the samples that may have caused it
+    event: object  # shared by the workers of one time-out, which may have waited for each other. None if explained
+
+
 class Suspects:
     """One loader's deaths that are not explained yet, and the samples that have explained one."""
 
     def __init__(self) -> None:
-        self._open: list[tuple[WorkerExit, set[Hashable]]] = []  # each with the samples that may have caused it
+        self._open: list[_Case] = []
         self._culprits: dict[Hashable, RuntimeError] = {}  # watched whenever they come again
         self._left_out: set[Hashable] = set()  # until that batch is delivered; a later one tries them again
         self._made: set[Hashable] = set()  # for the step in hand, which may take several batches that stand in
@@ -26,7 +36,7 @@ class Suspects:
             return None
         return tuple(place for place, key in enumerate(keys) if key in self._left_out)
 
-    def take_up(self, config: LoaderConfig, death: WorkerExit) -> bool:
+    def take_up(self, config: LoaderConfig, death: WorkerExit, event: object) -> bool:
         """False if no sample can be its cause."""
         load = death.loading
         if load is None or not load.tolerant or (load.skipped is not None and death.place is None):
@@ -37,10 +47,11 @@ class Suspects:
                 blame = f"It was loading {naming.sample(config.dataset, index)}."
                 self._culprits[key] = RuntimeError(f"{death.headline} {blame}\n{death.stack}".rstrip())
                 self._left_out.add(key)
-                self._open = [(each, keys) for each, keys in self._open if key not in keys]
+                self._close_cases(key)
                 return True
         # Threads may have been loading for the later batches already.
-        self._open.append((death, {key for each in (load, *death.waiting) for key in _keys(config, each.indices)}))
+        keys = {key for each in (load, *death.waiting) for key in _keys(config, each.indices)}
+        self._open.append(_Case(death, keys, event))
         return True
 
     def errors_of(self, config: LoaderConfig, job: Job) -> list[tuple[int, BaseException]]:
@@ -49,14 +60,16 @@ class Suspects:
         return [(place, self._culprits[keys[place]]) for place in job.load.skipped or ()]
 
     def acquit(self, config: LoaderConfig, job: Job) -> list[WorkerExit]:
-        """The batch has been made. Returns the deaths that now have no suspect left."""
+        """The batch has been made. Returns the deaths that now have no suspect left, one for each event."""
         if job.load.skipped is None:
             return []
         made = set(_keys(config, job.load.indices))
         self._made |= made
-        remaining = [(death, keys - made) for death, keys in self._open]
-        self._open = [(death, keys) for death, keys in remaining if keys]
-        return [death for death, keys in remaining if not keys]
+        for case in self._open:
+            case.keys -= made
+        cases, self._open = self._open, [case for case in self._open if case.keys]
+        uncounted = {None, *(case.event for case in self._open)}
+        return list({case.event: case.death for case in cases if case.event not in uncounted}.values())
 
     def end_step(self) -> None:
         """Nothing more will be made for it."""
@@ -67,8 +80,14 @@ class Suspects:
         """For a new pass. Those that were found in batches which never came may be repaired, or other samples."""
         self._left_out = set()
 
+    def _close_cases(self, culprit: Hashable) -> None:
+        explained = {case.event for case in self._open if culprit in case.keys}
+        self._open = [case for case in self._open if culprit not in case.keys]
+        for case in self._open:
+            case.event = None if case.event in explained else case.event
+
     def _is_watched(self, key: Hashable) -> bool:
-        return key in self._culprits or any(key in keys for _, keys in self._open)
+        return key in self._culprits or any(key in case.keys for case in self._open)
 
 
 def _keys(config: LoaderConfig, indices: Any) -> list[Hashable]:
