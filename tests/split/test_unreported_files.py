@@ -165,6 +165,14 @@ class FromAFrame(Files):
         )
 
 
+def in_a_loop(self, index):
+    images = []
+    for path in self.paths[index], self.paths[0]:
+        image = self.transform(path)
+        images.append(image)
+    return images
+
+
 def composed(step):
     steps = transforms.Compose([step, transforms.ToTensor()])
     return reading(lambda self, index: self.transform(self.paths[index]), transform=steps)
@@ -179,6 +187,7 @@ IN_C = {
     "map": reading(lambda self, index: list(map(cv2.imread, [self.paths[index]]))),
     "comprehension": reading(lambda self, index: [cv2.imread(path) for path in [self.paths[index]]]),
     "alias": reading(lambda self, index: picture(self.paths[index])),
+    "partial": reading(in_a_loop, transform=functools.partial(cv2.imread, flags=cv2.IMREAD_COLOR)),
     "path from a method": lambda root: Wrapper(ByMethod(root)),
     "path from several calls": lambda root: Wrapper(ByParts(root)),
     "another program": reading(lambda self, index: subprocess.check_output(["cat", self.paths[index]])),
@@ -275,8 +284,7 @@ def test_code_that_reads_only_through_python_is_not_traced_for_long(root, monkey
         return [sys.gettrace() or sys.getprofile(), Path(self.paths[index]).read_bytes()][0] is not None
 
     monkeypatch.setattr("epochless._cache.attribution._TRIALS", 2)
-    with hooked("trace", "profile"):
-        sys.settrace(None), sys.setprofile(None)
+    with hooked():
         cache = cached(reading(load)(root), directory=root / "cache")
         assert [cache[index] for index in range(4)] == [True, True, False, False]
 
@@ -290,9 +298,9 @@ def test_the_files_of_a_batch_count_for_that_batch(root, run):
 @contextlib.contextmanager
 def hooked(*names):
     """As under a debugger, coverage.py or a profiler."""
-    before = {name: getattr(sys, "get" + name)() for name in names}
-    for name in names:
-        getattr(sys, "set" + name)(lambda *_: None)
+    before = {name: getattr(sys, "get" + name)() for name in ("trace", "profile")}
+    for name in before:
+        getattr(sys, "set" + name)((lambda *_: None) if name in names else None)
     try:
         yield
     finally:
@@ -302,7 +310,7 @@ def hooked(*names):
 
 @pytest.mark.parametrize(
     ("taken", "name"),
-    [("trace", name) for name in ("wrapper", "keyword", "map", "comprehension", "itself in a Compose", "submit")]
+    [("trace", name) for name in ("wrapper", "map", "comprehension", "itself in a Compose", "submit", "partial")]
     + [("profile", "wrapper")],
 )
 def test_under_a_debugger_or_a_profiler(taken, name, root, run):
@@ -330,8 +338,7 @@ def test_a_debugger_that_starts_during_a_load_stays_on_and_it_warns(root):
         sys.settrace(passing_on(lambda *_: None))
         return cv2.imread(self.paths[index])
 
-    with hooked("trace"), pytest.warns(EpochlessWarning, match="starts during a load"):
-        sys.settrace(None)
+    with hooked(), pytest.warns(EpochlessWarning, match="starts during a load"):
         cached(Wrapper(reading(load)(root)), directory=root / "cache")[0]
         assert sys.gettrace().__name__ == "wrapper"
 

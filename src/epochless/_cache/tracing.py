@@ -115,20 +115,28 @@ def _trace_lines(frame: types.FrameType, event: str, result: Any) -> Any:
 
 
 def _profile(frame: types.FrameType, event: str, result: Any) -> None:
-    """There are no events for lines here, so each call stands for its line, and a return for all of them."""
+    """There are no events for lines here, so each call stands for its line."""
     function, caller = function_of(frame), frame.f_back
     if event == "c_call":
         _at_a_line(frame, function)
+        _after_silent_calls(frame, function, frame.f_lineno)
     elif event == "call" and caller is not None:
-        _at_a_line(caller, function_of(caller))
+        _at_a_line(caller, calling := function_of(caller))
+        _after_silent_calls(caller, calling, caller.f_lineno)
         if function.is_a_gate:
             _entered(frame, function)
     elif event == "return":
-        for site in {site for some in function.sites.values() for site in some if site.name in C_READERS}:
-            _at_a_site(frame, site, may_wait=False)
+        _after_silent_calls(frame, function, sys.maxsize)
         _returned(frame, result)
     if function.shares_variables:
         frame.f_locals  # noqa: B018
+
+
+def _after_silent_calls(frame: types.FrameType, function: Function, line: int) -> None:
+    """A profiler is not told of calls of a partial or a class, or of those that `map` makes. So any site in front of
+    this line may have run."""
+    for site in {site for at, some in function.sites.items() if at < line for site in some}:
+        _at_a_site(frame, site, may_wait=False)
 
 
 def _returned(frame: types.FrameType, result: Any) -> None:
