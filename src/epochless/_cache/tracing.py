@@ -94,17 +94,16 @@ def _trace(frame: types.FrameType, event: str, result: Any) -> Any:
         _entered(frame, function)
     has_lines = bool(function.sites or function.unplaced)
     is_awaited = frame.f_back in _waiting.frames
+    local = None
+    if has_lines or is_awaited:
+        frame.f_trace_lines, local = has_lines, functools.partial(_trace_lines, function)
     if function.shares_variables:
         frame.f_locals  # noqa: B018
-    if has_lines or is_awaited:
-        frame.f_trace_lines = has_lines
-        return _trace_lines
-    return None
+    return local
 
 
-def _trace_lines(frame: types.FrameType, event: str, result: Any) -> Any:
+def _trace_lines(function: Function, frame: types.FrameType, event: str, result: Any) -> Any:
     # A comprehension's line is reported before its variable is set, so each value is seen one turn later.
-    function = function_of(frame)
     if event == "line" or (event == "return" and function.code.co_name[0] == "<"):
         _at_a_line(frame, function)
     if event == "return":
