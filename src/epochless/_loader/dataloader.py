@@ -273,7 +273,8 @@ class DataLoader(data.DataLoader[_T_co]):
     def stats(self) -> LoaderStats:
         """Prints as a short report: how long the training loop waited for data, on what, and what to do about it."""
         statistics, iterator = self._runtime.state.statistics, self._runtime.latest()
-        setup = advice.Setup.of(LoaderConfig.of(self), statistics.workers, bool(iterator and iterator.runs_by_steps))
+        by_steps = iterator is not None and iterator.runs_by_steps
+        setup = advice.Setup.of(LoaderConfig.of(self), statistics.workers, by_steps)
         return statistics.report(advice.advise(statistics.seen(), setup))
 
     def close(self) -> None:

@@ -36,7 +36,9 @@ class PrivateCaches:
     def __init__(self, graph: Graph, keep: AttributeFilter, workers: int, stream: bool) -> None:
         self._graph, self._keep, self._stream, self._workers = graph, keep, stream, workers
         # The containers are kept, so that no other gets the id of one.
-        self._at_start = {id(value): (value, _size(value), _records_with_data(value)) for _, value in self._containers()}
+        self._at_start = {
+            id(value): (value, _size(value), _records_with_data(value)) for _, value in self._containers()
+        }
         self._samples = self._next_look = 0
         self._not_before = 0.0
         self._has_warned = False
