@@ -328,6 +328,29 @@ def test_a_debugger_that_has_replaced_settrace_is_left_alone(root, run, monkeypa
     assert (run(READERS["wrapper"]), settrace.call_count) == (1, 0)
 
 
+def test_a_load_while_another_thread_installs_its_tracer(root):
+    def program():
+        inside, done = threading.Event(), threading.Event()
+        other = threading.Thread(target=sys.settrace, args=[None])
+
+        def hold(event, _):
+            if event == "sys.settrace" and threading.current_thread() is other:
+                inside.set()
+                done.wait()
+
+        with hooked():
+            sys.addaudithook(hold)
+            other.start()
+            inside.wait()
+            try:
+                return cached(OpenCV(root), directory=root / "cache")[0], sys.gettrace()
+            finally:
+                done.set()
+                other.join()
+
+    assert_same(in_child(program), (OpenCV(root)[0], None))
+
+
 def test_under_a_debugger_and_a_profiler_it_warns(run):
     with hooked("trace", "profile"), pytest.warns(EpochlessWarning, match="both a debugger and a profiler"):
         run(READERS["wrapper"])

@@ -77,14 +77,24 @@ def following(load: Recording) -> Iterator[None]:
     else:
         get, put, hook = free[0]
         try:
-            put(hook)
+            _install(put, hook)
             yield
         finally:
             if get() is hook:
-                put(None)
+                _install(put, None)
             else:  # as by a `breakpoint()`
                 load.is_unfollowed = True
             _waiting.frames.clear()
+
+
+def _install(put: Callable[[Any], None], hook: Any) -> None:
+    """Python 3.11 refuses, once, while another thread is in the audit hook of the same call."""
+    while True:
+        try:
+            return put(hook)
+        except RuntimeError as error:
+            if "is being installed" not in str(error):
+                raise
 
 
 def _trace(frame: types.FrameType, event: str, result: Any) -> Any:
