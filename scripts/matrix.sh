@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# The core tests on the oldest and the newest Python, torch, torchvision and Pillow that epochless supports,
-# and on the oldest Python the frameworks' tests with their oldest versions.
+# The core tests on the newest Python and torch, and on the oldest Python with the oldest version of each library that
+# pyproject.toml allows. On the oldest Python also the frameworks' tests, with their oldest versions.
 # Uses python3.10 and python3.14 from PATH, or else gets them from conda-forge through micromamba.
 # Arguments go to pytest; ONLY=3.10 runs one of the two.
 set -euo pipefail
@@ -37,10 +37,12 @@ framework() {
     "$python" -m pytest -n "${JOBS:-2}" -k "not spawn" "tests/frameworks/test_with_$name.py" "${arguments[@]}"
 }
 
-oldest=("torch==2.6.*" "pillow==10.*")
+oldest=("torch==2.6.*" "pillow==10.*" "numpy==1.24.*" "xxhash==3.0.*" "cloudpickle==3.0.*" "psutil==5.9.*"
+        "tqdm==4.60.*" "numba==0.61.*" "valkey==6.0.*")
 core=(tests/cache/test_{values,identity,randomness,inputs,large_samples,memoize,containers}.py
       tests/loader/test_{parity,batches,edits,seeds,steps,schedule}.py tests/cache/test_wrapper.py tests/watch
       tests/loader/test_seeds_*.py tests/frameworks/test_seeds_across_ranks.py
+      tests/loader/test_{shards,checkpoints,mixed,peek,endless_streams}.py tests/frameworks/test_shards_across_ranks.py
       tests/machine
       tests/split/test_{tangled,never_frozen}.py tests/fast)
 arguments=("$@")

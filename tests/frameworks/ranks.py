@@ -92,8 +92,7 @@ def _rank(case, folder, arguments, rank, world):
         distributed.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=world)
     case(folder, *arguments)
     if distributed.is_initialized():
-        distributed.barrier()
-        distributed.destroy_process_group()
+        distributed.barrier()  # and the exit ends the group: destroy_process_group() can hang in torch 2.6
 
 
 def _serve(module):

@@ -87,7 +87,7 @@ def resumed(folder, size, exact):
     for order, by_dcp in itertools.product(RESUMED, (False, True)):
         saved, loader = torch.load(folder.parent / f"{order}.pt"), make(order, size, workers=int(order == "shuffle"))
         if by_dcp:
-            dcp.load({"loader": loader}, checkpoint_id=folder.parent / order, no_dist=not distributed.is_initialized())
+            dcp.load({"loader": loader}, checkpoint_id=folder.parent / order)
         else:
             loader.load_state_dict(saved["state"])
         same((loader.step, loader.epoch), (saved["step"], 1))

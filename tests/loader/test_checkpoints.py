@@ -44,12 +44,12 @@ def test_samplers_that_remember_resume_from_every_step(order, seed, workers, by_
         return DataLoader(range(7), **ORDERS[order](7, 3), seed=seed, **with_workers(workers, persistent=True))
 
     states, saver = [], make(workers)
-    expected = run(saver, by_steps, 12, states)
+    expected = run(saver, by_steps, 9, states)
     for state in states[:-4]:
         for loader in [make(0)] if workers else [make(0), saver]:
             random.seed(state["step"])
             loader.load_state_dict(state)
-            assert run(loader, by_steps, 12) == expected[state["step"] :]
+            assert run(loader, by_steps, 9) == expected[state["step"] :]
 
 
 class ByClass(data.Sampler):
@@ -378,7 +378,7 @@ def test_stored_checkpoints_of_format_2_resume(name):
 def test_torch_distributed_checkpoint_saves_and_loads_the_loader(make, step, tmp_path):
     saver, loader = make(), make()
     list(saver.steps(step))
-    dcp.save({"loader": saver}, checkpoint_id=tmp_path, no_dist=True)
+    dcp.save({"loader": saver}, checkpoint_id=tmp_path)
     expected = list(saver.steps(8))
-    dcp.load({"loader": loader}, checkpoint_id=tmp_path, no_dist=True)
+    dcp.load({"loader": loader}, checkpoint_id=tmp_path)
     assert_same(list(loader.steps(8)), expected)

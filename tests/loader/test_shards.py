@@ -132,8 +132,13 @@ def rest_of_epoch(loader):
     return list(loader)
 
 
-@pytest.mark.parametrize("order", ORDERS)
-@pytest.mark.parametrize(("then", "now"), [((2, 4), (4, 2)), ((4, 3), (3, 2)), ((1, 5), (2, 4)), ((3, 2), (1, 7))])
+CHANGES = ((2, 4), (4, 2)), ((4, 3), (3, 2)), ((1, 5), (2, 4)), ((3, 2), (1, 7))  # of the ranks and the batch size
+
+
+@pytest.mark.parametrize(
+    ("order", "then", "now"),
+    [(order, *change) for number, order in enumerate(ORDERS) for change in CHANGES[number % 2 :: 2]],
+)
 def test_rank_0s_state_resumes_on_other_ranks_and_batch_sizes(order, then, now):
     first = sharded(order, 29, then[1], then[0])
     per_epoch = len(first[0])

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from epochless._signals import ignoring_failure
+from epochless._torch_compat import default_store
 
 _compared: collections.Counter[str] = collections.Counter()
 
@@ -54,8 +55,8 @@ def others_agree(subject: str, value: str) -> bool:
     _compared[subject] += 1
     if _has_group():
         with ignoring_failure():  # not every kind of store can do this
-            store = torch.distributed.group.WORLD.get_group_store()  # type: ignore[union-attr]
-            return bool(store.compare_set(f"epochless/{subject}/{_compared[subject]}", "", value) == value.encode())
+            first = default_store().compare_set(f"epochless/{subject}/{_compared[subject]}", "", value)
+            return bool(first == value.encode())
     return True
 
 
