@@ -7,10 +7,11 @@ import time
 
 import pytest
 import torch
-from support import Stream, assert_same
+from support import Stream, assert_same, column, wait_until
 from torch.utils import data
 
 from epochless import DataLoader, _cores
+from epochless._loader.speed import auto, worker_count
 from epochless._loader.speed.account import Account
 from epochless._loader.speed.worker_count import Limits, choose
 
@@ -92,22 +93,49 @@ def test_the_number_follows_the_measured_waiting(workers, costs, expected):
     assert choose(measured(workers, *costs), workers, Limits(cores=8, least=0, most=100, start_cost=0)) == expected
 
 
+@pytest.fixture
+def wanted(monkeypatch):
+    """The number that the measurements call for, whatever the machine does."""
+    number = [1]
+    monkeypatch.setattr(auto, "usable_cores", lambda: 1)
+    monkeypatch.setattr(worker_count, "choose", lambda account, workers, limits: max(number[0], limits.least))
+    return number
+
+
+def until_it_has(workers, loader, batches):
+    """The batches up to then, and a few more."""
+    seen = []
+    while loader.stats().workers != workers:
+        seen.append(next(batches))
+        loader._runtime.tuner.due = 0.0  # or it waits as long as the workers took to start
+    return [*seen, next(batches), next(batches)]
+
+
+def test_workers_are_added_while_the_loop_waits_for_storage(monkeypatch):
+    monkeypatch.setattr(auto, "_WORKER_BYTES", 1)  # others may be using the machine's memory
+    with DataLoader(Sleeping(10**6, 0.01), batch_size=4, num_workers="auto") as loader:
+        first, steps = int(loader.num_workers), loader.steps()
+        wait_until(lambda: next(steps) and loader.stats().workers > first, 120)
+
+
 @pytest.mark.parametrize("by_steps", [False, True])
-def test_with_a_seed_batches_do_not_depend_on_the_workers_that_are_added(by_steps):
-    options = {"batch_size": 4, "shuffle": True, "seed": 3}
-    with DataLoader(Sleeping(240, 0.01), num_workers="auto", **options) as loader:
-        first = int(loader.num_workers)
-        batches = list(loader.steps(120)) if by_steps else [*loader, *loader]
-        assert loader.stats().workers > first
+def test_with_a_seed_batches_do_not_depend_on_the_workers_that_are_added(wanted, by_steps):
+    wanted[0], options = 3, {"batch_size": 4, "shuffle": True, "seed": 3}
+    with DataLoader(Sleeping(240, 0), num_workers="auto", **options) as loader:
+        assert loader.num_workers == 1
+        rest = loader.steps(120) if by_steps else (batch for _ in range(2) for batch in loader)
+        batches = until_it_has(3, loader, rest)
+        assert loader.epoch == 0
+        batches += rest
     assert_same(batches, list(DataLoader(Sleeping(240, 0), **options).steps(120)))
 
 
-def test_workers_that_are_added_do_not_bring_an_edit_into_the_epoch():
-    dataset, seen = Sleeping(200, 0.01), []
+def test_workers_that_are_added_do_not_bring_an_edit_into_the_epoch(wanted):
+    wanted[0], dataset, seen = 3, Sleeping(200, 0), []
     with DataLoader(dataset, batch_size=2, num_workers="auto") as loader:
         for indices, _ in loader:
             seen += indices.tolist()
-            dataset.offset = 1000
+            dataset.offset, loader._runtime.tuner.due = 1000, 0.0
         assert seen == list(range(200))
         assert next(iter(loader))[0].tolist() == [1000, 1001]
 
@@ -128,3 +156,45 @@ def test_a_copy_is_automatic_too(duplicate):
 def test_another_word_is_refused():
     with pytest.raises(ValueError, match='whole number or "auto"'):
         DataLoader(Sleeping(4, 0), num_workers="all")
+
+
+def test_closing_after_workers_were_added_loses_none_of_their_batches(wanted):
+    wanted[0], dataset = 3, Sleeping(200, 0)
+    with DataLoader(dataset, num_workers="auto") as loader:
+        batches = iter(loader)
+        seen = column(until_it_has(3, loader, batches))
+        loader.close()
+        dataset.offset = 1000
+        assert [*seen, *column(batches)] == [*range(len(seen)), *range(1000 + len(seen), 1200)]
+
+
+def test_a_loop_inside_another_leaves_the_outer_one_its_own_number(wanted):
+    loader = DataLoader(data.TensorDataset(torch.arange(12)), num_workers="auto")
+    wanted[0], seen = 2, []
+    for (number,) in loader:
+        seen += number.tolist()
+        if len(seen) == 3:
+            assert column(loader) == list(range(12)) and loader.stats().workers == 2
+            loader._runtime.tuner.due = 0.0
+    assert seen == list(range(12))
+
+
+@pytest.mark.parametrize(("max_errors", "workers"), [(0, 0), (1, 1)])
+def test_max_errors_keeps_a_worker_for_a_sample_to_kill(wanted, max_errors, workers):
+    wanted[0] = 0
+    loader = DataLoader(Sleeping(4, 0), num_workers="auto", max_errors=max_errors)
+    assert column([*loader, *loader]) == [0, 1, 2, 3] * 2
+    assert loader.num_workers == workers
+
+
+def test_a_new_number_of_persistent_workers_takes_no_draw_from_the_program(wanted):
+    def epochs(workers):
+        torch.manual_seed(0)
+        with DataLoader(Sleeping(4, 0), 2, shuffle=True, num_workers=workers, persistent_workers=True) as loader:
+            batches = list(loader)
+            wanted[0] = 2
+            batches += [*loader, *loader]
+        assert len(set(column(batches, 1))) == 12
+        return column(batches), torch.rand(()).item(), loader.num_workers
+
+    assert epochs("auto") == epochs(2)

@@ -8,19 +8,22 @@ import warnings
 import pytest
 import torch
 from PIL import Image, UnidentifiedImageError
-from support import Stream, assert_same, column, count_ours
+from support import Stream, assert_same, column, count_ours, wait_until
 from torch.utils import data
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from epochless import DataLoader, EpochlessWarning, cached
+from epochless._loader.execution.multiprocess import ProcessExecutor
+from epochless._loader.execution.pool import Pool
 
 WORKERS = pytest.mark.parametrize("workers", [0, 2])
+TIMEOUT = 60
 
 
 class Failing(data.Dataset):
-    def __init__(self, length, raises=(), kills=(), hangs=()):
-        self.length, self.raises, self.kills, self.hangs = length, set(raises), set(kills), set(hangs)
+    def __init__(self, length, raises=(), kills=()):
+        self.length, self.raises, self.kills = length, set(raises), set(kills)
 
     def __len__(self):
         return self.length
@@ -30,8 +33,6 @@ class Failing(data.Dataset):
             raise KeyError("no label")
         if index in self.kills:
             os.kill(os.getpid(), signal.SIGKILL)
-        if index in self.hangs:
-            threading.Event().wait()
         return index, torch.rand(())
 
 
@@ -90,10 +91,23 @@ def test_the_index_is_the_loaders_and_not_that_inside_a_subset(paths, workers, w
     assert f"sample 2 ({paths[7]})" in shown(caught.value)
 
 
+class Rows(Photos):
+    def __getitem__(self, index):
+        row = {"path": str(self.paths[index]), "label": None}
+        return len(row["label"])
+
+
+def test_the_file_may_be_a_field_of_a_row(paths):
+    with pytest.raises(TypeError) as caught:
+        list(DataLoader(Rows(paths)))
+    assert f"sample 0 ({paths[0]})" in shown(caught.value)
+
+
 @WORKERS
-def test_an_error_in_collating_names_the_batch(workers):
+@pytest.mark.parametrize("max_errors", [0, 5])
+def test_an_error_in_collating_names_the_batch(workers, max_errors):
     with pytest.raises(RuntimeError, match="equal size") as caught:
-        list(DataLoader([torch.ones(1)] * 3 + [torch.ones(2)], batch_size=2, num_workers=workers))
+        list(DataLoader([torch.ones(1)] * 3 + [torch.ones(2)], 2, num_workers=workers, max_errors=max_errors))
     assert "the samples [2, 3]" in shown(caught.value)
 
 
@@ -195,8 +209,36 @@ def test_a_death_that_does_not_come_again_blames_no_sample(tmp_path):
     assert loader.errors == []
 
 
-def test_a_sample_that_outlasts_the_timeout_is_found():
-    loader = DataLoader(Failing(12, hangs=[6]), batch_size=4, num_workers=2, timeout=2, max_errors=1)
+class Hangs(Failing):
+    def __init__(self, length, index, folder, kills=()):
+        super().__init__(length, kills=kills)
+        self.index, self.folder = index, folder
+
+    def __getitem__(self, index):
+        if index == self.index:
+            (self.folder / str(os.getpid())).touch()
+            threading.Event().wait()
+        return super().__getitem__(index)
+
+
+@pytest.fixture
+def hung(monkeypatch, tmp_path):
+    """The folder in which workers say that they hang. Time runs out once all with work have, and for no slow one."""
+
+    def poll(executor, seconds, real=ProcessExecutor.poll):
+        assert seconds in (0, TIMEOUT)
+        while True:
+            busy = {str(executor._pool.workers[job.worker].process.pid) for job in executor._jobs.values()}
+            is_over = not seconds or busy <= set(os.listdir(tmp_path))
+            if (exits := real(executor, min(seconds, 0.01))) is not None or is_over:
+                return exits
+
+    monkeypatch.setattr(ProcessExecutor, "poll", poll)
+    return tmp_path
+
+
+def test_a_sample_that_outlasts_the_timeout_is_found(hung):
+    loader = DataLoader(Hangs(12, 6, hung), batch_size=4, num_workers=2, timeout=TIMEOUT, max_errors=1)
     with pytest.warns(EpochlessWarning, match="timed out"):
         assert column(loader) == all_but(12, 6)
     assert [failed.index for failed in loader.errors] == [6]
@@ -247,3 +289,89 @@ def test_warm_carries_on_and_reports(paths, workers, threads):
 def test_warm_raises_when_nothing_loads(tmp_path):
     with pytest.raises(FileNotFoundError):
         cached(Photos([tmp_path / f"{index}.png" for index in range(5)])).warm(num_workers=2, progress=False)
+
+
+def test_warm_on_a_rank_needs_no_stand_ins(monkeypatch, tmp_path):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(FileNotFoundError):
+        cached(Photos([tmp_path / f"{index}.png" for index in range(5)])).warm(num_workers=0, progress=False)
+
+
+class Collates(Failing):
+    def __getitems__(self, indices):
+        return data.default_collate([self[index] for index in indices])
+
+
+class Pads(Failing):
+    def __getitems__(self, indices):
+        noise = torch.rand(())
+        return [(self[index][0], torch.full([max(indices)], noise)) for index in indices]
+
+
+@WORKERS
+@pytest.mark.parametrize(("cls", "collate"), [(Collates, tuple), (Pads, None)])
+def test_a_dataset_that_loads_batches_is_given_the_good_samples_together(workers, cls, collate):
+    options = {"num_workers": workers, "collate_fn": collate, "seed": 0}
+    found = quietly(lambda: list(DataLoader(cls(8, raises=[1]), batch_size=4, max_errors=1, **options)))
+    assert_same(found, list(DataLoader(cls(8), batch_sampler=[[0, 2, 3], [4, 5, 6, 7]], **options)))
+
+
+class FailsInCompany(Failing):
+    def __getitems__(self, indices):
+        if len(indices) > 1:
+            raise ConnectionError
+        return [self[indices[0]]]
+
+
+def test_samples_that_load_only_alone_still_make_their_batch():
+    assert column(DataLoader(FailsInCompany(8), batch_size=4, max_errors=1)) == all_but(8)
+
+
+class PadsAndIsKilledOnce(Pads, KilledOnce):
+    pass
+
+
+def test_a_death_leaves_the_draws_of_a_cached_dataset_that_loads_batches(tmp_path):
+    dataset = cached(PadsAndIsKilledOnce(8, str(tmp_path / "mark")))
+    found = quietly(lambda: list(DataLoader(dataset, batch_size=4, num_workers=1, max_errors=1, seed=0)))
+    assert_same(found, list(DataLoader(Pads(8), batch_size=4, seed=0)))
+
+
+def test_killers_that_stand_in_for_each_other_are_each_found_once():
+    dataset, options = Failing(16, kills=range(10)), {"shard": (0, 2), "seed": 0, "prefetch_factor": 1}
+    with DataLoader(dataset, num_workers=1, max_errors=5, **options) as loader:
+        assert quietly(lambda: next(iter(loader)))[0].tolist() == [10]
+        assert loader.stats().restarts <= 2 * 5
+
+
+def test_the_timeout_is_for_the_workers_and_not_for_the_trainers_own_work(monkeypatch):
+    waits, wait = [], Pool.wait
+    monkeypatch.setattr(Pool, "wait", lambda pool, seconds: waits.append(seconds) or wait(pool, seconds))
+    with DataLoader(Failing(4), num_workers=1, timeout=TIMEOUT) as loader:
+        assert column(loader.steps(4)) == all_but(4)
+    assert set(waits) - {0} == {TIMEOUT}
+
+
+def test_a_hang_in_a_batch_that_was_given_up_is_not_raised(hung, monkeypatch):
+    options = {"num_workers": 1, "persistent_workers": True, "timeout": TIMEOUT, "max_errors": 2}
+    with DataLoader(Hangs(4, 3, hung, kills=[0]), batch_size=2, **options) as loader:
+        assert quietly(lambda: next(iter(loader)))[0].tolist() == [1]
+        wait_until(lambda: os.listdir(hung))
+        assert quietly(lambda: next(iter(loader)))[0].tolist() == [1]
+        monkeypatch.setattr("epochless._loader.execution.pool._GRACE", 1.0)  # it hangs there again
+
+
+class HoldsUp(Hangs):
+    """The first time, the second worker waits for the first, as it would for a sample that the other has claimed."""
+
+    def __getitem__(self, index):
+        if index == 2 and not (self.folder / "waited").exists():
+            (self.folder / "waited").touch()
+            self.index = 2
+        return super().__getitem__(index)
+
+
+def test_workers_that_waited_for_the_one_that_hung_use_up_no_restart(hung):
+    loader = DataLoader(HoldsUp(4, 0, hung), 2, num_workers=2, timeout=TIMEOUT, max_errors=1, max_restarts=0)
+    assert quietly(lambda: column(loader)) == [1, 2, 3]
+    assert [failed.index for failed in loader.errors] == [0]

@@ -61,6 +61,12 @@ def run(tmp_path):
     return run
 
 
+@pytest.fixture
+def old_files(monkeypatch):
+    """A file that was written a moment before its load is hashed and recorded once more in the next run."""
+    monkeypatch.setattr("epochless._cache.stamps._TOO_RECENT", 0)
+
+
 def stored_bytes(tmp_path):
     return sum(path.stat().st_size for path in (tmp_path / "cache").rglob("values"))
 
@@ -85,7 +91,7 @@ def test_a_folder_hits_under_another_path(root, run):
     assert run(folder(root.rename(root.with_name("moved")))) == 0
 
 
-def test_adding_or_deleting_a_file_moves_no_other(root, run, tmp_path):
+def test_adding_or_deleting_a_file_moves_no_other(root, run, tmp_path, old_files):
     run(folder(root))
     before = stored_bytes(tmp_path)
     Image.fromarray(pixels(99)).save(root / "images" / "0" / "00a.png")
@@ -96,9 +102,7 @@ def test_adding_or_deleting_a_file_moves_no_other(root, run, tmp_path):
 
 
 @pytest.mark.parametrize("make", SOURCES.values(), ids=SOURCES)
-def test_each_entry_is_checked_once_a_run(make, root, run, tmp_path, monkeypatch):
-    for path in image_paths(root):
-        os.utime(path, (1, 1))
+def test_each_entry_is_checked_once_a_run(make, root, run, tmp_path, monkeypatch, old_files):
     run(make(root))
     cache, looked, stat = cached(make(root), directory=tmp_path / "cache", memory=0), [], os.stat
     monkeypatch.setattr(os, "stat", lambda path, **options: looked.append(str(path)) or stat(path, **options))
@@ -222,14 +226,31 @@ def test_what_stands_in_for_a_bad_file_is_not_kept(make, workers, root):
     assert cache.stats().entries == COUNT
 
 
-def test_a_blank_for_a_missing_file_is_not_kept(root):
-    class Checks(styles.Paths):
-        def __getitem__(self, index):
-            if not os.path.exists(self.paths[index]):
-                return pixels(99)
-            return np.array(Image.open(self.paths[index]))
+class ChecksFirst(styles.Paths):
+    def __getitem__(self, index):
+        if not os.path.exists(self.paths[index]):
+            return pixels(99)
+        return np.array(Image.open(self.paths[index]))
 
-    cache = cached(Checks(root, None))
+
+class StartsBlank(styles.Paths):
+    def __getitem__(self, index):
+        image = pixels(99)
+        if os.path.exists(self.paths[index]):
+            image = np.array(Image.open(self.paths[index]))
+        return image
+
+
+class EndsBlank(styles.Paths):
+    def __getitem__(self, index):
+        if os.path.isfile(self.paths[index]):
+            return np.array(Image.open(self.paths[index]))
+        return pixels(99)
+
+
+@pytest.mark.parametrize("cls", [ChecksFirst, StartsBlank, EndsBlank])
+def test_a_blank_for_a_missing_file_is_not_kept(root, cls):
+    cache = cached(cls(root, None))
     os.rename(cache.paths[0], root / "away")
     assert_same(cache[0], pixels(99))
     os.rename(root / "away", cache.paths[0])

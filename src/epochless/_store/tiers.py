@@ -2,7 +2,7 @@
 
 import contextlib
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from epochless._sizes import Size, parse_size
@@ -21,6 +21,9 @@ class Busy(enum.Enum):
 
 
 BUSY = Busy.BUSY
+
+# Of a server's values, and the keys among them that were stored with a record of files: what to keep, in this order.
+Vet = Callable[[dict[bytes, bytes], set[bytes]], dict[bytes, bytes]]
 
 
 @dataclass(frozen=True)
@@ -68,13 +71,15 @@ class Tiers:
         if options.remote is not None:
             self._remote = Remote(options.remote, options.signing_key, identity, warn_once)
 
-    def fetch(self, keys: Sequence[bytes]) -> list[bytes | Busy | None]:
-        """For each key its value, BUSY (ask again later), or None, which must lead to `save` or `abandon`."""
+    def fetch(self, keys: Sequence[bytes], vet: Vet | None = None) -> list[bytes | Busy | None]:
+        """For each key its value, BUSY (ask again later), or None, which must lead to `save` or `abandon`.
+        `vet` chooses among the server's values before they reach the disk."""
         found = self.disk.get(keys) if self.disk and keys else {}
         if self._remote is None or not (missing := [key for key in dict.fromkeys(keys) if key not in found]):
             return [found.get(key) for key in keys]
         try:
-            served, busy = self._remote.get(missing)
+            served, recorded, busy = self._remote.get(missing)
+            served = vet(served, recorded) if vet and served else served
             if self.disk and served:
                 self.disk.put(list(served.items()))
         except BaseException:  # An interrupt, or a warning turned into an error: nobody will load these.
@@ -83,6 +88,10 @@ class Tiers:
             raise
         found.update(served)
         return [BUSY if key in busy else found.get(key) for key in keys]
+
+    def ask_server(self, keys: Sequence[bytes]) -> dict[bytes, bytes | None]:
+        """None where it says that it has no value, and nothing where it does not answer. This takes no lease."""
+        return self._remote.peek(keys) if self._remote and keys else {}
 
     def save(self, items: Sequence[tuple[bytes, bytes]]) -> None:
         """Store in both tiers and end the keys' leases."""
