@@ -293,7 +293,7 @@ class WithABadRow(Rows):
         return super().__getitem__(index)
 
 
-def validation_after_a_failed_batch():
+def validation_after_a_failed_batch(folder):
     model, loader = Model(), DataLoader(WithABadRow(), max_errors=1)
     with pytest.warns(EpochlessWarning):
         trainer(max_epochs=1, num_sanity_val_steps=0).fit(model, loader, DataLoader(Rows()))

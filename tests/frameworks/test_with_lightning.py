@@ -74,5 +74,5 @@ def test_a_data_modules_methods_keep_the_workers_and_the_cache(run, tmp_path, me
     run("methods_of_a_data_module", tmp_path, method)
 
 
-def test_validation_runs_when_a_whole_batch_has_failed(run):
-    run("validation_after_a_failed_batch")
+def test_validation_runs_when_a_whole_batch_has_failed(run, tmp_path):
+    run("validation_after_a_failed_batch", tmp_path)

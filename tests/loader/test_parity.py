@@ -283,7 +283,7 @@ def test_the_signature_is_torchs():
     ours, theirs = (list(inspect.signature(cls).parameters.values()) for cls in (DataLoader, data.DataLoader))
     assert [(p.name, p.default, p.kind) for p in ours[: len(theirs)]] == [(p.name, p.default, p.kind) for p in theirs]
     assert [(p.name, p.kind) for p in ours[len(theirs) :]] == [
-        (name, inspect.Parameter.KEYWORD_ONLY) for name in ("seed", "max_restarts", "unwatched", "shard")
+        (name, inspect.Parameter.KEYWORD_ONLY) for name in ("seed", "max_restarts", "unwatched", "shard", "max_errors")
     ]
 
 

@@ -1,6 +1,8 @@
-"""What `stats()` measures and advises. Sleeping and spinning here stand for work; no test waits by them."""
+"""What `stats()` measures and advises. Sleeping and spinning here stand for work; no test waits by them.
 
-import contextlib
+Each is long enough to outweigh the stalls of a busy machine.
+"""
+
 import functools
 import json
 import re
@@ -46,14 +48,6 @@ def slow_collate(seconds, samples):
     return samples
 
 
-def at_a_scale_that_outweighs_the_machine(check):
-    """A busy machine may be the true cause of the waiting. The work is then made longer."""
-    for scale in 1, 3:
-        with contextlib.suppress(AssertionError):
-            return check(scale)
-    return check(9)
-
-
 def after(epochs, dataset, step=0.0, **options):
     with DataLoader(dataset, **{"batch_size": 4} | options) as loader:
         for _ in range(epochs):
@@ -63,73 +57,71 @@ def after(epochs, dataset, step=0.0, **options):
 
 
 def test_slow_storage_is_told_to_use_threads_which_helps():
-    def check(scale):
-        before = after(1, Costly(96, latency=0.03 * scale), num_workers=2, batch_size=8)
-        assert "mostly waits for storage" in before.advice and "cached(dataset, threads=32)" in before.advice
-        assert before.loading_seconds >= 96 * 0.03 * scale
-        advised = after(1, cached(Costly(96, latency=0.03 * scale), threads=32), num_workers=2, batch_size=8)
-        assert advised.loading_seconds < before.loading_seconds / 2
-
-    at_a_scale_that_outweighs_the_machine(check)
+    before = after(1, Costly(96, latency=0.05), num_workers=2, batch_size=8)
+    assert "mostly waits for storage" in before.advice and "cached(dataset, threads=32)" in before.advice
+    assert before.loading_seconds >= 96 * 0.05
+    advised = after(1, cached(Costly(96, latency=0.05), threads=32), num_workers=2, batch_size=8)
+    assert advised.loading_seconds < before.loading_seconds / 2
 
 
 def test_a_slow_transform_is_told_to_use_workers_which_helps(monkeypatch):
     monkeypatch.setattr(advice, "usable_cores", lambda: 2)
 
-    def check(scale):
-        dataset = cached(Costly(32, transform=functools.partial(slow_noise, 0.01 * scale)))
-        before = after(2, dataset, step=0.1 * scale).latest
-        assert before.transform_seconds >= 32 * 0.01 * scale > 2 * before.loading_seconds
-        text = after(1, dataset, step=0.1 * scale).advice
-        assert text.startswith("Transforms are")
-        workers = int(re.search(r"num_workers=(\d+)", text)[1])
-        advised = after(2, dataset, step=0.1 * scale, num_workers=workers, persistent_workers=True).latest
-        assert advised.wait_seconds < before.wait_seconds
-
-    at_a_scale_that_outweighs_the_machine(check)
+    dataset = cached(Costly(32, transform=functools.partial(slow_noise, 0.02)))
+    before = after(2, dataset, step=0.15).latest
+    assert before.transform_seconds >= 32 * 0.02 > 2 * before.loading_seconds
+    text = after(1, dataset, step=0.15).advice
+    assert text.startswith("Transforms are")
+    workers = int(re.search(r"num_workers=(\d+)", text)[1])
+    advised = after(2, dataset, step=0.15, num_workers=workers, persistent_workers=True).latest
+    assert advised.wait_seconds < before.wait_seconds
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_one_slow_sample_is_named_and_leaving_it_out_helps(workers):
-    def check(scale):
-        dataset = data.Subset(Costly(80, slow={50: scale}), range(10, 80))
-        before = after(1, dataset, num_workers=workers)
-        assert before.advice.startswith(f"Sample 40 takes {scale}.")
-        assert before.slowest[0][0] == 40 and f"Slowest samples: 40 ({scale}." in str(before)
-        advised = after(1, data.Subset(dataset, [index for index in range(70) if index != 40]), num_workers=workers)
-        assert advised.wait_seconds < before.wait_seconds
-
-    at_a_scale_that_outweighs_the_machine(check)
+    dataset = data.Subset(Costly(80, slow={50: 2}), range(10, 80))
+    before = after(1, dataset, num_workers=workers)
+    assert before.advice.startswith("Sample 40 takes ")
+    assert before.slowest[0][0] == 40 and before.slowest[0][1] >= 2 and "Slowest samples: 40 (" in str(before)
+    advised = after(1, data.Subset(dataset, [index for index in range(70) if index != 40]), num_workers=workers)
+    assert advised.wait_seconds < before.wait_seconds
 
 
 def test_a_loop_that_does_not_wait_is_sent_to_its_training_step():
-    def check(scale):
-        stats = after(1, Costly(20), step=0.3 * scale)
-        assert stats.advice.startswith("The loop hardly waits") and stats.seconds >= 5 * 0.3 * scale
-
-    at_a_scale_that_outweighs_the_machine(check)
+    stats = after(1, Costly(12), step=1)
+    assert stats.advice.startswith("The loop hardly waits") and stats.seconds >= 3
 
 
 def test_workers_that_start_slowly_are_told_to_persist():
-    def check(scale):
-        stats = after(1, Costly(8), num_workers=1, worker_init_fn=lambda worker: time.sleep(0.5 * scale))
-        assert "persistent_workers=True" in stats.advice
-
-    at_a_scale_that_outweighs_the_machine(check)
+    stats = after(1, Costly(8), num_workers=1, worker_init_fn=lambda worker: time.sleep(1))
+    assert "persistent_workers=True" in stats.advice
 
 
 def test_collating_is_a_stage_of_its_own():
-    def check(scale):
-        stats = after(1, Costly(16), collate_fn=functools.partial(slow_collate, 0.05 * scale))
-        assert stats.collate_seconds >= 0.2 * scale and stats.advice.startswith("Collating is")
-
-    at_a_scale_that_outweighs_the_machine(check)
+    stats = after(1, Costly(16), collate_fn=functools.partial(slow_collate, 0.15))
+    assert stats.collate_seconds >= 0.6 and stats.advice.startswith("Collating is")
 
 
 def test_the_advice_asks_for_no_more_computing_workers_than_cores():
     epoch = Account(100, seconds=10, waited=9, transforms=40, examined=40, computing=40)
     assert "num_workers=8" in advice.advise(epoch, advice.Setup(workers=4, cores=8))
     assert "cores are all in use" in advice.advise(epoch, advice.Setup(workers=4, cores=4))
+
+
+@pytest.mark.parametrize(
+    ("epoch", "setup", "expected"),
+    [
+        ({"loading": 0.05}, {"workers": 2}, "larger batches, or num_workers=0"),
+        ({"loading": 5, "asleep": 5}, {"in_memory": True}, "use larger batches."),
+        ({"loading": 0.5}, {}, "for your sampler"),
+        ({"loading": 8, "cache": 1, "asleep": 8}, {}, "around the whole dataset"),
+        ({"transforms": 9, "computing": 9}, {"is_automatic": True}, '"auto" adds workers'),
+    ],
+)
+def test_advice_that_could_not_help_is_not_given(epoch, setup, expected):
+    waited = 0.1 if epoch.get("loading") == 0.05 else 9
+    account = Account(100, seconds=waited * 1.1, waited=waited, **epoch)
+    assert expected in advice.advise(account, advice.Setup(**{"workers": 0, "cores": 8} | setup))
 
 
 @pytest.mark.parametrize("workers", [0, 2])

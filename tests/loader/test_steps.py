@@ -124,7 +124,8 @@ def test_stats_tell_the_share_of_time_spent_waiting(monkeypatch):
     loader = DataLoader(range(5), collate_fn=collate)
     for _ in loader:
         clock[0] += 3
-    assert str(loader.stats()) == "5 batches in 20.0 s, 25% of it spent waiting for data (5.0 s); 0 updates, 0 restarts"
+    headline = str(loader.stats()).splitlines()[0]
+    assert headline == "5 batches in 20.0 s, 25% of it spent waiting for data (5.0 s); 0 updates, 0 restarts"
 
 
 def test_close_does_not_disturb_a_stream_without_workers():

@@ -211,6 +211,16 @@ def test_a_cached_image_keeps_its_other_frames(format, change, recwarn):
     assert any("partly read animation" in str(warning.message) for warning in recwarn) != is_stored
 
 
+@pytest.mark.parametrize(
+    "wrap", [cached, lambda source: next(iter(DataLoader(source, 1, num_workers=1, collate_fn=list)))]
+)
+def test_asking_a_gif_for_its_frames_does_not_undo_an_edit(wrap):
+    file = io.BytesIO()
+    Image.new("RGB", (8, 8), "red").save(file, "GIF")
+    source = Files(file.getvalue(), paint=True)
+    assert pixels(wrap(source)[0]) == pixels(source[0]) == bytes([1, 2, 3] * 64)
+
+
 def with_odd_exif():
     """XResolution is text, which Pillow reads and cannot write. There is an orientation and an ISO too."""
     tags = [(274, 3, 1, b"\6"), (282, 2, 3, b"72"), (305, 2, 3, b"ab"), (0x8769, 4, 1, struct.pack("<I", 62))]

@@ -39,8 +39,9 @@ print("status", cli.main(["ls", sys.argv[1]]))
 def test_a_worker_that_cannot_reach_the_cache_says_so(loader, capfd):
     """As under a launcher that gives up its privileges: /proc then hides the trainer's files from the workers."""
     dataset = Behind(cached(Values([5, 6])))
+    method = "forkserver" if loader is DataLoader else "spawn"  # a fork server keeps the stderr that it started with
     with warnings_of_ours() as given:
-        assert column(loader(dataset, **with_workers(1, "forkserver"))) == [5, 6]
+        assert column(loader(dataset, **with_workers(1, method))) == [5, 6]
     said = "".join(given) if loader is DataLoader else capfd.readouterr().err
     assert f"cannot reach the shared memory of process {os.getpid()} (/proc/{os.getpid()}/fd cannot be read" in said
 

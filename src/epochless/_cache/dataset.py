@@ -1,7 +1,6 @@
 """`cached`: a map-style dataset whose samples are loaded once for all processes."""
 
 import copy
-import dataclasses
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -196,7 +195,9 @@ class CachedDataset(Dataset[Any]):
         from epochless._loader import warming  # the loader builds on this module
 
         errors = warming.warm(self, num_workers, self._epochless_.options.threads, progress)
-        return dataclasses.replace(self.stats(), errors=tuple(errors))
+        stats = self.stats()
+        vars(stats).update({"errors": tuple(errors)} if errors else {})
+        return stats
 
     def invalidate(self, indices: Any = None) -> None:
         """Forget one sample, several, or all, in every process and tier: say, after their files changed."""

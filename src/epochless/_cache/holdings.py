@@ -134,8 +134,10 @@ class Holdings:
         return [*self._graph.nodes.values(), *hidden.nodes.values()]
 
     def named_values(self) -> list[tuple[str, Any]]:
-        """The user's attributes, variables and closure values."""
-        return [(name, value) for name, value, _, _ in self._places()]
+        """The user's attributes, variables and closure values, and what a variable such as `QUERY["id"]` is part of."""
+        parts = [each for each in self._graph.variables.values() if each.kind is not Anchor.CODE]
+        wholes = [pair for each in parts for pair in zip(each.steps, each.holders[1:], strict=False)]
+        return [(name, value) for name, value, _, _ in self._places()] + wholes
 
     def filled_names(self) -> set[str]:
         return self._graph.code.writes.filled

@@ -1,7 +1,7 @@
 """What a cache has done."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from epochless._sizes import format_size
 
@@ -14,7 +14,7 @@ class CacheStats:
     misses: int
     entries: int
     bytes: int
-    errors: tuple[Any, ...] = field(default=(), compare=False, repr=False)  # from warm(): pairs of index and error
+    errors: ClassVar[tuple[Any, ...]] = ()  # of warm(): pairs of index and error. No field, as those get logged
 
     @property
     def hit_rate(self) -> float:

@@ -41,7 +41,15 @@ def reduce(image: Any, out_of_band: Callable[[memoryview], object]) -> Any:
 def has_more_frames(image: Any) -> bool:
     """Whether one frame is loaded, and `seek()` can still reach others. Many cameras put a second in a JPEG."""
     is_open = bool(_open_streams(image)) or "_decoder" in vars(image)  # WebP's has the file inside
-    return is_open and not _is_unloaded(image) and bool(getattr(image, "is_animated", False))
+    return is_open and not _is_unloaded(image) and is_animated(image)
+
+
+def is_animated(image: Any) -> bool:
+    """A GIF finds that out by seeking, which undoes what has been drawn on it. So its file is asked instead."""
+    if getattr(image, "format", None) == "GIF" and "is_animated" not in vars(image):
+        streams = _open_streams(image)
+        return bool(streams and _open(_contents(streams[-1]), "GIF").is_animated)
+    return bool(getattr(image, "is_animated", False))
 
 
 def besides_pixels(image: Any) -> tuple[dict[str, Any], Any, type | None]:

@@ -72,7 +72,7 @@ def pack(value: Any) -> Any:
     kind = kind_of(value)
     if kind in (TENSOR, IMAGE) and len(value) == 3:
         return {kind: array_of(value, kind)}
-    if kind != PIL or any(images.unloaded_in(value)) or getattr(value, "is_animated", False):
+    if kind != PIL or any(images.unloaded_in(value)) or images.is_animated(value):
         return value
     return packed_image(array_of(value, PIL), images.besides_pixels(value)) or value
 

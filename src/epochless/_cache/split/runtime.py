@@ -77,7 +77,7 @@ class Split:
     def load_images(self, variables: dict[str, Any]) -> None:
         """While their files are open, and so that they are decoded only once."""
         for image in images.unloaded_in([variables.get(name) for name in self.kept]) if self.loads_images else ():
-            if not getattr(image, "is_animated", False):
+            if not images.is_animated(image):
                 image.load()
 
     def strictly(self, callee: Any) -> Any:
