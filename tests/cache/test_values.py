@@ -176,7 +176,7 @@ def test_an_unloaded_image_stays_unloaded(format, tmp_path):
     cache = constant(lambda _: Image.open(path))
     with Image.open(path) as expected:
         for read in cache[0], cache[0]:
-            assert read._im is None
+            assert vars(read).get("_im", vars(read).get("im")) is None  # Pillow 10 calls it im
             assert_same(read, Image.open(io.BytesIO(path.read_bytes())))
         assert cache.stats().bytes < path.stat().st_size + 400
         expected.load()

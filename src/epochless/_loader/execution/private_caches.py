@@ -70,7 +70,8 @@ class PrivateCaches:
         data = [size for size, has_array in map(_data_in, latest) if has_array or size >= _ENTRY]
         handles = [entry for entry in latest if _is_open(entry) and not hasattr(entry, "getbands")]
         probed = min(added, _PROBED)
-        if sum(data) * added / probed >= _LARGE:
+        is_one_value = not isinstance(container, dict) and added < _PROBED  # such as the fields of the last batch
+        if sum(data) * added / probed >= _LARGE and not is_one_value:
             return True
         # Small entries count if there is one for each sample. A tokenizer's table of words has any other number.
         is_by_sample = isinstance(container, dict) and 2 * len(handles) < probed and added <= self._samples
