@@ -1,7 +1,7 @@
 # Each target makes .venv with pip if it is missing, and installs what that target needs.
 PYTHON ?= python3
 BIN := .venv/bin
-JOBS ?= 2
+JOBS ?= 3
 
 .PHONY: demo test check bench stress matrix
 

@@ -3,8 +3,10 @@
 import collections
 import dataclasses
 import io
+import multiprocessing
 import os
 import random
+import runpy
 import subprocess
 import sys
 import textwrap
@@ -209,6 +211,28 @@ def run_python(*arguments, timeout=170, **variables):
     result = subprocess.run(command, env=environment(**variables), capture_output=True, text=True, timeout=timeout)
     assert result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def send_output_to(path):
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(fd, 1), os.dup2(fd, 2)
+
+
+def run_from_the_fork_server(script, **variables):
+    """Its output. For a script that needs no new interpreter, this saves the seconds of importing torch."""
+    process = multiprocessing.get_context("forkserver").Process(target=_run_as_main, args=(script, variables))
+    process.start()
+    process.join()
+    output = Path(f"{script}.out").read_text()
+    assert process.exitcode == 0, output
+    return output
+
+
+def _run_as_main(script, variables):
+    send_output_to(f"{script}.out")
+    os.environ.update(variables)
+    sys.argv = [script]
+    runpy.run_path(script, run_name="__main__")
 
 
 def wait_until(condition, seconds=60):

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from support import ROOT, run_python, write_script
+from support import ROOT, run_from_the_fork_server, write_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"(<!-- not run -->\n)?```python\n(.*?)```", re.DOTALL)
@@ -13,7 +13,7 @@ GIVEN = """
 import multiprocessing, os, pathlib, numpy, PIL.Image
 os.chdir(os.path.dirname(__file__))
 os.environ["HOME"] = os.getcwd()
-multiprocessing.set_start_method("fork")
+multiprocessing.set_start_method("fork", force=True)
 root = "photos"
 for number in range(24):
     path = pathlib.Path(root, str(number % 2), f"{number}.jpg")
@@ -28,8 +28,8 @@ def code_of(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
 def test_the_code_runs_without_warnings_of_ours(page, tmp_path):
-    result = run_python(write_script(tmp_path, GIVEN + code_of(page)), HF_HUB_OFFLINE="1")
-    assert "EpochlessWarning" not in result.stderr
+    output = run_from_the_fork_server(write_script(tmp_path, GIVEN + code_of(page)), HF_HUB_OFFLINE="1")
+    assert "EpochlessWarning" not in output
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

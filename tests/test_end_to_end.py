@@ -19,7 +19,8 @@ from epochless import DataLoader, SharedDict, cached
 
 SETUPS = [(0, None), *((count, method) for method in ("fork", "spawn", "forkserver") for count in (2, 6))]
 LOADERS = pytest.mark.parametrize("loader_class", [DataLoader, torch.utils.data.DataLoader], ids=["ours", "torch"])
-every_setup = pytest.mark.parametrize(("workers", "method"), SETUPS)
+# Six spawned workers take ten seconds to start, so only one test has them.
+every_setup = pytest.mark.parametrize(("workers", "method"), [setup for setup in SETUPS if setup != (6, "spawn")])
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def test_caches_memoize_and_shared_dict_load_once(workers, method, persistent, l
 
 
 @LOADERS
-@pytest.mark.parametrize(("workers", "method"), [setup for setup in SETUPS if setup != (6, "spawn")])
+@every_setup
 def test_cached_dataset_with_the_default_collate(workers, method, loader_class, log):
     loader = loader_class(cached(Images(100, log)), 16, shuffle=True, **with_workers(workers, method, True))
     for _ in range(3):
@@ -79,7 +80,7 @@ def test_cached_dataset_with_the_default_collate(workers, method, loader_class, 
     assert log.counts() == once_each(100)
 
 
-@every_setup
+@pytest.mark.parametrize(("workers", "method"), SETUPS)
 def test_edits_reach_the_same_workers(workers, method):
     dataset = Values(list(range(12)))
     with DataLoader(dataset, **with_workers(workers, method, True)) as loader:

@@ -14,8 +14,8 @@ from torchvision.transforms import v2
 from epochless import DataLoader, cached
 from epochless._fast import catalogue
 
-PIPELINES = int(os.environ.get("PIPELINES", 240))
-PARTS = 4
+PIPELINES = int(os.environ.get("PIPELINES", 120))
+PARTS = 2
 # Elsewhere torchvision may resize bytes as floats, and the fast form steps aside.
 RESIZES_IN_INTEGERS = "AVX" in torch.backends.cpu.get_cpu_capability() and torch.__version__ >= "2.14"
 

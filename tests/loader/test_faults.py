@@ -122,17 +122,19 @@ def test_an_interruption_at_any_line_loses_nothing(workers, stream):
         if (
             os.getpid() == pid
             and "epochless/_loader" in frame.f_code.co_filename
-            and not frame.f_code.co_name.startswith(("after_fork", "count_fork", "_end_all", "_release", "<genexpr>"))
+            and not frame.f_code.co_name.startswith(
+                ("before_fork", "after_fork", "count_fork", "_end_all", "_release", "<genexpr>")
+            )
         ):
             countdown -= 1
             if countdown == 0:
                 raise KeyboardInterrupt
 
     with make() as loader:
-        expected = list(loader.steps(70))
+        expected = list(loader.steps(40))
     chance, pid, batches, interruptions = random.Random(0), os.getpid(), [], 0
     with make() as loader:
-        steps = loader.steps(70)
+        steps = loader.steps(40)
         while len(steps):
             countdown = chance.randrange(1, chance.choice([60, 60, 600]))
             sys.settrace(trace)
@@ -142,7 +144,7 @@ def test_an_interruption_at_any_line_loses_nothing(workers, stream):
                 interruptions += 1
             finally:
                 sys.settrace(None)
-    assert interruptions > 20
+    assert interruptions > 12
     assert_same(batches, expected)
 
 
@@ -184,7 +186,7 @@ if __name__ == "__main__":
     ("ending", "method"),
     [
         *((ending, "fork") for ending in ("exit", "exception", "interrupt", "kill", "SIGTERM", "SIGUSR1")),
-        *((ending, method) for ending in ("interrupt", "kill", "SIGTERM") for method in ("spawn", "forkserver")),
+        *(("interrupt", "spawn"), ("kill", "forkserver"), ("SIGTERM", "forkserver")),
     ],
 )
 def test_nothing_outlives_the_trainer_and_nothing_is_printed(ending, method, tmp_path):

@@ -148,7 +148,8 @@ def record(loader_class, number):
             except StopIteration:
                 break
             except Exception as error:
-                events.append((type(error), str(error).splitlines()[0], str(error).strip().splitlines()[-1]))
+                lines = [line for line in str(error).strip().splitlines() if not line.startswith("This happened ")]
+                events.append((type(error), lines[0], lines[-1]))
         else:  # an endless pass can only be abandoned, and parity ends there
             break
     if loader_class is data.DataLoader and options.get("num_workers"):

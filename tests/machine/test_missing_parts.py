@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from limited import in_a_child, warnings_of_ours
-from support import Values, column, run_python, with_workers
+from support import Values, column, run_python, send_output_to, with_workers
 
 from epochless import DataLoader, cached
 from epochless import _os as system
@@ -36,31 +36,30 @@ print("status", cli.main(["ls", sys.argv[1]]))
 
 @pytest.mark.skipif(os.geteuid() != 0 or system.FALLBACK, reason="needs to become another user")
 @pytest.mark.parametrize("loader", [DataLoader, torch.utils.data.DataLoader], ids=["ours", "torch"])
-def test_a_worker_that_cannot_reach_the_cache_says_so(loader, capfd):
+def test_a_worker_that_cannot_reach_the_cache_says_so(loader, log):
     """As under a launcher that gives up its privileges: /proc then hides the trainer's files from the workers."""
-    dataset = Behind(cached(Values([5, 6])))
-    method = "forkserver" if loader is DataLoader else "spawn"  # a fork server keeps the stderr that it started with
+    dataset = Behind(cached(Values([5, 6])), log.path)
     with warnings_of_ours() as given:
-        assert column(loader(dataset, **with_workers(1, method))) == [5, 6]
-    said = "".join(given) if loader is DataLoader else capfd.readouterr().err
+        assert column(loader(dataset, **with_workers(1, "forkserver"))) == [5, 6]
+    said = "".join(given if loader is DataLoader else log.events())
     assert f"cannot reach the shared memory of process {os.getpid()} (/proc/{os.getpid()}/fd cannot be read" in said
 
 
 class Behind(torch.utils.data.Subset):
-    """Its pickle opens the cache as another user."""
+    """Its pickle opens the cache as another user. A fork server's own stderr is that of some earlier test."""
 
-    def __init__(self, cache):
-        self.before = As(65534)
+    def __init__(self, cache, stderr):
+        self.stderr, self.before = Calls(send_output_to, stderr), Calls(os.seteuid, 65534)
         super().__init__(cache, range(len(cache)))
-        self.after = As(0)
+        self.after = Calls(os.seteuid, 0)
 
 
-class As:
-    def __init__(self, user):
-        self.user = user
+class Calls:
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
 
     def __reduce__(self):
-        return os.seteuid, (self.user,)
+        return self.call
 
 
 def test_a_pickle_that_outlives_its_cache_does_not_warn():

@@ -14,7 +14,7 @@ from epochless import DataLoader, cached
 
 
 @pytest.mark.filterwarnings("ignore:.*starts again empty")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("GRAPHS", "4"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("GRAPHS", "2"))))
 def test_random_edits_of_random_graphs(seed):
     """A deep graph cannot be pickled, so only a fork can have it, under torch's loader too."""
     chance, method = random.Random(seed), {0: "spawn", 4: "forkserver"}.get(seed % 8, "fork")

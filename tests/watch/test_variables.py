@@ -120,7 +120,8 @@ def test_what_loading_does_not_read_is_no_edit(log, tmp_path, monkeypatch):
 def test_a_global_that_loading_fills_or_counts_is_no_edit_and_is_not_sent(method):
     dataset = Remembering()
     with DataLoader(dataset, None, **with_workers(1, method, True)) as loader:
-        assert [size for _, size in loader] == [1, 2, 3, 4]
+        with pytest.warns(EpochlessWarning, match="workers fill .*MEMO"):
+            assert [size for _, size in loader] == [1, 2, 3, 4]
         dataset[0], dataset[9]
         assert ([size for _, size in loader], loader.stats().updates) == ([4] * 4, 0)
         script.MEMO.clear()
