@@ -1,12 +1,16 @@
 """The first epoch over a web server that takes 20 ms to answer, beside torch, SPDL and Grain."""
 
 import asyncio
+import http.client
 import importlib
 import io
 import multiprocessing
 import socket
+import threading
 import time
+import urllib.parse
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -14,11 +18,11 @@ from PIL import Image
 
 from .. import files
 from ..harness import Case, Skipped
-from ..report import Report, figure, ratio, select
+from ..report import Report, figure, ratio
 
 LATENCY, SAMPLES, BATCH, WORKERS, THREADS = 0.02, 16_384, 64, 2, 32
-TITLES = {"torch": "torch", "epochless": "epochless", "spdl": "SPDL", "grain": "Grain"}
-MODULES = {"torch": "torch", "epochless": "epochless", "spdl": "spdl.pipeline", "grain": "grain"}
+TITLES = {"torch": "torch", "epochless": "epochless", "spdl": "SPDL", "grain": "Grain", "limit": "bare threads"}
+MODULES = {"torch": "torch", "epochless": "epochless", "spdl": "spdl.pipeline", "grain": "grain", "limit": "torch"}
 
 urlopen = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 
@@ -35,22 +39,48 @@ class WebImages(torch.utils.data.Dataset):
             return np.array(Image.open(io.BytesIO(response.read())).convert("RGB")), index
 
 
+class KeptConnections(WebImages):
+    """As the clients of buckets do."""
+
+    local = threading.local()
+
+    def __getitem__(self, index):
+        url = urllib.parse.urlsplit(self.urls[index])
+        if not hasattr(self.local, "connection"):
+            self.local.connection = http.client.HTTPConnection(url.netloc, timeout=30)
+        self.local.connection.request("GET", url.path)
+        return np.array(Image.open(io.BytesIO(self.local.connection.getresponse().read())).convert("RGB")), index
+
+
+WORKLOADS = {"keep-alive": KeptConnections, "urlopen": WebImages}
+
+
 def serve(listener):
     """It shares the cores with the loader, so it does as little as it can."""
     jpeg = io.BytesIO()
     files.photograph(files.PHOTOGRAPHS[0]).resize((32, 32)).save(jpeg, "JPEG")
-    answer = b"HTTP/1.0 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (jpeg.tell(), jpeg.getvalue())
+    answer = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (jpeg.tell(), jpeg.getvalue())
 
     class Slow(asyncio.Protocol):
         def connection_made(self, transport):
             self.transport = transport
 
         def data_received(self, data):
-            loop.call_later(LATENCY, lambda: (self.transport.write(answer), self.transport.close()))
+            loop.call_later(LATENCY, self.answer, b"Connection: close" in data)
+
+        def answer(self, is_last):
+            self.transport.write(answer)
+            if is_last:
+                self.transport.close()
 
     loop = asyncio.new_event_loop()
     loop.run_until_complete(loop.create_server(Slow, sock=listener, backlog=1024))
     loop.run_forever()
+
+
+def load_in_threads(dataset, indices):
+    with ThreadPoolExecutor(THREADS) as pool:
+        return None, np.array([index for _, index in pool.map(dataset.__getitem__, indices)])
 
 
 def batches_of(contender, dataset):
@@ -61,6 +91,11 @@ def batches_of(contender, dataset):
         from epochless import DataLoader, cached
 
         yield from DataLoader(cached(dataset, threads=THREADS), **options)
+    elif contender == "limit":
+        with multiprocessing.Pool(WORKERS) as pool:
+            yield from pool.starmap(
+                load_in_threads, [(dataset, range(at, len(dataset), WORKERS)) for at in range(WORKERS)]
+            )
     elif contender == "spdl":
         from spdl.pipeline import PipelineBuilder
 
@@ -81,11 +116,12 @@ def batches_of(contender, dataset):
 
 
 def cases(scale):
-    for contender in TITLES:
-        yield Case(first_epoch, {"contender": contender, "scale": scale})
+    for workload in WORKLOADS:
+        for contender in TITLES:
+            yield Case(first_epoch, {"workload": workload, "contender": contender, "scale": scale})
 
 
-def first_epoch(contender, scale):
+def first_epoch(workload, contender, scale):
     try:
         importlib.import_module(MODULES[contender])
     except ModuleNotFoundError as error:
@@ -95,8 +131,9 @@ def first_epoch(contender, scale):
         server = multiprocessing.Process(target=serve, args=(listener,))
         server.start()
         try:
-            dataset = WebImages([f"http://127.0.0.1:{listener.getsockname()[1]}/{at}.jpg" for at in range(count)])
-            dataset[0]  # the server is up
+            urls = [f"http://127.0.0.1:{listener.getsockname()[1]}/{at}.jpg" for at in range(count)]
+            dataset = WORKLOADS[workload](urls)
+            WebImages(urls)[0]  # the server is up
             start = time.perf_counter()
             seen = [index for _, indices in batches_of(contender, dataset) for index in indices.tolist()]
             seconds = time.perf_counter() - start
@@ -112,11 +149,11 @@ def report(results):
     out.say(
         f"Samples/s in the first epoch, with its set-up, of 32×32 JPEGs that take {1000 * LATENCY:g} ms to come. torch "
         f"has {WORKERS} workers, ours have {THREADS} threads each, and SPDL and Grain have {WORKERS * THREADS} threads."
+        " Bare threads only download and decode, in as many processes as there are workers."
     )
-    out.table(
-        ["loader", "samples", "first epoch"],
-        [[TITLES[r["contender"]], r["samples"], r["first"]] for r in select(results)],
-    )
-    pair = (figure(results, "first", contender=name) for name in ("epochless", "torch"))
-    out.at_least("the first epoch against torch's", ratio(*pair), 20)
+    rows = [[name, *(figure(results, "first", workload=name, contender=who) for who in TITLES)] for name in WORKLOADS]
+    out.table(["workload", *TITLES.values()], rows)
+    for name in WORKLOADS:
+        pair = (figure(results, "first", workload=name, contender=who) for who in ("epochless", "torch"))
+        out.at_least(f"{name}: the first epoch against torch's", ratio(*pair), 20)
     return out

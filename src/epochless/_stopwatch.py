@@ -25,7 +25,7 @@ Timing = tuple[Any, ...]
 NO_SAMPLE: Any = object()
 SLOWEST_KEPT = 3
 _SLOW = 0.001  # seconds from which a sample is worth naming
-_EXAMINE_EVERY = 0.01  # seconds of work; asking the kernel takes some 30 µs
+_EXAMINE_EVERY = 0.05  # seconds of work; asking the kernel before and after a batch takes some 100 µs
 
 
 class _Running(threading.local):
@@ -95,24 +95,28 @@ class Stopwatch:
         _running.watch = self
 
     def stop(self) -> Timing:
-        now, _running.watch, seconds = perf_counter(), self._outer, self.seconds
-        seconds[_UNMARKED] += now - self.since
-        # A dataset that takes each sample from a cache only transforms it.
-        own = LOADING if not self.cached or self.cached < self.laps else TRANSFORMS if self.laps else CACHE
-        seconds[own.number] += seconds[_UNMARKED]
-        took = now - self._started
-        examined = computing = asleep = 0.0
+        now, _running.watch, cached = perf_counter(), self._outer, self.cached
+        loading, cache, transforms, collating, transport, own = self.seconds
+        own += now - self.since
+        if not cached or cached < self.laps:
+            loading += own
+        elif self.laps:  # a dataset that takes each sample from a cache only transforms it
+            transforms += own
+        else:
+            cache += own
+        if self._usage is None and not self.slow:
+            self._unexamined += now - self._started
+            return loading, cache, transforms, collating, transport, 0.0, 0.0, 0.0, ()
+        slow, self.slow = self.slow, []
+        return loading, cache, transforms, collating, transport, *self._examine(now - self._started), _slowest(slow)
+
+    def _examine(self, took: float) -> tuple[float, float, float]:
         if self._usage is None:
             self._unexamined += took
-        else:
-            (computed, queued), (computed_before, queued_before) = _usage(self._owns_process), self._usage
-            examined, computing, self._unexamined = took, computed - computed_before, took
-            asleep = max(0.0, took - computing - (queued - queued_before))
-        seconds[_UNMARKED:] = examined, computing, asleep
-        if not self.slow:
-            return (*seconds, ())
-        slow, self.slow = self.slow, []
-        return (*seconds, _slowest(slow))
+            return 0.0, 0.0, 0.0
+        (computed, queued), (computed_before, queued_before) = _usage(self._owns_process), self._usage
+        computing, self._unexamined = computed - computed_before, took
+        return took, computing, max(0.0, took - computing - (queued - queued_before))
 
     def note(self, index: Any, seconds: float, is_first: bool) -> None:
         self.slow.append((seconds, index, is_first))

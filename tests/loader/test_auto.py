@@ -13,7 +13,7 @@ from torch.utils import data
 from epochless import DataLoader, _cores
 from epochless._loader.speed import auto, worker_count
 from epochless._loader.speed.account import Account
-from epochless._loader.speed.worker_count import Limits, choose
+from epochless._loader.speed.worker_count import Limits, choose, slowdown_of
 
 
 class Sleeping(data.Dataset):
@@ -138,6 +138,15 @@ def test_workers_that_are_added_do_not_bring_an_edit_into_the_epoch(wanted):
             dataset.offset, loader._runtime.tuner.due = 1000, 0.0
         assert seen == list(range(200))
         assert next(iter(loader))[0].tolist() == [1000, 1001]
+
+
+def test_workers_that_were_slower_than_predicted_are_given_up_and_not_taken_again():
+    with_two = Account(1000, seconds=0.4, waited=0.36, collating=0.23, transport=0.12)
+    with_none = Account(1000, seconds=0.2, waited=0.17, collating=0.16)
+    hopeful = Limits(cores=2, least=0, most=100, start_cost=0)
+    taught = Limits(cores=2, least=0, most=100, start_cost=0, slowdown=slowdown_of(with_two, 2, cores=2))
+    assert (choose(with_two, 2, hopeful), choose(with_none, 0, hopeful)) == (2, 2)
+    assert (choose(with_two, 2, taught), choose(with_none, 0, taught)) == (0, 0)
 
 
 def test_tensors_start_without_workers_and_a_stream_has_one():

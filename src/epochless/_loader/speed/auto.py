@@ -71,6 +71,7 @@ class Tuner:
         self._settling = 0  # the batch from which it may begin
         self._before: tuple[int, float] | None = None  # the workers before some were added, and their seconds a batch
         self._ceiling = 0, 0.0  # the most workers that were of use, and until when that is believed
+        self._slowdown = 1.0, 0.0  # of the latest epoch with workers, and until when that is believed
         self._start_seconds = 0.0  # of one worker
         self._needs_workers = False
         self._decided_at = 0  # batches
@@ -121,6 +122,11 @@ class Tuner:
             without_start = dataclasses.replace(
                 epoch, seconds=epoch.seconds - epoch.starting, waited=epoch.waited - epoch.starting
             )
+            if workers:
+                slowdown = worker_count.slowdown_of(without_start, workers, limits.cores)
+                self._slowdown = slowdown, time.perf_counter() + _RETRY_AFTER
+            if time.perf_counter() < self._slowdown[1]:
+                limits = dataclasses.replace(limits, slowdown=self._slowdown[0])
             count = worker_count.choose(without_start, workers, limits)
             if not count and workers and not _may_load_here(config):
                 self._needs_workers = True

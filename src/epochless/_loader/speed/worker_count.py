@@ -26,6 +26,12 @@ class Limits:
     least: int
     most: int
     start_cost: float  # seconds that one more worker adds to each batch, if workers are started for every epoch
+    slowdown: float = 1.0  # how much longer batches from workers have taken than was predicted
+
+
+def slowdown_of(account: Account, workers: int, cores: int) -> float:
+    """Waking a process costs far more on some machines, and two cores may be halves of one."""
+    return max(1.0, account.seconds / account.batches / _predicted(account, workers, Limits(cores, 0, workers, 0.0)))
 
 
 def choose(account: Account, workers: int, limits: Limits) -> int:
@@ -53,4 +59,4 @@ def _predicted(account: Account, count: int, limits: Limits) -> float:
     if not count:
         return step + making - account.transport / account.batches * not_queued
     computing = (making * account.computing_share + _RECEIVING) / limits.cores
-    return max(step + _RECEIVING, computing, _HEADROOM * making / count) + count * limits.start_cost
+    return limits.slowdown * max(step + _RECEIVING, computing, _HEADROOM * making / count) + count * limits.start_cost
