@@ -93,6 +93,13 @@ def resume(folder, kind, seed):
         same((loader.step, loader.epoch), (step, (step - 1) // per_pass))
         rest = [batch for _ in range(step // per_pass, 3) for batch in loader]
         same(content(rest, seed is not None), content(whole[step:], seed is not None))
+        if step == per_pass:  # a loop that numbers its epochs finds nothing left of the saved one
+            accelerator.load_state(folder / str(step))
+            rest = []
+            for epoch in range(loader.epoch, 3):
+                loader.set_epoch(epoch)
+                rest += loader
+            same(content(rest, seed is not None), content(whole[step:], seed is not None))
         loader.close()
 
 

@@ -77,17 +77,17 @@ def following(load: Recording) -> Iterator[None]:
     else:
         get, put, hook = free[0]
         try:
-            _install(put, hook)
+            install(put, hook)
             yield
         finally:
             if get() is hook:
-                _install(put, None)
+                install(put, None)
             else:  # as by a `breakpoint()`
                 load.is_unfollowed = True
             _waiting.frames.clear()
 
 
-def _install(put: Callable[[Any], None], hook: Any) -> None:
+def install(put: Callable[[Any], None], hook: Any) -> None:
     """Python 3.11 refuses, once, while another thread is in the audit hook of the same call."""
     while True:
         try:

@@ -112,8 +112,9 @@ class LoaderIterator(BaseIterator):
     def begin(self) -> None:
         """Plan a pass for a `for` loop."""
         self.drop()
-        self._loop_has_ended = False
-        self._guarded(self._begin)
+        self._loop_has_ended = self._state.pass_over_ended_epoch()
+        if not self._loop_has_ended:
+            self._guarded(self._begin)
 
     def advance(self, endless: bool) -> Any:
         """The next batch. An interruption at any point loses nothing: the cursor moves in the last lines,
@@ -221,6 +222,8 @@ class LoaderIterator(BaseIterator):
     def _open(self, endless: bool) -> EpochPlan:
         config = self._read_config()
         config.check()
+        if endless:
+            self._state.pass_over_ended_epoch()
         if (given_up := what_is_given_up(config, self._state)) is not None:
             warn(given_up)
         self._end_of_pass()
@@ -536,6 +539,8 @@ class LoaderIterator(BaseIterator):
             position.expect(None)
         self._plan = None
         if empty and plan.saved is not None and (endless or not (plan.explicitly_resumed or plan.sits_out)):
+            if not (plan.explicitly_resumed or self._state.resume.queue or position.chosen_epoch is not None):
+                self._state.resume.ended = plan.saved.epoch
             if not (endless or self._keeps_workers):
                 self.close()
             return False

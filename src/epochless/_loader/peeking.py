@@ -24,6 +24,7 @@ def peek(loader: "DataLoader[Any]") -> Any:
     state, position = twin._runtime.state, runtime.state.position
     if position.ahead is not None and not state.resume.queue:  # its order is drawn already
         state.resume.queue = [position.ahead]
+    state.pass_over_ended_epoch()
     by_steps = iterator is not None and iterator.runs_by_steps
     probe = LoaderIterator(twin, twin._runtime, keeps_workers=False)
     probe.lasting_seed = loader._iterator.lasting_seed if isinstance(loader._iterator, LoaderIterator) else None

@@ -34,6 +34,7 @@ def to_data(state: LoaderState) -> dict[str, Any]:
         "resumed_with_workers": with_workers,
         "continuation": dict(resume.rng),
         "seed_at_resume": resume.initial_seed,
+        "ended_epoch": resume.ended,
         **{key: getattr(total, key) for key in _COUNTS},
         "waited": total.wait_seconds,
         "first_asked": 0.0,
@@ -53,7 +54,14 @@ def from_data(saved: "dict[str, Any] | StateOfFormat1") -> LoaderState:
         Position(
             data["step"], data["passes"], cursor, data["chosen_epoch"], data["sampler_mark"], None, data["unspent"]
         ),
-        Resume(queue, data["epoch_after_resume"], saved_with, data["continuation"], data["seed_at_resume"]),
+        Resume(
+            queue,
+            data["epoch_after_resume"],
+            saved_with,
+            data["continuation"],
+            data["seed_at_resume"],
+            data.get("ended_epoch"),
+        ),
         Statistics(
             data["batches"],
             data["updates"],

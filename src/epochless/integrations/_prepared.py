@@ -87,6 +87,7 @@ class PreparedLoader:
         self._position: dict[str, Any] | None = None  # after the last delivered batch, unless that ended its pass
         self._resumes = False  # the loader has been put back to `_position`
         self._loaded = False  # from a checkpoint, and nothing has been delivered since
+        self._ended: int | None = None  # the epoch of such a checkpoint, if it has nothing left
         self._step = self._epoch = self._next_epoch = self._to_skip = 0
 
     @staticmethod
@@ -104,6 +105,8 @@ class PreparedLoader:
         loop = self._loop = object()
         self._source.keeps_workers = False
         try:
+            if self._pass_over_ended_epoch():
+                return
             while (batch := self._next_of_pass()) is not _END:
                 yield batch
                 if self._loop is not loop:
@@ -126,12 +129,13 @@ class PreparedLoader:
         """The batch that comes next, which will still come. A stream without state is read again up to it."""
         if self._batches is not None and self._adapter.end_of_dataloader and self._loop is not None:
             raise ValueError("peek() has no batch to show, because the loop is at its last one.")
-        state, loop, loaded = self.state_dict(), self._loop, self._loaded
+        state, kept = self.state_dict(), (self._loop, self._loaded, self._ended)
+        self._pass_over_ended_epoch()
         with rng.preserved(rng.GLOBAL):
             batches = (self._next_of_pass() for _ in range(2))
             batch = next((batch for batch in batches if batch is not _END), _END)
         self.load_state_dict(state)
-        self._loop, self._loaded = loop, loaded
+        self._loop, self._loaded, self._ended = kept
         if batch is _END:
             raise ValueError("peek() has no batch to show, because the next epoch has none.")
         return batch
@@ -159,7 +163,7 @@ class PreparedLoader:
         """Give up the rest of the pass, so that the next batch opens a new one."""
         self._leave()
         self._loader.reset()
-        self._position, self._resumes, self._loaded = None, False, False
+        self._position, self._resumes, self._loaded, self._ended = None, False, False, None
 
     def sync(self) -> None:
         """Apply edits from the next batch on. A stream without state is read again up to its position."""
@@ -186,6 +190,9 @@ class PreparedLoader:
         self._resumes = self._loaded = state.get("mid_pass", False)
         self._position = state["loader"] if self._resumes else None
         self._step, self._epoch, self._next_epoch = (state.get(key, 0) for key in ("step", "epoch", "next_epoch"))
+        cursor = self._loader._runtime.state.position.cursor
+        is_over = self._step > 0 and not self._resumes and self._next_epoch == self._epoch + 1
+        self._ended = self._epoch if is_over and not checkpoint.is_pinned(cursor, self._loader.step) else None
 
     def close(self) -> None:
         """End the workers now. The position stays, and using the loader again starts new ones."""
@@ -226,10 +233,18 @@ class PreparedLoader:
         if self._loop is not None:
             self._abandon()
         self._source.keeps_workers = True
+        self._pass_over_ended_epoch()
         for _ in range(2):
             if (batch := self._next_of_pass()) is not _END:
                 return batch
         raise ValueError("steps() found a pass without a batch. Is the dataset empty, or smaller than drop_last needs?")
+
+    def _pass_over_ended_epoch(self) -> bool:
+        """If `set_epoch` has asked for the saved epoch and nothing is left of it, the one after it comes next."""
+        if self._next_epoch != self._ended:
+            return False
+        self._next_epoch, self._ended = self._next_epoch + 1, None
+        return True
 
     def _next_of_pass(self) -> Any:
         skip, self._to_skip = self._to_skip, 0

@@ -75,9 +75,10 @@ class Checkpoint:
         stamp = (0, 0) if first is None else chain.epoch_stamp()
         global_rng = {name: saved.random[name] for name in GLOBALS.keys() & saved.random.keys()}
         persistent, with_workers = map(bool, details["draws_as"])
+        ended = None if resumes else _ended_epoch(saved)
         loader_state.restore(
             Position(details["step"], 0, current, chosen_now, stamp),
-            Resume(queue, chosen_later, (persistent, with_workers), global_rng),
+            Resume(queue, chosen_later, (persistent, with_workers), global_rng, ended=ended),
         )
 
     def _check_ranges(self, saved: fitting.Saved) -> None:
@@ -99,6 +100,19 @@ class Checkpoint:
         for field, name, state in states:
             if name in generators and not _is_state_of(generators[name], state):
                 raise layout.damaged(f"{field}[{name!r}]", state, "the state of a random generator")
+
+
+def _ended_epoch(saved: fitting.Saved) -> int | None:
+    """The latest epoch, unless the saved program was about to run that number again."""
+    current, details = saved.current, saved.details
+    if current is None or current.epoch in (details["next_epoch"], saved.coming and saved.coming.epoch):
+        return None
+    return None if is_pinned(current, details["step"]) else current.epoch
+
+
+def is_pinned(cursor: Cursor | None, step: int) -> bool:
+    """Whether the program numbers every pass 0, as it may to evaluate in the same way each time."""
+    return cursor is not None and cursor.epoch == 0 and step >= 2 * cursor.position
 
 
 def _is_state_of(generator: Any, state: Any) -> bool:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from epochless import _rng as rng
+from epochless._cache.tracing import install
 from epochless._loader import diagnostics
 from epochless._loader.randomness import threads
 from epochless._loader.randomness.interception import OtherDraws, TorchDraws
@@ -88,11 +89,11 @@ class Isolation:
                 self._borrow(generator)
             try:
                 if profiles:
-                    sys.setprofile(self._other_draws)
+                    install(sys.setprofile, self._other_draws)
                 yield
             finally:
                 if profiles:
-                    sys.setprofile(None)
+                    install(sys.setprofile, None)
         self._blocks += 1
         if rng.mark(_OPEN_TO_COMPILED_CODE) != marks and before == list(map(threads.progress, rivals)):
             self._draws_unseen = self._must_profile = True

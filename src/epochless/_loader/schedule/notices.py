@@ -14,6 +14,14 @@ def did_not_match(chain: SamplerChain, cursor: Cursor) -> str:
     )
 
 
+def repeated(epoch: int) -> str:
+    return (
+        f"The checkpoint was saved after the last batch of epoch {epoch}, but the sampler is still set to {epoch}, so "
+        "one order comes twice. Call loader.set_epoch(epoch) in place of the sampler's, and a loop over "
+        "range(loader.epoch, epochs) gets only what was left. If that is meant, call loader.reset() first."
+    )
+
+
 def replayed_unchecked(stream: object) -> str:
     return (
         f"{type(stream).__name__} is read again up to where it was, since no state says how to get there. That takes "

@@ -3,6 +3,8 @@
 import dataclasses
 import enum
 
+from torch.utils.data import DistributedSampler
+
 from epochless import _rng as rng
 from epochless._loader import ranks
 from epochless._loader.config import LoaderConfig
@@ -13,6 +15,7 @@ from epochless._loader.schedule.dispatch import Dispatcher, MapDispatcher, Strea
 from epochless._loader.schedule.index_stream import IndexStream, read_states, shuffling_generators
 from epochless._loader.schedule.remainder import has_more
 from epochless._loader.schedule.sampler_chain import SamplerChain, can_draw_again
+from epochless._loader.schedule.samplers import HearsEpochs
 from epochless._loader.schedule.state import LoaderState
 from epochless._loader.seeding import derive_seed, draw_base_seed
 from epochless._watch.bindings import NEAREST, Bindings
@@ -178,12 +181,14 @@ class EpochPlan:
 
     def _announce(self, to_dataset: bool = True) -> None:
         position = self._state.position
-        if self.saved is None and self.chain.epoch_stamp() not in (None, position.sampler_stamp):
+        was_told = self.chain.epoch_stamp() not in (None, position.sampler_stamp)
+        if was_told and self.saved is None:
             # The program chose the epoch through the sampler, which our own call of set_epoch is about to hide.
             self._chosen = self._epoch
             position.choose_epoch(self._epoch)
-        self.chain.set_epoch(self._epoch)
-        position.note_sampler(self.chain)
+        if self.endless or self._chosen is not None or not was_told:  # or it is meant for the pass after the saved one
+            self.chain.set_epoch(self._epoch)
+            position.note_sampler(self.chain)
         if to_dataset and callable(getattr(self.config.dataset, "set_epoch", None)):
             self.config.dataset.set_epoch(self._epoch)
 
@@ -228,7 +233,7 @@ class MapPlan(EpochPlan):
         self._rng_before_open = read_states(shuffling_generators(config, self.chain)) if draws_later else {}
         self._length = config.dataset_length()
         self._batches: int | None = None
-        self._unnoticed = {"mismatch", "steps", "orders"}
+        self._unnoticed = {"repeat", "mismatch", "steps", "orders"}
         self._sampler: Snapshot | None = None if self.chain.built_in and not endless else self.chain.snapshot()
         self._repeatable = self._sampler is None or can_draw_again(self._sampler)
         self._generators: States | None = None  # the sampler's own, once a look-ahead has drawn from them
@@ -252,6 +257,10 @@ class MapPlan(EpochPlan):
 
     def notice(self) -> str | None:
         batching, config, unnoticed = self.dispatcher.order.batching, self.config, self._unnoticed
+        if self.phase is Phase.STARTED and "repeat" in unnoticed:
+            unnoticed.remove("repeat")
+            if (epoch := self._repeated_epoch()) is not None:
+                return notices.repeated(epoch)
         if not batching.matches and "mismatch" in unnoticed:
             unnoticed.remove("mismatch")
             return notices.did_not_match(self.chain, self.dispatcher.cursor)
@@ -353,6 +362,22 @@ class MapPlan(EpochPlan):
     def _order(self, cursor: Cursor, resumed: bool) -> IndexStream:
         position = self._state.position
         return IndexStream(self.config, self.chain, cursor, resumed, position.cursor, position.sampler_originals)
+
+    def _repeated_epoch(self) -> int | None:
+        """The epoch of a checkpoint, if nothing was left of it and the program has set the sampler to it again."""
+        cursor, members, ended = self.dispatcher.cursor, self.chain.members, self._state.resume.ended
+        if self.saved is not None:
+            stamp = self.chain.epoch_stamp()
+            was_set = stamp is not None and stamp != self._state.position.sampler_stamp and stamp[0] == cursor.epoch
+            moves_on = self.dispatcher.over and not (self.endless or self.explicitly_resumed or self.sits_out)
+            return cursor.epoch if was_set and moves_on else None
+        if ended is None or cursor.epoch == ended:
+            return ended
+        if cursor.opening.sampler_epoch != ended or any(isinstance(member, HearsEpochs) for member in members):
+            return None
+        # A sampler at 0 may never have been told an epoch, which only matters if that decides its order.
+        shuffles = any(isinstance(member, DistributedSampler) and member.shuffle for member in members)
+        return ended if ended or shuffles else None
 
     def _may_read_the_dataset(self) -> bool:
         """A sampler of the user's, unless drawing uses it up: such a one keeps its draws."""

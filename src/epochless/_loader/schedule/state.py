@@ -71,6 +71,7 @@ class Resume:
     saved_with: tuple[bool, bool] | None = None  # persistent workers, and workers at all
     rng: States = field(default_factory=dict)  # the saved run's global generators
     initial_seed: int | None = None  # torch's, when the first batch after the resume was asked for
+    ended: int | None = None  # the saved epoch, if it has nothing left and no other has begun
 
     def next_cursor(self, chosen_epoch: int | None) -> Cursor | None:
         """The pass to take up, unless the program has asked for another."""
@@ -79,11 +80,11 @@ class Resume:
     def advance(self, resumed: bool) -> int | None:
         """A pass begins: the next in the queue, or else a new one. Returns the epoch chosen to follow it."""
         chosen = self.next_epoch if resumed else None
-        self.queue, self.next_epoch = self.queue[1:] if resumed else [], None
+        self.queue, self.next_epoch, self.ended = self.queue[1:] if resumed else [], None, None
         return chosen
 
     def give_up(self) -> None:
-        self.queue = []
+        self.queue, self.ended = [], None
 
     def draws_as(self, config: LoaderConfig) -> tuple[bool, bool]:
         """Whether passes draw as torch's do with persistent workers, and with workers at all."""
@@ -119,3 +120,10 @@ class LoaderState:
     def restore(self, position: Position, resume: Resume) -> None:
         position.passes, position.sampler_originals = self.position.passes, self.position.sampler_originals
         self.position, self.resume = position, resume
+
+    def pass_over_ended_epoch(self) -> bool:
+        """If `set_epoch` has asked for the saved epoch and nothing is left of it, the one after it comes next."""
+        if self.resume.ended is None or self.position.chosen_epoch != self.resume.ended:
+            return False
+        self.position.chosen_epoch = self.resume.ended = None
+        return True
