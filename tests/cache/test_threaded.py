@@ -267,6 +267,12 @@ class SeedsItself(Numbers):
         return random.randrange(1000)
 
 
+class Alarmed(Numbers):
+    def __getitem__(self, index):
+        signal.signal(signal.SIGUSR2, signal.SIG_DFL)  # as for a time-out by signal.alarm
+        return index
+
+
 @pytest.mark.parametrize(
     ("cls", "why"),
     [
@@ -283,6 +289,7 @@ class SeedsItself(Numbers):
         (TemporaryFile, "all write to the file .*numbers.tmp"),
         (ConvertedByAProgram, "all write to the file .*numbers.tmp"),
         (SeedsItself, "seed a generator"),
+        (Alarmed, "fail outside the main thread"),
     ],
 )
 @pytest.mark.filterwarnings(

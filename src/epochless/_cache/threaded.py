@@ -6,6 +6,7 @@ away, and so is a load that failed: those are made again one by one, as without 
 """
 
 import contextlib
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from epochless._cache.thread_pool import ThreadPool
 from epochless._cache.tiered import TieredCache, Unstored
 
 _SERIAL = "no threads"
+_NEEDS_MAIN_THREAD = re.compile("main thread|no current event loop")  # as `signal` and `asyncio` say it
 _PROBES = 3  # loads that are made alone, to see whether they all write to one place
 
 
@@ -62,12 +64,17 @@ class ThreadedLoads:
         if (holdings is None or holdings.have_changed()) and (holdings := self._inspect(source, plan)) is None:
             return {}
         generators, records = [*rng.GLOBAL, *holdings.generators], files.is_recording()
-        before = _mark_as_threads_see(generators)
+        before, refusals = _mark_as_threads_see(generators), list[str]()
 
         def load_one(index: Any) -> tuple[Any, files.Opened]:
             opened: files.Opened = {}
             with files.recording(opened) if records else contextlib.nullcontext():
-                value = load(index)
+                try:
+                    value = load(index)
+                except (ValueError, RuntimeError) as error:
+                    if _NEEDS_MAIN_THREAD.search(str(error)):
+                        refusals.append(str(error).rstrip("."))
+                    raise
                 if not isinstance(value, Unstored):  # this reads lazy images, and the next load may reuse the memory
                     value = codec.decode(codec.encode(value))
             return value, opened
@@ -79,6 +86,9 @@ class ThreadedLoads:
                 rng.rewind(generators, before)
             who = "its loads" if is_alone else "its loads, or other threads meanwhile,"
             self.give_up(source, f"{who} draw random numbers, or seed a generator")
+            return {}
+        if refusals:
+            self.give_up(source, f"its loads fail outside the main thread ({refusals[0]})")
             return {}
         has_stored = holdings.have_changed()
         if has_stored and self._inspect(source, plan) is None:
