@@ -2,8 +2,10 @@
 
 import multiprocessing
 import os
+import queue
 import random
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +15,7 @@ from support import ROOT, Images, once_each, run_python
 
 from epochless import EpochlessWarning, cached, memoize
 from epochless._cache import tiered
+from epochless._store.shm.segment import Segment
 
 fork = multiprocessing.get_context("fork")
 
@@ -123,3 +126,31 @@ def test_a_load_that_an_invalidation_overtakes_is_not_kept():
 
 def test_short_stress_run():
     assert "60 kills" in run_python(ROOT / "scripts" / "stress_cache.py", "--kills", 60, "--seed", 1).stdout
+
+
+def test_a_thread_that_has_left_the_lock_never_takes_anothers_turn_for_its_own():
+    """It would read past the cache, as a signal handler must. The other thread is stopped at each of its lines."""
+    segment, stopped, go_on = Segment.create(), queue.SimpleQueue(), queue.SimpleQueue()
+
+    def stop(frame, event, argument):
+        if frame.f_code is not Segment.with_lock.__code__:
+            return None
+        stopped.put(True)
+        go_on.get()
+        return stop
+
+    def take_a_turn():
+        sys.settrace(stop)
+        try:
+            segment.with_lock(int)
+        finally:
+            stopped.put(False)
+
+    assert segment.with_lock(lambda: segment.lock_held_here)
+    thread, seen = threading.Thread(target=take_a_turn), []
+    thread.start()
+    while stopped.get():
+        seen.append(segment.lock_held_here)
+        go_on.put(None)
+    thread.join()
+    assert set(seen) == {False}

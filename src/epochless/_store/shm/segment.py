@@ -155,9 +155,9 @@ class Segment:
     def with_lock(self, action: Callable[..., Any], *arguments: Any) -> Any:
         """Call `action` under the lock. A signal handler or a finalizer may re-enter, but only to read."""
         with self._mutex:
+            self._holder = threading.get_ident()  # before the depth, or the last holder would take it for its own
             try:
                 self._depth += 1
-                self._holder = threading.get_ident()
                 system.lock(self.index, _MUTEX)
                 return action(*arguments)
             finally:
