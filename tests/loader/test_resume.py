@@ -2,6 +2,7 @@
 
 import random
 import signal
+import warnings
 
 import pytest
 import torch
@@ -65,6 +66,8 @@ def drive(loader, by_steps, until=STEPS):
 )
 def test_resuming_from_every_step(name, before, after, by_steps, seed):
     order = ORDERS[name]
+    if name == "distributed" and not by_steps:  # nobody tells it the epoch, so it does repeat itself
+        warnings.filterwarnings("ignore", ".*still set to 0, so one order comes twice")
 
     def make(workers, disturbance):
         torch.manual_seed(disturbance)
