@@ -42,7 +42,7 @@ oldest=("torch==2.6.*" "pillow==10.*" "numpy==1.24.*" "xxhash==3.0.*" "cloudpick
 core=(tests/cache/test_{values,identity,randomness,inputs,large_samples,memoize,containers}.py
       tests/loader/test_{parity,batches,edits,seeds,steps,schedule}.py tests/cache/test_wrapper.py tests/watch
       tests/loader/test_seeds_*.py tests/frameworks/test_seeds_across_ranks.py
-      tests/loader/test_{shards,checkpoints,mixed,peek,endless_streams}.py tests/frameworks/test_shards_across_ranks.py
+      tests/loader/test_{shards,checkpoints,numbered_epochs,mixed,peek,endless_streams}.py tests/frameworks/test_shards_across_ranks.py
       tests/machine
       tests/split/test_{tangled,never_frozen}.py tests/fast)
 arguments=("$@")
