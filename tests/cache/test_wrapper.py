@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 from workloads import Tidy
 
-from epochless import DataLoader, EpochlessWarning, cached
+from epochless import DataLoader, EpochlessWarning, SharedDict, SharedList, cached
 
 LOADERS = pytest.mark.parametrize("loader_class", [DataLoader, torch.utils.data.DataLoader], ids=["ours", "torch"])
 
@@ -77,6 +78,15 @@ def test_a_wrapper_that_forwards_attributes_keeps_its_own_getitem(wrapper, metho
     loader = loader_class(Subset(wrapper(cached(Images(4, log))), range(4)), 4, **with_workers(method and 1, method))
     assert [batch.tolist() for batch in (*loader, *loader)] == [[100, 101, 102, 103]] * 2
     assert (next(iter(loader_class(loader.dataset.dataset, 1))).tolist(), log.counts()) == ([100], once_each(4))
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+@pytest.mark.parametrize("wrapper", [Shifted, ShiftedByLambda])
+@pytest.mark.parametrize("make", [cached, DataLoader, SharedList, lambda items: SharedDict(enumerate(items))])
+def test_a_wrapper_that_forwards_attributes_is_copied_with_its_own_state(make, wrapper, duplicate):
+    inner = make([1, 2])
+    twin = duplicate(wrapper(inner))
+    assert (type(twin), list(vars(twin)), type(twin.inner), len(twin)) == (wrapper, ["inner"], type(inner), 2)
 
 
 class Unpacked(ImageFolder, Tidy):

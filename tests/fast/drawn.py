@@ -171,5 +171,5 @@ def outcome(read, *arguments, seed=0):
     try:
         result = described(read(*arguments))
     except Exception as error:
-        return "raised", type(error), str(error)
+        return "raised", type(error), str(error).partition("\nThis happened")[0]  # Python 3.10 has our note there
     return result, torch.rand(1).item(), random.random(), np.random.rand()

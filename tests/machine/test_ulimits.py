@@ -176,9 +176,12 @@ def test_a_large_array_is_hashed_alike_without_threads():
     in_a_child(check)
 
 
-class Pinnable(list):
+class Pinnable:
+    def __init__(self, samples):
+        self.samples = samples
+
     def pin_memory(self):
-        return "pinned", *self
+        return "pinned", *self.samples
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs a user whose processes can be counted")

@@ -9,6 +9,7 @@ import xxhash
 from epochless import _codec as codec
 from epochless._cache.keys import canonical, mapping_digest
 from epochless._cache.options import open_segment, parse_name
+from epochless._forwarding import not_forwarded
 from epochless._os import Buffer
 from epochless._sizes import Size, format_size
 from epochless._store.shm.budget import Budget
@@ -104,6 +105,7 @@ class SharedDict(MutableMapping[_K, _V]):
         entries, size = self._store.counters()
         return f"<SharedDict of {entries:,} entries in {format_size(size)}>"
 
+    @not_forwarded
     def __getstate__(self) -> tuple[Segment, int | None]:
         return self._store.segment, self._store.budget.limit
 
@@ -111,6 +113,7 @@ class SharedDict(MutableMapping[_K, _V]):
         budget = state[1] if isinstance(state[1], Budget) else Budget(state[1])  # format 1 had the object
         self._store = MutableStore(_alive(state[0], self), budget)
 
+    @not_forwarded
     def __deepcopy__(self, memo: dict[int, Any]) -> "SharedDict[_K, _V]":
         return SharedDict(self.items(), memory=self._store.budget.limit)
 
@@ -195,6 +198,7 @@ class SharedList(Sequence[_V]):
     def __repr__(self) -> str:
         return f"<SharedList of {len(self):,} items>"
 
+    @not_forwarded
     def __getstate__(self) -> tuple[Segment, bytes | None]:
         return self._store.segment, self._digest
 

@@ -19,6 +19,7 @@ from epochless._cache.split.plan import Choices, Plan
 from epochless._cache.stats import CacheStats
 from epochless._cache.tiered import TieredCache
 from epochless._codec.batch.gather import Allocate
+from epochless._forwarding import not_forwarded
 from epochless._sizes import Size
 from epochless._warnings import warn
 from epochless._watch import tracker
@@ -253,6 +254,7 @@ class CachedDataset(Dataset[Any]):
         twin.__setstate__(state | {"dataset": copy.copy(self.dataset)})
         return twin
 
+    @not_forwarded
     def __getstate__(self) -> dict[str, Any]:
         torch_hooks.before_copying(self)
         handle, owner = self._epochless_, self._epochless_.active_owner()

@@ -27,6 +27,7 @@ from epochless._cache.options import Directory, Storage, open_segment
 from epochless._cache.stats import CacheStats
 from epochless._cache.tiered import TieredCache, Unstored
 from epochless._codec import FORMAT, classes, images
+from epochless._forwarding import not_forwarded
 from epochless._sizes import Size
 from epochless._store.shm.segment import Segment
 from epochless._transfer.pickler import reaches_workers_by_name
@@ -202,6 +203,7 @@ class Memoized(Generic[_P, _R]):
     def __repr__(self) -> str:
         return f"<memoized {self.__qualname__}>"
 
+    @not_forwarded
     def __deepcopy__(self, memo: dict[int, Any]) -> "Memoized[_P, _R]":
         return self
 

@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, TypeVar
 import torch
 from torch.utils import data
 
+from epochless._forwarding import not_forwarded
 from epochless._loader import checkpoint, fabric, lightning, peeking, pickling, ranks, sharding
 from epochless._loader.arguments import as_count_or_share, as_int
 from epochless._loader.config import NO_ERRORS_IN_STREAMS, LoaderConfig
@@ -291,6 +292,7 @@ class DataLoader(data.DataLoader[_T_co]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @not_forwarded
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self) | {"_iterator": None, "_progress": pickling.to_data(self._runtime.state)}
         del state["_runtime"]
