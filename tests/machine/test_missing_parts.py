@@ -3,7 +3,6 @@
 import gc
 import os
 import pickle
-import sysconfig
 
 import pytest
 import torch
@@ -50,7 +49,7 @@ class Behind(torch.utils.data.Subset):
     """Its pickle opens the cache as another user. A fork server's own stderr is that of some earlier test."""
 
     def __init__(self, cache, stderr):
-        self.paths = Calls(sysconfig.get_paths)  # it imports a module, which that user may not be able to read
+        self.first = Calls(cached, Values([0]))  # so that no import is left for a user who may not read Python's files
         self.stderr, self.before = Calls(send_output_to, stderr), Calls(os.seteuid, 65534)
         super().__init__(cache, range(len(cache)))
         self.after = Calls(os.seteuid, 0)
