@@ -36,8 +36,8 @@ class OwnFlip(transforms.RandomHorizontalFlip):
 
 
 def strides_of(tensor):
-    """Along a side of 1, a stride means nothing."""
-    return [step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+    """Along a side of 1, or in an empty tensor, a stride means nothing."""
+    return [step for step, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1 and tensor.numel()]
 
 
 def peek(image):

@@ -22,8 +22,15 @@ RESIZES_IN_INTEGERS = "AVX" in torch.backends.cpu.get_cpu_capability() and torch
 pytestmark = [pytest.mark.filterwarnings("ignore::UserWarning:torch"), pytest.mark.timeout(180 + PIPELINES)]
 
 
+def without_gaps(dataset, index):
+    """A crop that is cached is stored without the rest of the image that it is a view of."""
+    image, *rest = dataset[index]
+    return image.clone(memory_format=torch.preserve_format), *rest
+
+
 def compare(seed, calls):
     """Returns the kernels' calls during the warm reads."""
+    catalogue._known.credit = catalogue._Catalogue().credit  # or after some 60 steps few would get a fast form
     plain, cache = drawn.case(seed), cached(drawn.case(seed))
     why = f"case {seed}: {type(plain).__name__} with {plain.transform}"
     for again in range(2):
@@ -31,13 +38,32 @@ def compare(seed, calls):
         works = []
         for index in range(len(plain)):
             expected = outcome(plain.__getitem__, index, seed=again + index)
-            assert outcome(cache.__getitem__, index, seed=again + index) == expected, f"{why}, sample {index}"
+            found = outcome(cache.__getitem__, index, seed=again + index)
+            if found != expected and "since all are fixed" in cache.explain():
+                expected = outcome(without_gaps, plain, index, seed=again + index)
+            assert found == expected, f"{why}, sample {index}"
             works += [index] * (expected[0] != "raised")
     for batch in filter(None, [works, *(works[at : at + 2] for at in range(0, len(works), 2))]):
         expected = outcome(list, torch.utils.data.DataLoader(plain, batch_sampler=[batch]))
         assert outcome(list, DataLoader(cache, batch_sampler=[batch])) == expected, f"{why}, batch {batch}"
     cache.close()
     return +calls
+
+
+@pytest.mark.parametrize("seed", [973, 1364])
+def test_a_pipeline_that_is_cached_up_to_its_final_crop(seed, kernel_calls):
+    assert "CenterCrop" in str(drawn.case(seed).transform)
+    compare(seed, kernel_calls)
+
+
+@pytest.mark.parametrize("flip", ["RandomHorizontalFlip", "RandomVerticalFlip"])
+def test_a_step_of_v1_makes_a_plain_tensor_of_an_image_of_v2(flip):
+    steps = v2.Compose([v2.RandomResizedCrop(8), v2.ToImage(), getattr(transforms, flip)()])
+    plain = drawn.Own([drawn.noise(12, 12)], steps)
+    cache = cached(plain)
+    expected = [outcome(plain.__getitem__, 0, seed=seed) for seed in range(8)]
+    assert len({result[0][1][0][0] for result in expected}) == 2  # both types come
+    assert [outcome(cache.__getitem__, 0, seed=seed) for seed in range(8)] == expected
 
 
 @pytest.mark.parametrize("part", range(PARTS))

@@ -8,7 +8,7 @@ import numpy as np
 from epochless._fast import kernels
 from epochless._fast.draws import Boxes, Draws
 from epochless._fast.picture import Picture
-from epochless._fast.pixels import ARRAY, PIL
+from epochless._fast.pixels import ARRAY, IMAGE, PIL
 
 Sides = tuple[int, int, int, int]  # left, top, right, bottom
 
@@ -39,6 +39,10 @@ class FastStep:
 
     def takes(self, picture: Picture) -> bool:
         form = picture.form
+        if (
+            form.kind == IMAGE and not self.is_v2
+        ):  # such a step returns a plain tensor, unless it leaves the image alone
+            return False
         return form.kind != ARRAY and (form.kind == PIL, form.channels) in self.checked
 
     def apply(self, picture: Picture, draws: Draws) -> bool:
