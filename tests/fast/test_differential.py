@@ -30,7 +30,6 @@ def without_gaps(dataset, index):
 
 def compare(seed, calls):
     """Returns the kernels' calls during the warm reads."""
-    catalogue._known.credit = catalogue._Catalogue().credit  # or after some 60 steps few would get a fast form
     plain, cache = drawn.case(seed), cached(drawn.case(seed))
     why = f"case {seed}: {type(plain).__name__} with {plain.transform}"
     for again in range(2):

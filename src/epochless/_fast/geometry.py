@@ -39,9 +39,8 @@ class FastStep:
 
     def takes(self, picture: Picture) -> bool:
         form = picture.form
-        if (
-            form.kind == IMAGE and not self.is_v2
-        ):  # such a step returns a plain tensor, unless it leaves the image alone
+        # A v1 step makes a plain tensor of v2's Image, unless it leaves the image alone.
+        if form.kind == IMAGE and not self.is_v2:
             return False
         return form.kind != ARRAY and (form.kind == PIL, form.channels) in self.checked
 
