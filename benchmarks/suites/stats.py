@@ -14,7 +14,7 @@ def cases(scale):
 
 def with_and_without(workload, workers, scale):
     """Without workers, so that all of the cost falls on one process, and its stopwatch can be switched off."""
-    from epochless._stopwatch import Stopwatch
+    from epochless._system.stopwatch import Stopwatch
 
     work = workloads.make(workload, scale)
     with contenders.prepare("epochless").open(work, workers) as loader:

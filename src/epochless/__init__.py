@@ -8,13 +8,14 @@ if sys.platform == "win32":
         "then install epochless inside it."
     )
 
-from epochless import _fork, _stored
-from epochless._cache.containers import SharedDict, SharedList
-from epochless._cache.dataset import CachedDataset, cached
-from epochless._cache.memoize import memoize
+from epochless._api import fork as _fork
+from epochless._api import stored as _stored
+from epochless._api.containers import SharedDict, SharedList
+from epochless._api.dataset import CachedDataset, cached
+from epochless._api.memoize import memoize
 from epochless._loader.dataloader import DataLoader
 from epochless._loader.schedule.mixed import MixedSampler
-from epochless._warnings import EpochlessWarning
+from epochless._system.warnings import EpochlessWarning
 
 _fork.register()
 _stored.register()

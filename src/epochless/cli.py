@@ -7,12 +7,12 @@ import sys
 import time
 from collections.abc import Sequence
 
-from epochless import _doctor as doctor
+from epochless._api import doctor
 from epochless._cache.options import NAMED
-from epochless._sizes import format_size
 from epochless._store.disk import layout
 from epochless._store.remote import inventory
 from epochless._store.shm.segment import BYTES, ENTRIES, Segment
+from epochless._system.sizes import format_size
 
 _PLACE = "a folder that was given as directory=, or a URL that was given as remote="
 _MOST_SHOWN = 4  # settings in a row of `ls`

@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from support import Values, column, shared_bytes, with_workers
 
 from epochless import DataLoader, SharedDict, SharedList
-from epochless import _os as system
+from epochless._system import posix as system
 
 keys = st.sampled_from(
     [0, 1, 1.0, True, 0.5, fractions.Fraction(1, 2), "1", b"1", None, (1, "a"), (1.0, "a"), frozenset([1])]

@@ -8,8 +8,8 @@ import torch
 from support import Images, Stream, column, once_each, run_python, with_workers
 
 from epochless import DataLoader, EpochlessWarning, SharedDict, cached, memoize
-from epochless._sizes import parse_size
 from epochless._store.shm.budget import memory_limits
+from epochless._system.sizes import parse_size
 
 
 def test_spellings_of_an_index_share_an_entry(log):

@@ -13,8 +13,9 @@ from support import with_workers
 from torchvision import models, transforms
 from torchvision.transforms import functional, v2
 
-from epochless import DataLoader, EpochlessWarning, _rng, cached
+from epochless import DataLoader, EpochlessWarning, cached
 from epochless._fast import catalogue, draws, loading
+from epochless._system import rng as _rng
 
 every_style = pytest.mark.parametrize("style", [Known, Own])
 

@@ -10,10 +10,11 @@ import torch
 from support import Stream, assert_same, column, wait_until
 from torch.utils import data
 
-from epochless import DataLoader, _cores
+from epochless import DataLoader
 from epochless._loader.speed import auto, worker_count
 from epochless._loader.speed.account import Account
 from epochless._loader.speed.worker_count import Limits, choose, slowdown_of
+from epochless._system import cores as _cores
 
 
 class Sleeping(data.Dataset):

@@ -12,8 +12,8 @@ import torch
 from support import Values, column, run_python, with_workers, write_script
 
 from epochless import DataLoader, cached
-from epochless import _os as system
 from epochless._loader.execution import pinning
+from epochless._system import posix as system
 
 
 class Large:

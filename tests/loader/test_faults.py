@@ -27,7 +27,7 @@ from support import (
 )
 
 from epochless import DataLoader, EpochlessWarning
-from epochless import _os as system
+from epochless._system import posix as system
 
 
 def worker_pids(loader):

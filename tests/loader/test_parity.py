@@ -16,7 +16,7 @@ from torch.utils import data
 from torchvision import tv_tensors
 
 from epochless import DataLoader, EpochlessWarning
-from epochless import _torch_compat as torch_compat
+from epochless._system import torch_compat
 
 Sample = collections.namedtuple("Sample", "index rest")
 

@@ -10,7 +10,7 @@ from torch.utils import data
 from torchvision.transforms import v2
 
 from epochless import DataLoader, cached
-from epochless import _rng as rng
+from epochless._system import rng
 
 IMAGE = np.random.default_rng(0).random((16, 16, 1), np.float32)
 

@@ -18,7 +18,7 @@ from torch.utils import data
 from torchvision import transforms
 
 from epochless import DataLoader, EpochlessWarning, cached
-from epochless import _rng as rng
+from epochless._system import rng
 
 DRAWS = {"torch": lambda: torch.rand((), dtype=torch.float64).item(), "random": random.random, "numpy": np.random.rand}
 QUEUES = "Turns.requests", "Turns.answers"

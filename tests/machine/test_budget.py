@@ -11,9 +11,9 @@ from limited import in_a_child, warnings_of_ours
 from support import column, shared_bytes, with_workers
 
 from epochless import DataLoader, EpochlessWarning, SharedDict, cached
-from epochless import _os as system
 from epochless._store.shm import budget
 from epochless._store.shm.budget import Memory, memory_limits
+from epochless._system import posix as system
 
 V1, V2, LIMIT = "sys/fs/cgroup/memory/", "sys/fs/cgroup/", 8_000_000
 NONE = 9223372036854771712

@@ -10,7 +10,7 @@ from limited import in_a_child, warnings_of_ours
 from support import Values, column, run_python, send_output_to, with_workers
 
 from epochless import DataLoader, cached
-from epochless import _os as system
+from epochless._system import posix as system
 
 
 def test_only_a_folder_needs_sqlite(tmp_path):

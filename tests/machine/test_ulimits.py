@@ -14,7 +14,7 @@ from limited import become_a_user_without_processes, in_a_child, leave_addresses
 from support import Stream, Values, column, with_workers
 
 from epochless import DataLoader, SharedDict, SharedList, cached, memoize
-from epochless import _doctor as doctor
+from epochless._api import doctor
 from epochless._loader.execution import pinning
 from epochless._watch import buffers
 

@@ -64,7 +64,7 @@ def run(tmp_path):
 @pytest.fixture
 def old_files(monkeypatch):
     """A file that was written a moment before its load is hashed and recorded once more in the next run."""
-    monkeypatch.setattr("epochless._cache.stamps._TOO_RECENT", 0)
+    monkeypatch.setattr("epochless._files.stamps._TOO_RECENT", 0)
 
 
 def stored_bytes(tmp_path):

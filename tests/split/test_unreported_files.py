@@ -273,7 +273,7 @@ def test_a_reader_that_only_a_late_sample_uses(read, transform, root, run, monke
     def make(root):
         return Wrapper(reading(load)(root, transform=transform))
 
-    monkeypatch.setattr("epochless._cache.attribution._TRIALS", 2)
+    monkeypatch.setattr("epochless._files.attribution._TRIALS", 2)
     assert run(make) == COUNT
     replace(root)
     assert run(make) == 1
@@ -283,7 +283,7 @@ def test_code_that_reads_only_through_python_is_not_traced_for_long(root, monkey
     def load(self, index):
         return [sys.gettrace() or sys.getprofile(), Path(self.paths[index]).read_bytes()][0] is not None
 
-    monkeypatch.setattr("epochless._cache.attribution._TRIALS", 2)
+    monkeypatch.setattr("epochless._files.attribution._TRIALS", 2)
     with hooked():
         cache = cached(reading(load)(root), directory=root / "cache")
         assert [cache[index] for index in range(4)] == [True, True, False, False]
@@ -493,7 +493,7 @@ def folder(root):
 @pytest.mark.parametrize("make", [Pillow, folder])
 @pytest.mark.parametrize("way", ["in place", "renamed over"])
 def test_another_file_of_the_same_size_and_time(way, make, root, run, monkeypatch):
-    monkeypatch.setattr("epochless._cache.stamps._TOO_RECENT", 0)  # or every file here would be hashed anyway
+    monkeypatch.setattr("epochless._files.stamps._TOO_RECENT", 0)  # or every file here would be hashed anyway
     path, other = root / "images" / f"{CHANGED}.bmp", root / "other.bmp"
     draw(other, 99)
     for each in other, *root.glob("images/*"):
@@ -572,7 +572,7 @@ def test_a_shared_store_that_was_filled_beforehand_warns(root):
 def test_without_room_to_tell_the_other_workers_of_a_file_it_warns(root, monkeypatch):
     np.save(root / "all.npy", np.arange(COUNT))
     cache = cached(SharedShards(root, SharedDict()), directory=root / "cache", ignore=["shards"])
-    monkeypatch.setattr("epochless._cache.shared_files.SharedFiles.add", mock.Mock(side_effect=FullError(None)))
+    monkeypatch.setattr("epochless._files.shared.SharedFiles.add", mock.Mock(side_effect=FullError(None)))
     with pytest.warns(EpochlessWarning, match="cannot tell the other workers"):
         assert cache[1] == 1
 

@@ -11,10 +11,10 @@ import pytest
 from support import Images, environment, once_each, run_python, write_script
 
 from epochless import SharedDict, SharedList, cached, memoize
-from epochless import _os as system
 from epochless._cache.options import NAMED
 from epochless._store.shm import discovery, election
 from epochless._store.shm.segment import Segment
+from epochless._system import posix as system
 from epochless.cli import main
 
 fork = multiprocessing.get_context("fork")

@@ -4,14 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from epochless._cache.split import known
-from epochless._cache.split.readers import STEPS, KnownReader, Reader
 from epochless._codec import flat
 from epochless._codec.batch import gather
 from epochless._codec.batch.gather import Allocate
 from epochless._codec.batch.rows import Rows
 from epochless._fast import pipeline as fast
 from epochless._fast import pixels
+from epochless._plan import known
+from epochless._plan.readers import STEPS, KnownReader, Reader
 
 
 @dataclass(frozen=True, slots=True)

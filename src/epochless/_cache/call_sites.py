@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from epochless._cache.expressions import Expression
-from epochless._cache.split.syntax import is_a_read, last_name
-from epochless._signals import ignoring_failure
+from epochless._code.syntax import is_a_read, last_name
+from epochless._system.signals import ignoring_failure
 from epochless._watch import kinds, libraries
 
 # Readers that are known to open their files in C. They give None, or nothing, for a missing one.

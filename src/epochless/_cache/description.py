@@ -7,7 +7,7 @@ from typing import Any
 import xxhash
 
 from epochless._cache.options import Options
-from epochless._cache.split.plan import Plan
+from epochless._plan.plan import Plan
 from epochless._watch import kinds
 from epochless._watch.bindings import NEAREST
 from epochless._watch.paths import Path, name_to_exclude

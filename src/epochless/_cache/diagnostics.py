@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from epochless._cache.split import explain, known
-from epochless._cache.split.plan import Plan
+from epochless._plan import explain, known
+from epochless._plan.plan import Plan
 from epochless._watch.paths import Path, name_to_exclude
 from epochless._watch.snapshot import why_unreadable
 from epochless._watch.walk import Node

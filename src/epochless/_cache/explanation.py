@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from epochless import _codec as codec
-from epochless import _rng as rng
 from epochless._cache import guard
 from epochless._cache.options import Options
 from epochless._cache.read import Read
-from epochless._cache.split import explain as stages
 from epochless._cache.stats import CacheStats
 from epochless._fast import catalogue, loading
 from epochless._fast import pipeline as fast
-from epochless._signals import ignoring_failure
-from epochless._sizes import format_size
+from epochless._plan import explain as stages
+from epochless._system import rng
+from epochless._system.signals import ignoring_failure
+from epochless._system.sizes import format_size
 
 
 def explain(read: Read, stats: CacheStats, options: Options) -> str:

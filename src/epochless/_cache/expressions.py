@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from epochless._signals import pass_on_interruption
+from epochless._system.signals import pass_on_interruption
 from epochless._watch import kinds, libraries
 
 _PURE_FUNCTIONS = str, int, float, len, abs, min, max, round, format, range, list, tuple, sorted, os.fspath

@@ -16,13 +16,13 @@ from typing import Any
 
 import xxhash
 
-from epochless._cache import stamps
-from epochless._cache.attribution import Attribution
-from epochless._cache.inherited import EarlierEntries, Inheritance
-from epochless._cache.records import FILES, Records
-from epochless._cache.shared_files import SharedFiles
-from epochless._cache.split.plan import Plan
-from epochless._cache.stamps import Stamp
+from epochless._compat.inherited import EarlierEntries, Inheritance
+from epochless._files import stamps
+from epochless._files.attribution import Attribution
+from epochless._files.records import FILES, Records
+from epochless._files.shared import SharedFiles
+from epochless._files.stamps import Stamp
+from epochless._plan.plan import Plan
 from epochless._store.backoff import WarnOnce
 from epochless._store.shm.budget import Budget
 from epochless._store.shm.cache_store import Key

@@ -12,10 +12,11 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from epochless._cache import identity
-from epochless._cache.inherited import EarlierEntries
 from epochless._cache.source_tracker import SourceTracker
-from epochless._warnings import warn
-from epochless._watch import buffers, code, kinds, tracker
+from epochless._code import functions as code
+from epochless._compat.inherited import EarlierEntries
+from epochless._system.warnings import warn
+from epochless._watch import buffers, kinds, tracker
 from epochless._watch.digest import Digester, digest
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import Excluded, name_to_exclude

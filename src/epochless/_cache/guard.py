@@ -17,16 +17,17 @@ from typing import Any
 import torch
 
 from epochless import _codec as codec
-from epochless import _rng as rng
-from epochless._cache import diagnostics, probes
-from epochless._cache.split.pipelines import Outdated
-from epochless._cache.split.plan import Plan
-from epochless._cache.split.readers import Failed, is_no_sample
-from epochless._cache.split.runtime import CannotKeep
+from epochless._cache import diagnostics
 from epochless._cache.threaded import ThreadedLoads
 from epochless._cache.tiered import TieredCache, Unstored
 from epochless._codec import images
-from epochless._signals import ignoring_failure
+from epochless._plan.pipelines import Outdated
+from epochless._plan.plan import Plan
+from epochless._plan.readers import Failed, is_no_sample
+from epochless._plan.runtime import CannotKeep
+from epochless._system import rng
+from epochless._system.signals import ignoring_failure
+from epochless._verify import probes
 from epochless._watch.paths import Roots
 from epochless._watch.walk import Graph
 

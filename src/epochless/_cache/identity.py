@@ -9,13 +9,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from epochless._cache.inherited import EarlierEntries
 from epochless._cache.options import Options
 from epochless._cache.source_tracker import SourceTracker
-from epochless._cache.split.plan import Plan
+from epochless._code import functions as code
 from epochless._codec import FORMAT
 from epochless._codec.classes import MAIN
-from epochless._watch import code, kinds, libraries
+from epochless._compat.inherited import EarlierEntries
+from epochless._plan.plan import Plan
+from epochless._watch import kinds, libraries
 from epochless._watch.assignments import is_definition
 from epochless._watch.digest import Digester, NotPortable, digest
 from epochless._watch.paths import Path, name_to_exclude

@@ -6,11 +6,11 @@ from typing import Any
 
 import xxhash
 
-from epochless._sizes import Size
 from epochless._store.remote.address import Address
 from epochless._store.shm.budget import Budget
 from epochless._store.shm.segment import Segment
 from epochless._store.tiers import TierOptions
+from epochless._system.sizes import Size
 from epochless._watch.paths import Excluded
 
 NAMED = "named"  # starts the label of each segment that has a `name=`

@@ -10,13 +10,13 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from epochless._cache import description, diagnostics, guard, identity
-from epochless._cache.inherited import holds_entries
 from epochless._cache.options import Options, open_segment
 from epochless._cache.source_tracker import Edit, SourceTracker
-from epochless._cache.split import known
-from epochless._cache.split.plan import Choices, Plan
 from epochless._cache.stats import CacheStats
 from epochless._cache.tiered import TieredCache
+from epochless._compat.inherited import holds_entries
+from epochless._plan import known
+from epochless._plan.plan import Choices, Plan
 from epochless._store.disk import layout
 from epochless._store.shm.cache_store import MOST_DENSE, Key
 from epochless._watch import tracker

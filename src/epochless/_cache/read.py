@@ -11,23 +11,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from epochless import _rng as rng
-from epochless._cache import files
 from epochless._cache.batches import AsTheyAre, Transformed
 from epochless._cache.far_tiers import Origin
 from epochless._cache.guard import FLAGS, PLAIN, Guard, Redo
 from epochless._cache.keys import key_of, normalised
 from epochless._cache.owner import CacheOwner
-from epochless._cache.split import known
-from epochless._cache.split.pipelines import Outdated
-from epochless._cache.split.plan import Plan
 from epochless._cache.threaded import ThreadedLoads
 from epochless._cache.tiered import Gather, Gathered, SampleChunks, TieredCache, Unstored
 from epochless._codec.batch.chunked_collate import collate_chunks
 from epochless._codec.batch.gather import Allocate
 from epochless._fast import catalogue
-from epochless._stopwatch import CACHE, COLLATING, LOADING, TRANSFORMS, count_cached, lapped, laps
+from epochless._files import recording as files
+from epochless._plan import known
+from epochless._plan.pipelines import Outdated
+from epochless._plan.plan import Plan
 from epochless._store.shm.cache_store import Key
+from epochless._system import rng
+from epochless._system.stopwatch import CACHE, COLLATING, LOADING, TRANSFORMS, count_cached, lapped, laps
 
 _VECTORISED_FROM = 8  # indices; fewer are looked up faster one by one
 

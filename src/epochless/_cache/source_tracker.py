@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from epochless._cache import probes
-from epochless._cache.split.plan import Plan
+from epochless._plan.plan import Plan
+from epochless._verify import probes
 from epochless._watch import kinds, libraries, tracker
 from epochless._watch.bindings import Bindings
 from epochless._watch.compare import Change, Changes, source_changes

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from epochless._sizes import format_size
+from epochless._system.sizes import format_size
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,15 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from epochless import _codec as codec
-from epochless import _rng as rng
-from epochless._cache import diagnostics, files, thread_safety
-from epochless._cache.holdings import Holdings
-from epochless._cache.scratch import Scratch
-from epochless._cache.split.plan import Plan
+from epochless._cache import diagnostics
 from epochless._cache.thread_pool import ThreadPool
 from epochless._cache.tiered import TieredCache, Unstored
+from epochless._files import recording as files
+from epochless._plan.plan import Plan
+from epochless._system import rng
+from epochless._verify import thread_safety
+from epochless._verify.holdings import Holdings
+from epochless._verify.scratch import Scratch
 
 _SERIAL = "no threads"
 _NEEDS_MAIN_THREAD = re.compile("main thread|no current event loop")  # as `signal` and `asyncio` say it

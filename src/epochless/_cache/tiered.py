@@ -10,19 +10,19 @@ from typing import Any, Protocol, cast
 import numpy as np
 
 from epochless import _codec as codec
-from epochless import _ulimits as ulimits
 from epochless._cache.far_tiers import FarTiers, Loaded, Origin
-from epochless._cache.inherited import EarlierEntries
 from epochless._cache.options import Storage
 from epochless._cache.stats import CacheStats
 from epochless._codec.batch import columns
 from epochless._codec.batch.rows import Rows, ScatteredRows, WindowRows
-from epochless._os import Buffer
-from epochless._signals import ignoring_failure, pass_on_interruption
-from epochless._sizes import format_size
+from epochless._compat.inherited import EarlierEntries
 from epochless._store.shm.cache_store import Claim, Key, MemoryStore, Offsets
 from epochless._store.shm.segment import Segment
-from epochless._warnings import warn
+from epochless._system import ulimits
+from epochless._system.posix import Buffer
+from epochless._system.signals import ignoring_failure, pass_on_interruption
+from epochless._system.sizes import format_size
+from epochless._system.warnings import warn
 
 SampleChunks = Iterator[list[Any]]  # values, a few at a time
 

@@ -16,8 +16,8 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from epochless._torch_compat import BaseIterator, loaded_by
-from epochless._warnings import warn
+from epochless._system.torch_compat import BaseIterator, loaded_by
+from epochless._system.warnings import warn
 from epochless._watch import tracker
 from epochless._watch.hooks import Cache
 from epochless._watch.paths import EVERYTHING, Roots

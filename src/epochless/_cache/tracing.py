@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterator
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
-from epochless._cache import call_sites, files
+from epochless._cache import call_sites
 from epochless._cache.call_sites import (
     C_PROBES,
     C_READERS,
@@ -38,8 +38,9 @@ from epochless._cache.call_sites import (
     paths_in,
 )
 from epochless._cache.expressions import Results
-from epochless._cache.files import Recording
-from epochless._signals import ignoring_failure, pass_on_interruption
+from epochless._files import recording as files
+from epochless._files.recording import Recording
+from epochless._system.signals import ignoring_failure, pass_on_interruption
 from epochless._watch import kinds
 
 _MOST_RESULTS = 64

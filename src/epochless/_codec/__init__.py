@@ -8,7 +8,7 @@ specified in docs/storage-format.md: the bytes are stored on disk, so they must 
 from typing import Any
 
 from epochless._codec import flat, pickled
-from epochless._os import Buffer
+from epochless._system.posix import Buffer
 
 FORMAT = 1  # part of every identity, so that a release never meets values in a form that it does not know
 

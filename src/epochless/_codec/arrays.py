@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from epochless._os import Bytes
+from epochless._system.posix import Bytes
 
 Shape = tuple[int, ...]
 DimensionOrder = tuple[int, ...] | None  # the dimensions from outermost to innermost, or None for C order

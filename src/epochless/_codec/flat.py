@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from epochless._codec import arrays
-from epochless._os import ALIGNED_FROM, LINE, Buffer
+from epochless._system.posix import ALIGNED_FROM, LINE, Buffer
 
 Spec = Any  # a kind's letter, or a tuple that starts with one
 Reader = Callable[[memoryview], Any]

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from epochless._signals import ignoring_failure, pass_on_interruption
+from epochless._system.signals import ignoring_failure, pass_on_interruption
 
 _MOST_FIELDS = 64
 # Pixels, and the state of the file and its decoder.

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from epochless._codec import arrays, classes, images
-from epochless._os import Bytes
+from epochless._system.posix import Bytes
 
 _START = struct.Struct("<HI")
 _PICKLING_HOOKS = "__reduce_ex__", "__reduce__", "__getstate__", "__setstate__"

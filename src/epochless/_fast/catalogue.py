@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from epochless._code import functions as code
 from epochless._fast.loading import has_kernels
-from epochless._signals import ignoring_failure
-from epochless._watch import code, kinds, libraries
+from epochless._system.signals import ignoring_failure
+from epochless._watch import kinds, libraries
 
 if TYPE_CHECKING:
     from epochless._fast.geometry import FastStep

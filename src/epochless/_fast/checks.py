@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from epochless import _rng as rng
 from epochless._fast import geometry, pixels, values
 from epochless._fast.draws import Draws
 from epochless._fast.geometry import FastStep
 from epochless._fast.picture import Picture, form_of_bytes
-from epochless._signals import ignoring_failure
+from epochless._system import rng
+from epochless._system.signals import ignoring_failure
 from epochless._watch import kinds
 
 _FORMS: dict[str, type[FastStep]] = {

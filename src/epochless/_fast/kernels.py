@@ -14,7 +14,7 @@ from numba import float64, int32, int64, uint8, uint16, uint32
 from numba import uint64 as index
 from numba.extending import intrinsic
 
-from epochless._signals import pass_on_interruption
+from epochless._system.signals import pass_on_interruption
 
 NEAREST, BILINEAR, BICUBIC = 0, 1, 2  # Pillow's filters, numbered by their reach in pixels
 TORCH_BILINEAR = 3  # the same filter, with weights that fit 16 bits

@@ -3,8 +3,8 @@
 import functools
 import importlib.util
 
-from epochless._signals import pass_on_interruption
-from epochless._warnings import warn
+from epochless._system.signals import pass_on_interruption
+from epochless._system.warnings import warn
 
 _is_importing = _was_forked_meanwhile = False
 

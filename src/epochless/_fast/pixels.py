@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from epochless._codec import arrays, images, pickled
-from epochless._signals import ignoring_failure
+from epochless._system.signals import ignoring_failure
 
 PIL, TENSOR, IMAGE = KINDS = "epochless:PIL", "epochless:Tensor", "epochless:Image"
 ARRAY = "array"  # which is stored as it is

@@ -14,7 +14,7 @@ from epochless._fast.draws import Draws
 from epochless._fast.geometry import CenterCrop, FastStep, Resize
 from epochless._fast.picture import Form, Picture
 from epochless._fast.pixels import PIL, TENSOR
-from epochless._signals import ignoring_failure
+from epochless._system.signals import ignoring_failure
 
 _PROBE = 23, 37  # room for each byte three times, in lines that no vector's width divides
 

@@ -11,8 +11,8 @@ from torch.utils.data import IterableDataset
 
 from epochless._loader.arguments import as_count_or_share
 from epochless._loader.ranks import Part, parse_shard, place_in_job
-from epochless._signals import pass_on_interruption
-from epochless._torch_compat import reported_length
+from epochless._system.signals import pass_on_interruption
+from epochless._system.torch_compat import reported_length
 from epochless._watch.paths import Excluded
 
 if TYPE_CHECKING:

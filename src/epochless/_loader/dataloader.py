@@ -8,7 +8,6 @@ from typing import Any, Generic, Literal, TypeVar
 import torch
 from torch.utils import data
 
-from epochless._forwarding import not_forwarded
 from epochless._loader import checkpoint, fabric, lightning, peeking, pickling, ranks, sharding
 from epochless._loader.arguments import as_count_or_share, as_int
 from epochless._loader.config import NO_ERRORS_IN_STREAMS, LoaderConfig
@@ -19,7 +18,8 @@ from epochless._loader.schedule.state import LoaderState
 from epochless._loader.speed import advice, auto
 from epochless._loader.stats import LoaderStats
 from epochless._loader.steps import CountedSteps, Steps, StepsUntil
-from epochless._warnings import warn
+from epochless._system.forwarding import not_forwarded
+from epochless._system.warnings import warn
 from epochless._watch.paths import Excluded
 
 _T_co = TypeVar("_T_co", covariant=True)

@@ -1,11 +1,11 @@
 """The loader's side of change detection: a scan at each pass's first batch, at `sync()`, and for new workers."""
 
-from epochless._cache.dataset import CachedDataset
+from epochless._api.dataset import CachedDataset
 from epochless._cache.source_tracker import HANDLE
 from epochless._loader import diagnostics
 from epochless._loader.config import LoaderConfig
 from epochless._loader.execution.executor import Executor
-from epochless._warnings import warn
+from epochless._system.warnings import warn
 from epochless._watch import tracker
 from epochless._watch.compare import Changes, Verdict, worker_changes
 from epochless._watch.kinds import Kind

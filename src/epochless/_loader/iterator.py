@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from epochless import _rng as rng
 from epochless._loader import diagnostics
 from epochless._loader.config import LoaderConfig
 from epochless._loader.edits import Edits
@@ -29,9 +28,10 @@ from epochless._loader.schedule.remainder import steps_in_a_pass
 from epochless._loader.schedule.state import LoaderState
 from epochless._loader.seeding import derive_seed
 from epochless._loader.speed import auto
-from epochless._signals import is_interruption
-from epochless._torch_compat import BaseIterator, is_profiling
-from epochless._warnings import warn
+from epochless._system import rng
+from epochless._system.signals import is_interruption
+from epochless._system.torch_compat import BaseIterator, is_profiling
+from epochless._system.warnings import warn
 from epochless._watch import tracker
 from epochless._watch.paths import Roots
 from epochless._watch.walk import Graph

@@ -13,9 +13,9 @@ from epochless._loader.config import LoaderConfig, length_of
 from epochless._loader.schedule.batching import rules_for
 from epochless._loader.schedule.remainder import has_more
 from epochless._loader.schedule.sampler_chain import SamplerChain, is_stateful
-from epochless._signals import ignoring_failure
-from epochless._torch_compat import BaseIterator
-from epochless._warnings import warn
+from epochless._system.signals import ignoring_failure
+from epochless._system.torch_compat import BaseIterator
+from epochless._system.warnings import warn
 
 if TYPE_CHECKING:
     from epochless._loader.dataloader import DataLoader

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils import data
 
-from epochless import _rng as rng
 from epochless._loader.config import LoaderConfig
 from epochless._loader.iterator import LoaderIterator, Runtime, generators_in_use
 from epochless._loader.schedule.sampler_chain import SamplerChain
-from epochless._signals import pass_on_interruption
+from epochless._system import rng
+from epochless._system.signals import pass_on_interruption
 
 if TYPE_CHECKING:
     from epochless._loader.dataloader import DataLoader

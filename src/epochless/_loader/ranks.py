@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from epochless._signals import ignoring_failure
-from epochless._torch_compat import default_store
+from epochless._system.signals import ignoring_failure
+from epochless._system.torch_compat import default_store
 
 _compared: collections.Counter[str] = collections.Counter()
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import xxhash
 
-from epochless import _rng as rng
+from epochless._system import rng
 from epochless._watch import kinds
 from epochless._watch.bindings import Bindings
 from epochless._watch.kinds import Kind

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from epochless._loader.speed.account import Account
-from epochless._stopwatch import STAGES, Timing
+from epochless._system.stopwatch import STAGES, Timing
 
 _ROWS = {
     "loading": "loading_seconds",

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from epochless._cores import usable_cores
 from epochless._loader.dataloader import DataLoader
 from epochless._loader.errors.ledger import SampleError, summary
-from epochless._warnings import warn
+from epochless._system.cores import usable_cores
+from epochless._system.warnings import warn
 
 _LARGEST_CHUNK = 64  # samples per task: few enough for a smooth bar and an even finish
 _LOADS_PER_THREAD = 4  # in a task, so that the slowest holds the others up less

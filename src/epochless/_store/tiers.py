@@ -5,13 +5,13 @@ import enum
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from epochless._sizes import Size, parse_size
 from epochless._store.backoff import WarnOnce
 from epochless._store.disk import index, layout
 from epochless._store.disk.tier import Disk
 from epochless._store.remote import signing
 from epochless._store.remote.address import Address
 from epochless._store.remote.tier import Remote
+from epochless._system.sizes import Size, parse_size
 
 
 class Busy(enum.Enum):

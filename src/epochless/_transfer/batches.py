@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 
-from epochless import _os as system
 from epochless._codec import arrays, classes, images, pickled
-from epochless._os import Bytes
-from epochless._signals import ignoring_failure
-from epochless._torch_compat import shared_descriptor, shared_name
+from epochless._system import posix as system
+from epochless._system.posix import Bytes
+from epochless._system.signals import ignoring_failure
+from epochless._system.torch_compat import shared_descriptor, shared_name
 
 FileId = tuple[int, int]
 _BY_TORCH = "torch.multiprocessing.reductions"

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from epochless import _os as system
 from epochless._codec import arrays, classes, pickled
+from epochless._system import posix as system
 
 _ALIGNMENT = 64
 _SHARED_FROM = 4096  # a smaller buffer is copied, so that keeping it does not keep the payload

@@ -18,8 +18,8 @@ import numpy as np
 import torch
 
 from epochless._codec import arrays, classes, pickled
-from epochless._signals import pass_on_interruption
-from epochless._torch_compat import BaseIterator
+from epochless._system.signals import pass_on_interruption
+from epochless._system.torch_compat import BaseIterator
 
 Pickled = tuple[bytes, list[memoryview]]  # a pickle and its large buffers
 

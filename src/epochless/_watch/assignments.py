@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from epochless._code import functions as code
 from epochless._codec import classes
-from epochless._signals import ignoring_failure
+from epochless._system.signals import ignoring_failure
 from epochless._transfer.pickler import Pickled, WorkerPickler, travels_by_handle
-from epochless._watch import buffers, code, kinds, variables
+from epochless._watch import buffers, kinds, variables
 from epochless._watch.buffers import Place
 from epochless._watch.compare import same_value
 from epochless._watch.kinds import MISSING, Kind

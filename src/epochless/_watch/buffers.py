@@ -15,8 +15,8 @@ import numpy as np
 import torch
 import xxhash
 
-from epochless import _os as system
 from epochless._codec import arrays
+from epochless._system import posix as system
 from epochless._transfer.pickler import is_shared, memmap_behind
 
 _BLOCK = 2**24  # bytes; the unit of hashing in threads, and of copying a strided array to hash it

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from epochless._code import functions as code
 from epochless._transfer.pickler import has_name
-from epochless._watch import code, kinds
+from epochless._watch import kinds
 from epochless._watch.kinds import MISSING, Kind
 from epochless._watch.paths import Path, Roots
 from epochless._watch.readings import Scan

@@ -12,9 +12,10 @@ import numpy as np
 import torch
 import xxhash
 
-from epochless._signals import pass_on_interruption
+from epochless._code import functions as code
+from epochless._system.signals import pass_on_interruption
 from epochless._transfer.pickler import has_name
-from epochless._watch import buffers, code, kinds, libraries
+from epochless._watch import buffers, kinds, libraries
 from epochless._watch.buffers import Place
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import ROOT, Path

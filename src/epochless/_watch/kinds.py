@@ -24,7 +24,7 @@ import numpy as np
 import torch
 
 from epochless._codec import arrays
-from epochless._torch_compat import BaseIterator
+from epochless._system.torch_compat import BaseIterator
 from epochless._watch import libraries
 
 

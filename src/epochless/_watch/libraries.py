@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from epochless._codec.classes import MAIN
-from epochless._signals import ignoring_failure
+from epochless._system.signals import ignoring_failure
 
 # Attributes that a library fills or changes as it is used.
 _INNER_STATE = {

@@ -19,8 +19,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from epochless._watch import code, kinds, libraries
-from epochless._watch.bytecode import KEY, METHODS, Access, Accesses, Chain, Scope, accesses_of
+from epochless._code import functions as code
+from epochless._code.bytecode import KEY, METHODS, Access, Accesses, Chain, Scope, accesses_of
+from epochless._watch import kinds, libraries
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import ROOT, Path
 from epochless._watch.variables import Anchor, Filled, Use, Variable, VariableKey

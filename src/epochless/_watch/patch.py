@@ -13,11 +13,12 @@ from typing import Any
 
 import torch
 
+from epochless._code import functions as code
 from epochless._codec import classes
 from epochless._transfer import payload, pickler
 from epochless._transfer.payload import PayloadSpans
 from epochless._transfer.pickler import Pickled, Unsendable, WorkerPickler
-from epochless._watch import buffers, code, kinds
+from epochless._watch import buffers, kinds
 from epochless._watch.assignments import Assignment
 from epochless._watch.buffers import Place
 from epochless._watch.compare import Changes

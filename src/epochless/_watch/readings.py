@@ -22,7 +22,7 @@ import torch
 import xxhash
 
 from epochless._codec import arrays
-from epochless._signals import pass_on_interruption
+from epochless._system.signals import pass_on_interruption
 from epochless._watch import buffers, bulk_hash, kinds, libraries
 from epochless._watch.buffers import Array, Place
 from epochless._watch.kinds import Kind

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from epochless._codec import arrays
-from epochless._torch_compat import BaseIterator
+from epochless._system.torch_compat import BaseIterator
 from epochless._transfer.pickler import travels_by_handle
 from epochless._watch import buffers
 from epochless._watch.buffers import Location, Place

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from epochless._code.bytecode import KEY
 from epochless._watch import kinds, libraries
-from epochless._watch.bytecode import KEY
 from epochless._watch.kinds import MISSING, Kind
 from epochless._watch.paths import Path
 

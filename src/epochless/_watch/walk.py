@@ -17,9 +17,10 @@ from typing import Any
 
 import torch
 
-from epochless import _rng as rng
+from epochless._code import functions as code
+from epochless._system import rng
 from epochless._transfer.pickler import has_name
-from epochless._watch import code, kinds, libraries
+from epochless._watch import kinds, libraries
 from epochless._watch.hooks import Cache
 from epochless._watch.kinds import BASIC, Kind
 from epochless._watch.loading_code import LoadingCode

@@ -14,12 +14,12 @@ from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, Iterab
 from accelerate.utils import synchronize_rng_states
 from torch.utils.data import IterableDataset
 
-from epochless import _rng as rng
 from epochless._loader import checkpoint
 from epochless._loader.arguments import as_int
 from epochless._loader.dataloader import DataLoader
 from epochless._loader.ranks import Part
 from epochless._loader.steps import CountedSteps, Steps, StepsUntil
+from epochless._system import rng
 
 _END: Any = object()
 

@@ -10,7 +10,7 @@ import transformers.trainer
 
 from epochless._loader.config import length_of
 from epochless._loader.dataloader import DataLoader
-from epochless._warnings import warn
+from epochless._system.warnings import warn
 from epochless.integrations._prepared import PreparedLoader, share_seeds
 
 __all__ = ["EpochlessTrainerMixin"]

@@ -15,7 +15,7 @@ import torch
 from epochless._codec import arrays
 from epochless._codec.batch import gather
 from epochless._codec.batch.gather import Allocate
-from epochless._stopwatch import TRANSFORMS
+from epochless._system.stopwatch import TRANSFORMS
 
 _LARGE = 2**15  # bytes
 _CONTAINERS = tuple, list, dict

@@ -13,7 +13,7 @@ import torch
 from epochless._codec import arrays, flat
 from epochless._codec.batch.rows import Rows
 from epochless._codec.flat import Field, Layout
-from epochless._os import Bytes
+from epochless._system.posix import Bytes
 
 # Memory of that many bytes in which a batch's field is best built, or None if any will do.
 Allocate = Callable[[int], Bytes | None]

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from epochless._codec import flat
-from epochless._os import LINE, Buffer, Bytes
+from epochless._system.posix import LINE, Buffer, Bytes
 
 _THREADED = 2**21  # bytes from which a copy gains from torch's threads
 _LONGEST_PIECE = 2**15 - 1

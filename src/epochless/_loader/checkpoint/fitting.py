@@ -9,7 +9,7 @@ from epochless._loader.config import LoaderConfig
 from epochless._loader.schedule.cursor import Cursor, States, Tally
 from epochless._loader.schedule.sampler_chain import SamplerChain
 from epochless._loader.schedule.sampler_memory import Record
-from epochless._warnings import warn
+from epochless._system.warnings import warn
 
 _ALWAYS = {"kind": "kind of dataset", "length": "dataset length", "seed": "seed="}
 _AS_IT_WAS = "Build the loader as it was, with any edits to the dataset applied before loading"

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from epochless import _rng as rng
 from epochless._loader.checkpoint import fitting, layout, other_ranks
 from epochless._loader.checkpoint.saving import describe
 from epochless._loader.config import LoaderConfig
@@ -15,7 +14,8 @@ from epochless._loader.schedule.cursor import Cursor
 from epochless._loader.schedule.index_stream import GLOBALS, own_generators, write_states
 from epochless._loader.schedule.sampler_chain import SamplerChain, is_stateful
 from epochless._loader.schedule.state import LoaderState, Position, Resume
-from epochless._signals import pass_on_interruption
+from epochless._system import rng
+from epochless._system.signals import pass_on_interruption
 
 
 class Checkpoint:

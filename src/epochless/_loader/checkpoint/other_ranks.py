@@ -7,13 +7,13 @@ import numpy as np
 import torch
 
 from epochless import _codec as codec
-from epochless import _rng as rng
 from epochless._loader.checkpoint.fitting import Saved
 from epochless._loader.config import LoaderConfig
 from epochless._loader.schedule import sampler_memory, storable
 from epochless._loader.schedule.cursor import Cursor, ShardState
 from epochless._loader.schedule.index_stream import GLOBALS
 from epochless._loader.schedule.sampler_chain import SamplerChain, is_stateful
+from epochless._system import rng
 
 
 def adopt(saved: Saved, config: LoaderConfig, chain: SamplerChain, latest: Cursor | None) -> None:

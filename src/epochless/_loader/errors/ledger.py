@@ -9,7 +9,7 @@ from epochless._loader.config import LoaderConfig, length_of
 from epochless._loader.errors import naming
 from epochless._loader.ipc.messages import SUMMARY
 from epochless._loader.schedule.sampler_chain import SamplerChain
-from epochless._warnings import warn
+from epochless._system.warnings import warn
 
 _WARNINGS = 10  # samples that get one each
 

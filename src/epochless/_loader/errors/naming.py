@@ -12,10 +12,10 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from epochless._cache.dataset import CachedDataset
-from epochless._cache.split import known
+from epochless._api.dataset import CachedDataset
 from epochless._loader.ipc.messages import SUMMARY
-from epochless._signals import ignoring_failure
+from epochless._plan import known
+from epochless._system.signals import ignoring_failure
 
 _LONGEST_PATH = 4096
 _MOST_FILES = 3

@@ -7,7 +7,7 @@ from epochless._loader.errors.suspects import Suspects
 from epochless._loader.execution.executor import Executor, Job
 from epochless._loader.schedule.dispatch import MapDispatcher
 from epochless._loader.schedule.sampler_chain import SamplerChain
-from epochless._warnings import warn
+from epochless._system.warnings import warn
 
 _STANDS_IN = (
     "Every sample of a batch has failed. So that the epoch keeps its number of steps, a batch of one other sample "

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from epochless._loader.config import LoaderConfig
 from epochless._loader.ipc.messages import BatchRequest, OpenStream
 from epochless._loader.schedule.cursor import ShardState
-from epochless._stopwatch import Timing
+from epochless._system.stopwatch import Timing
 from epochless._watch.compare import Changes
 from epochless._watch.snapshot import Snapshot
 

@@ -9,7 +9,6 @@ import torch
 from torch.utils.data import default_collate, get_worker_info
 
 from epochless import _codec as codec
-from epochless import _rng as rng
 from epochless._loader.execution import loaded_states
 from epochless._loader.execution.memoryless import Probe
 from epochless._loader.ipc.messages import BatchRequest, OpenStream
@@ -17,9 +16,10 @@ from epochless._loader.schedule import fingerprint, notices
 from epochless._loader.schedule.cursor import ShardState
 from epochless._loader.schedule.sampler_chain import is_stateful
 from epochless._loader.seeding import CollateSeeder, Seeder, derive_seed
-from epochless._signals import ignoring_failure
-from epochless._stopwatch import COLLATING
-from epochless._warnings import warn
+from epochless._system import rng
+from epochless._system.signals import ignoring_failure
+from epochless._system.stopwatch import COLLATING
+from epochless._system.warnings import warn
 from epochless._watch.paths import Roots
 from epochless._watch.walk import Graph
 

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from epochless import _rng as rng
 from epochless._loader.config import LoaderConfig
 from epochless._loader.execution import pinning
 from epochless._loader.execution.executor import Job, WorkerExit
@@ -13,8 +12,9 @@ from epochless._loader.execution.map_fetch import MapFetcher
 from epochless._loader.execution.recycled import RecycledMemory
 from epochless._loader.ipc.messages import OpenStream
 from epochless._loader.randomness.isolation import Isolation
-from epochless._signals import is_interruption
-from epochless._stopwatch import TRANSPORT, Stopwatch
+from epochless._system import rng
+from epochless._system.signals import is_interruption
+from epochless._system.stopwatch import TRANSPORT, Stopwatch
 from epochless._watch.compare import Changes
 from epochless._watch.paths import Roots
 from epochless._watch.snapshot import Snapshot

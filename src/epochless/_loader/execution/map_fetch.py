@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, default_collate
 
-from epochless._cache.dataset import CachedDataset
-from epochless._cache.split.known import loads_batches, transforms_batches
+from epochless._api.dataset import CachedDataset
 from epochless._codec.batch import in_memory
 from epochless._codec.batch.gather import Allocate
 from epochless._loader.errors import naming
 from epochless._loader.execution.fetch import END, Fetcher
 from epochless._loader.ipc.messages import BatchRequest
-from epochless._signals import ignoring_failure, is_interruption, pass_on_interruption
-from epochless._stopwatch import COLLATING, NO_SAMPLE, Stopwatch, laps
-from epochless._torch_compat import default_collate_fn_map
+from epochless._plan.known import loads_batches, transforms_batches
+from epochless._system.signals import ignoring_failure, is_interruption, pass_on_interruption
+from epochless._system.stopwatch import COLLATING, NO_SAMPLE, Stopwatch, laps
+from epochless._system.torch_compat import default_collate_fn_map
 from epochless._watch.paths import Roots
 
 _GATHERED_TYPES = torch.Tensor, np.ndarray, np.float32, np.int64, int, float, bool, str, bytes, tuple, list, dict

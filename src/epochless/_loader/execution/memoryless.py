@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from epochless import _rng as rng
 from epochless._loader.schedule.sampler_chain import can_draw_again
 from epochless._loader.seeding import derive_seed
+from epochless._system import rng
 from epochless._watch.compare import Verdict, worker_changes
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import Roots

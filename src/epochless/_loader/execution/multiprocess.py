@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from typing import Any
 
 from epochless import _codec as codec
-from epochless import _ulimits as ulimits
 from epochless._loader import diagnostics
 from epochless._loader.config import LoaderConfig
 from epochless._loader.execution import pinning, updates
@@ -29,7 +28,8 @@ from epochless._loader.ipc.messages import (
     UpdateRejected,
 )
 from epochless._loader.seeding import derive_seed
-from epochless._signals import is_interruption, pass_on_interruption
+from epochless._system import ulimits
+from epochless._system.signals import is_interruption, pass_on_interruption
 from epochless._watch.compare import Changes
 from epochless._watch.kinds import BASIC
 from epochless._watch.snapshot import Snapshot

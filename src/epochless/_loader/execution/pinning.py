@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 
 import torch
 
-from epochless._torch_compat import pin_memory
+from epochless._system.torch_compat import pin_memory
 
 _LAST_BATCH = 5.0  # seconds for which closing waits for the batch in hand
 _Tasks: TypeAlias = "queue.SimpleQueue[tuple[Future[Any], Any] | None]"

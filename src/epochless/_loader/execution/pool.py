@@ -25,13 +25,13 @@ from collections.abc import Iterable, Iterator
 from multiprocessing import forkserver, resource_tracker, util
 from typing import Any
 
-from epochless import _ulimits as ulimits
 from epochless._loader.execution import worker
 from epochless._loader.execution.startup import StartupPayload
 from epochless._loader.execution.worker import GROUP_SIGNALS, SHOW_STACK, WorkerConfig
 from epochless._loader.ipc.channel import Channel
 from epochless._loader.ipc.messages import BatchRequest
 from epochless._loader.ipc.slots import TrainerSlots
+from epochless._system import ulimits
 
 _GRACE = 5.0  # seconds for a worker to finish the batch in hand, as in torch
 _STACK_WAIT = 1.0

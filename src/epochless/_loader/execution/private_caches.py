@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from epochless._loader.config import length_of
-from epochless._warnings import warn
+from epochless._system.warnings import warn
 from epochless._watch import kinds, libraries
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import AttributeFilter, Path

@@ -4,7 +4,7 @@ import weakref
 
 import numpy as np
 
-from epochless._os import LINE, Bytes
+from epochless._system.posix import LINE, Bytes
 
 _LARGE = 2**22  # bytes
 _MOST = 6

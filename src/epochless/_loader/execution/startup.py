@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from multiprocessing import reduction
 from typing import Any, Protocol
 
-from epochless import _ulimits as ulimits
-from epochless._signals import pass_on_interruption
+from epochless._system import ulimits
+from epochless._system.signals import pass_on_interruption
+from epochless._system.warnings import warn
 from epochless._transfer import payload
 from epochless._transfer.payload import PayloadSpans, SharedPayload
 from epochless._transfer.pickler import WorkerPickler, can_ship
-from epochless._warnings import warn
 from epochless._watch import assignments, kinds
 from epochless._watch.baseline import WorkerBaseline
 from epochless._watch.paths import AttributeFilter, Path, Roots

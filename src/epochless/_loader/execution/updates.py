@@ -1,7 +1,7 @@
 """Packing edits for running workers."""
 
 from epochless._cache.source_tracker import HANDLE
-from epochless._signals import ignoring_failure
+from epochless._system.signals import ignoring_failure
 from epochless._transfer.payload import PayloadSpans, SharedPayload
 from epochless._transfer.pickler import can_ship
 from epochless._watch import patch

@@ -39,11 +39,11 @@ from epochless._loader.ipc.messages import (
     Warned,
 )
 from epochless._loader.ipc.slots import WorkerSlots
-from epochless._os import keep_freed_memory
-from epochless._signals import ignoring_failure
-from epochless._stopwatch import TRANSPORT, Stopwatch
-from epochless._torch_compat import collate_tensor_fn, default_collate_fn_map, set_worker_info
-from epochless._warnings import forward_warnings, warn
+from epochless._system.posix import keep_freed_memory
+from epochless._system.signals import ignoring_failure
+from epochless._system.stopwatch import TRANSPORT, Stopwatch
+from epochless._system.torch_compat import collate_tensor_fn, default_collate_fn_map, set_worker_info
+from epochless._system.warnings import forward_warnings, warn
 from epochless._watch import patch
 from epochless._watch.baseline import WorkerBaseline
 from epochless._watch.paths import Excluded, Roots

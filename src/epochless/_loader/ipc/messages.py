@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from epochless import _codec as codec
 from epochless._loader.schedule.cursor import ShardState
-from epochless._signals import pass_on_interruption
-from epochless._stopwatch import Timing
+from epochless._system.signals import pass_on_interruption
+from epochless._system.stopwatch import Timing
 from epochless._transfer.payload import PayloadSpans
 
 SUMMARY = "_epochless_summary_"  # an attribute of a sample's error: the sample and the cause, in one line

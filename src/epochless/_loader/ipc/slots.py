@@ -16,14 +16,14 @@ from typing import Any
 
 import numpy as np
 
-from epochless import _os as system
-from epochless import _ulimits as ulimits
 from epochless._codec import arrays, pickled
 from epochless._loader.execution.executor import DEEP
 from epochless._loader.ipc.messages import DropSlot, NewSlot, Packed
-from epochless._os import Buffer, Bytes
+from epochless._system import posix as system
+from epochless._system import ulimits
+from epochless._system.posix import Buffer, Bytes
+from epochless._system.warnings import warn
 from epochless._transfer import batches
-from epochless._warnings import warn
 
 LARGE = 2**15  # bytes from which a slot is cheaper than copying through the socket
 _MOST_SLOTS = 1024  # for each worker; past that, fields are copied

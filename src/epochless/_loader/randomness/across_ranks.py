@@ -11,9 +11,9 @@ from epochless._loader import diagnostics
 from epochless._loader.config import LoaderConfig
 from epochless._loader.schedule.sampler_chain import SamplerChain
 from epochless._loader.seeding import names_read
-from epochless._signals import ignoring_failure
-from epochless._torch_compat import default_store
-from epochless._warnings import warn
+from epochless._system.signals import ignoring_failure
+from epochless._system.torch_compat import default_store
+from epochless._system.warnings import warn
 from epochless._watch.paths import Roots
 from epochless._watch.walk import Graph
 

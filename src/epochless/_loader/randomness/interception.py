@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from epochless import _rng as rng
-from epochless._cache.split.draws import attribute_of
-from epochless._signals import ignoring_failure
+from epochless._code.bytecode import KEY, Scope, accesses_of
+from epochless._plan.draws import attribute_of
+from epochless._system import rng
+from epochless._system.signals import ignoring_failure
 from epochless._watch import kinds, libraries
-from epochless._watch.bytecode import KEY, Scope, accesses_of
 from epochless._watch.kinds import MISSING
 
 Borrow = Callable[[Any], None]

@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from epochless import _rng as rng
 from epochless._cache.tracing import install
 from epochless._loader import diagnostics
 from epochless._loader.randomness import threads
 from epochless._loader.randomness.interception import OtherDraws, TorchDraws
-from epochless._warnings import warn
+from epochless._system import rng
+from epochless._system.warnings import warn
 
 _PROBATION = 2  # batches
 _OPEN_TO_COMPILED_CODE = torch.default_generator, np.random

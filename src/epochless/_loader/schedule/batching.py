@@ -16,7 +16,7 @@ from epochless._loader.schedule import fingerprint, storable
 from epochless._loader.schedule.cursor import Cursor, Tally
 from epochless._loader.schedule.dealing import Dealer, Drawn, Rules
 from epochless._loader.schedule.sampler_chain import SamplerChain, is_stateful
-from epochless._signals import ignoring_failure
+from epochless._system.signals import ignoring_failure
 
 _SEQUENCES = list, tuple, range, np.ndarray, torch.Tensor
 

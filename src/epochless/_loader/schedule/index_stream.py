@@ -11,7 +11,6 @@ from typing import Any
 
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from epochless import _rng as rng
 from epochless._loader.config import LoaderConfig
 from epochless._loader.randomness.isolation import Isolation
 from epochless._loader.schedule import sampler_memory
@@ -19,6 +18,7 @@ from epochless._loader.schedule.batching import Batching, IndexBatch
 from epochless._loader.schedule.cursor import Cursor, EpochStart, States
 from epochless._loader.schedule.sampler_chain import SamplerChain
 from epochless._loader.seeding import derive_seed
+from epochless._system import rng
 
 GLOBALS = dict(zip(("torch", "python", "numpy"), rng.GLOBAL, strict=True))
 _SHUFFLING = RandomSampler, SubsetRandomSampler, WeightedRandomSampler

@@ -5,7 +5,6 @@ import enum
 
 from torch.utils.data import DistributedSampler
 
-from epochless import _rng as rng
 from epochless._loader import ranks
 from epochless._loader.config import LoaderConfig
 from epochless._loader.randomness.across_ranks import rank_in_seeds
@@ -18,6 +17,7 @@ from epochless._loader.schedule.sampler_chain import SamplerChain, can_draw_agai
 from epochless._loader.schedule.samplers import HearsEpochs
 from epochless._loader.schedule.state import LoaderState
 from epochless._loader.seeding import derive_seed, draw_base_seed
+from epochless._system import rng
 from epochless._watch.bindings import NEAREST, Bindings
 from epochless._watch.compare import worker_changes
 from epochless._watch.paths import Roots

@@ -22,7 +22,7 @@ from torch.utils import data
 
 from epochless._loader.schedule import storable
 from epochless._loader.schedule.sampler_chain import SamplerChain, is_built_in, is_stateful
-from epochless._signals import ignoring_failure
+from epochless._system.signals import ignoring_failure
 from epochless._watch import kinds
 
 Record = dict[str, dict[str, Any]]

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from epochless import _rng as rng
 from epochless._loader.config import LoaderConfig
 from epochless._loader.schedule.cursor import Cursor, States
 from epochless._loader.schedule.index_stream import GLOBALS, read_states, write_states
 from epochless._loader.schedule.sampler_chain import SamplerChain
 from epochless._loader.schedule.sampler_memory import Record
 from epochless._loader.stats import Statistics
+from epochless._system import rng
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import operator
 from dataclasses import dataclass, field
 
-from epochless._stopwatch import SLOWEST_KEPT, SlowSample, Timing
+from epochless._system.stopwatch import SLOWEST_KEPT, SlowSample, Timing
 
 
 @dataclass

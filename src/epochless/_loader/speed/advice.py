@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from torch.utils.data import Subset
 
-from epochless._cache.dataset import CachedDataset
+from epochless._api.dataset import CachedDataset
 from epochless._codec.batch import in_memory
-from epochless._cores import usable_cores
 from epochless._loader.config import LoaderConfig
 from epochless._loader.speed.account import Account
 from epochless._loader.speed.auto import Auto
 from epochless._loader.speed.worker_count import HARDLY, most_useful
 from epochless._loader.stats import duration
+from epochless._system.cores import usable_cores
 
 _CHEAP = 0.001  # seconds a batch
 _STANDS_OUT = 3  # times as long as a whole batch of the others

@@ -12,13 +12,13 @@ from typing import Any
 from torch.utils.data import IterableDataset, Subset, default_collate
 
 from epochless._codec.batch import in_memory
-from epochless._cores import local_ranks, usable_cores
 from epochless._loader.config import LoaderConfig, length_of
 from epochless._loader.execution.executor import Executor
 from epochless._loader.speed import worker_count
 from epochless._loader.speed.account import Account
 from epochless._loader.stats import Statistics
 from epochless._store.shm.budget import memory_limits
+from epochless._system.cores import local_ranks, usable_cores
 from epochless._watch.compare import Verdict, worker_changes
 from epochless._watch.paths import Roots
 from epochless._watch.readings import Scan

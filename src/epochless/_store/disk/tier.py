@@ -17,13 +17,13 @@ from collections.abc import Iterator, Sequence
 
 from xxhash import xxh3_64_intdigest
 
-from epochless import _ulimits as ulimits
-from epochless._os import keep_freed_memory
-from epochless._signals import pass_on_interruption
-from epochless._sizes import format_size
 from epochless._store.backoff import Backoff, WarnOnce
 from epochless._store.disk import layout, write_markers
 from epochless._store.disk.index import Damaged, Index, Row
+from epochless._system import ulimits
+from epochless._system.posix import keep_freed_memory
+from epochless._system.signals import pass_on_interruption
+from epochless._system.sizes import format_size
 
 # An append is atomic only as one system call, and Linux moves just under 2 GiB and 1024 buffers in one.
 LARGEST_VALUE = 2_000_000_000

@@ -18,12 +18,12 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from epochless._sizes import format_size
 from epochless._store.backoff import WarnOnce
 from epochless._store.remote import signing, sweep
 from epochless._store.remote.address import Address
 from epochless._store.remote.client import Command, Refusal, Unreachable
 from epochless._store.remote.router import Answer, Lost, Request, Router
+from epochless._system.sizes import format_size
 
 FORMAT = 1
 LARGEST_VALUE = 500_000_000  # Servers refuse strings over 512 MiB unless told otherwise.

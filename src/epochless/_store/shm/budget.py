@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import psutil
 
-from epochless import _os as system
-from epochless import _ulimits as ulimits
-from epochless._sizes import Size, format_size, parse_size
 from epochless._store.shm.segment import CREDIT, Segment
+from epochless._system import posix as system
+from epochless._system import ulimits
+from epochless._system.sizes import Size, format_size, parse_size
 
 _DEFAULT_RESERVE = 0.25
 _LAST_RESERVE = 0.05  # kept free even under an explicit limit, which may be larger than the machine

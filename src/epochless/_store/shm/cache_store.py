@@ -24,9 +24,6 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from epochless import _os as system
-from epochless import _ulimits as ulimits
-from epochless._os import ALIGNED_FROM, LINE, PAGE, Buffer, Bytes
 from epochless._store.shm.budget import Budget, Refusal
 from epochless._store.shm.hash_table import CELL, Table
 from epochless._store.shm.segment import (
@@ -48,6 +45,9 @@ from epochless._store.shm.segment import (
     Segment,
     locked,
 )
+from epochless._system import posix as system
+from epochless._system import ulimits
+from epochless._system.posix import ALIGNED_FROM, LINE, PAGE, Buffer, Bytes
 
 Key = int | bytes  # an index below `dense`, or a 16-byte digest
 Offsets = NDArray[np.int64]

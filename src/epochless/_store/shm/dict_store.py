@@ -14,11 +14,11 @@ import struct
 
 import numpy as np
 
-from epochless import _os as system
-from epochless._os import PAGE, Buffer
 from epochless._store.shm.budget import Budget, Refusal
 from epochless._store.shm.hash_table import CELL, Table, home_of
 from epochless._store.shm.segment import BYTES, CREDIT, DATA_END, DIRTY, ENTRIES, HEADER, SERIAL, TAIL, Segment, locked
+from epochless._system import posix as system
+from epochless._system.posix import PAGE, Buffer
 
 _RECORD = struct.Struct("<qII")
 _ORDER = CELL + 1

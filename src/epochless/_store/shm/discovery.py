@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 import psutil
 
-from epochless import _os as system
-from epochless import _ulimits as ulimits
 from epochless._store.shm import fd_server
+from epochless._system import posix as system
+from epochless._system import ulimits
 
 
 @dataclass

@@ -14,9 +14,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from epochless import _os as system
-from epochless import _ulimits as ulimits
 from epochless._store.shm.segment import ENTRIES, TABLE, TABLE_FILL, Segment
+from epochless._system import posix as system
+from epochless._system import ulimits
 
 CELL = 2
 _SMALLEST = 64

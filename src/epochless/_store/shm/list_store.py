@@ -11,10 +11,10 @@ import itertools
 import struct
 from collections.abc import Iterable
 
-from epochless import _os as system
-from epochless._os import Buffer
 from epochless._store.shm.budget import Refusal
 from epochless._store.shm.segment import BYTES, ENTRIES, HEADER, Segment, locked
+from epochless._system import posix as system
+from epochless._system.posix import Buffer
 
 _BOUNDS = struct.Struct("qq")
 _VALUES_PER_WRITE = 512

@@ -28,10 +28,10 @@ from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 import numpy as np
 import xxhash
 
-from epochless import _os as system
-from epochless import _ulimits as ulimits
 from epochless._store.shm import discovery, election
-from epochless._warnings import warn
+from epochless._system import posix as system
+from epochless._system import ulimits
+from epochless._system.warnings import warn
 
 LAYOUT = "2"  # part of each name, so that releases with different layouts never meet
 

@@ -1,0 +1,376 @@
+"""`cached`: a map-style dataset whose samples are loaded once for all processes."""
+
+import copy
+import types
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from torch.utils.data import Dataset, IterableDataset, Subset, get_worker_info
+
+from epochless._cache import diagnostics, explanation, torch_hooks
+from epochless._cache.guard import Guard
+from epochless._cache.keys import key_of, listed_indices, normalised
+from epochless._cache.options import Directory, Options, Storage, parse_threads
+from epochless._cache.owner import CacheOwner, first_plan
+from epochless._cache.read import Read
+from epochless._cache.source_tracker import HANDLE
+from epochless._cache.stats import CacheStats
+from epochless._cache.tiered import TieredCache
+from epochless._codec.batch.gather import Allocate
+from epochless._plan.plan import Choices, Plan
+from epochless._system.forwarding import not_forwarded
+from epochless._system.sizes import Size
+from epochless._system.warnings import warn
+from epochless._watch import tracker
+from epochless._watch.paths import Excluded
+from epochless._watch.readings import Scan
+
+Planned = tuple[bytes, dict[str, Any]]  # a plan's digest and its choices, as plain data
+
+PICKLE_FORMAT = 2
+_KEYS_OF_FORMAT_1 = {
+    "dataset": "dataset",
+    "after": "after",
+    "options": "_epochless_options",
+    "store": "_epochless_shelf",
+    "closed": "_epochless_closed",
+    "retired_stats": "_epochless_keeper",
+}
+
+
+def cached(
+    dataset: Any,
+    *,
+    after: Callable[..., Any] | None = None,
+    with_index: bool = False,
+    encoded: bool = False,
+    ignore: str | Iterable[str] = (),
+    allow_random: bool = False,
+    threads: int = 0,
+    memory: Size | None = None,
+    name: str | None = None,
+    version: Any = None,
+    directory: Directory | None = None,
+    disk: Size | None = None,
+    remote: str | None = None,
+) -> "CachedDataset":
+    """Wrap a map-style dataset so that each sample is loaded once, for all workers and passes.
+
+    Its `__getitem__` is split by itself: the costly, fixed part is cached, and random transforms run on every read.
+    `explain()` shows where.
+
+    An edit to the dataset, or to a global or class attribute that its code reads, starts a new cache. The contents
+    of files are not watched: change `version`, or call `invalidate()`, when they change.
+
+    Args:
+        after: runs on every read, after the dataset's own transforms.
+        with_index: call `after(sample, index)`.
+        encoded: keep an image folder's files, not their pixels.
+        ignore: attributes and globals that do not affect the cached sample.
+        allow_random: cache a dataset that draws random numbers, keeping one draw of each sample.
+        threads: load this many misses at once in each process, for storage that is slow to answer.
+        memory: the budget. By default the cache fills while a quarter of the memory stays available.
+        name: share the cache with this user's other processes on this machine.
+        version: any plain value that is part of the source's identity.
+        directory: keep samples on disk too, for later runs, within the budget `disk`.
+        remote: keep samples on a Valkey or Redis server or cluster too, for other machines.
+    """
+    _check_source(dataset)
+    storage = Storage.parse(memory, name, directory, disk, remote)
+    options = Options(
+        storage, Excluded.parse(ignore, "ignore"), version, encoded, with_index, allow_random, parse_threads(threads)
+    )
+    return CachedDataset(dataset, after, options)
+
+
+def _check_source(dataset: Any) -> None:
+    if isinstance(dataset, IterableDataset):
+        raise TypeError(
+            f"{type(dataset).__name__} is an IterableDataset, whose samples have no index to be cached under. "
+            "Put @memoize on the function that downloads or decodes one item instead."
+        )
+    if isinstance(dataset, type) or not hasattr(type(dataset), "__getitem__"):
+        hint = " For a function, use @memoize." if callable(dataset) and not isinstance(dataset, type) else ""
+        raise TypeError(f"cached() takes a dataset object with __getitem__, not {dataset!r}.{hint}")
+
+
+class CacheHandle:
+    """All of a cached dataset that is not the user's. It has no `__dict__`, which MONAI would search for transforms."""
+
+    __slots__ = "closed", "guard", "options", "owner", "plan", "planned", "tiered"
+
+    def __init__(self, options: Options, tiered: TieredCache | None, planned: Planned | None, closed: bool) -> None:
+        self.options, self.closed = options, closed
+        self.tiered = tiered  # None: closed, out of this process's reach, or in the middle of a scan
+        self.plan: Plan | None = None  # a worker makes its own, from `planned`
+        self.planned = planned
+        self.owner: CacheOwner | None = None
+        self.guard: Guard | None = None
+
+    def adopt(self, plan: Plan) -> None:
+        self.plan, self.planned = plan, (plan.digest, vars(plan.choices))
+
+    def make_plan(self, source: Any) -> bool:
+        """As the process that this came from made it. False if that gives entries of another form here."""
+        digest, choices = self.planned or (b"", {"only_if_random": True})
+        self.plan = Plan(source, self.options, Choices(**choices), has_entries=True)
+        return self.plan.digest == digest
+
+    def active_owner(self) -> CacheOwner | None:
+        """None in a loader's worker, which is told of edits and never scans."""
+        owner = self.owner
+        if owner is None or self.closed:
+            return None
+        return owner if owner.acts_in_workers or get_worker_info() is None else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a running worker, when the cache has moved to a new store."""
+        return CacheHandle, (self.options, self.tiered, self.planned, self.closed)
+
+    def _epochless_handle_(self) -> Any:
+        return self.tiered and self.tiered.segment.name
+
+
+class _UnlessForwarded:
+    """`__getitems__`, but not for a wrapper that forwards attributes: a loader would call it and skip the wrapper."""
+
+    def __init__(self, method: Callable[..., list[Any]]) -> None:
+        self._method = method
+
+    def __get__(self, cache: "CachedDataset | None", owner: type | None = None) -> Callable[..., list[Any]]:
+        if cache is None:
+            return self._method
+        if not (torch_hooks.is_asked_for_by_name("__getitems__") or hasattr(cache.dataset, "__getitems__")):
+            raise AttributeError("__getitems__")
+        return types.MethodType(self._method, cache)
+
+
+class CachedDataset(Dataset[Any]):
+    """What `cached` returns. Attributes other than its own are read from and written to `dataset`.
+
+    Its private names have a prefix so that they hide none of the source's.
+    """
+
+    dataset: Any
+    after: Callable[..., Any] | None
+    _epochless_: CacheHandle
+
+    def __init__(self, dataset: Any, after: Callable[..., Any] | None, options: Options) -> None:
+        self.dataset, self.after = dataset, after
+        handle = self._epochless_ = CacheHandle(options, None, None, False)
+        scan = Scan()
+        handle.adopt(first_plan(dataset, options, scan))
+        handle.tiered = _own(self, scan, (0, 0)).open(dataset, scan)
+
+    def __getitem__(self, index: Any) -> Any:
+        return _read(self, batched=False).samples([index])[0]
+
+    @_UnlessForwarded
+    def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
+        return _read(self, batched=True).samples(indices)
+
+    def __len__(self) -> int:
+        length, owner = len(self.dataset), self._epochless_.active_owner()
+        if owner is not None and owner.source.can_afford_a_scan(True) and torch_hooks.a_loop_may_follow():
+            tracker.advance(self, Scan())
+        return length
+
+    def stats(self) -> CacheStats:
+        """Hits, misses, entries and bytes, over all processes."""
+        tiered, owner = self._epochless_.tiered, self._epochless_.owner
+        if owner is not None and (tiered is None or tiered is owner.tiered):
+            return owner.stats()
+        return CacheStats(0, 0, 0, 0) if tiered is None else tiered.stats()
+
+    def explain(self) -> str:
+        """What is cached, what runs on every read and why, and how large the cache will be. It loads one sample."""
+        tracker.advance(self, Scan())
+        return explanation.explain(_read(self, batched=False), self.stats(), self._epochless_.options)
+
+    def warm(self, num_workers: int | None = None, progress: bool = True) -> CacheStats:
+        """Load every sample now, with one worker per core by default. Stops early when the cache is full.
+
+        It goes on past samples that fail, warns of them, and lists them in the result's `errors`.
+        """
+        from epochless._loader import warming  # the loader builds on this module
+
+        errors = warming.warm(self, num_workers, self._epochless_.options.threads, progress)
+        stats = self.stats()
+        vars(stats).update({"errors": tuple(errors)} if errors else {})
+        return stats
+
+    def invalidate(self, indices: Any = None) -> None:
+        """Forget one sample, several, or all, in every process and tier: say, after their files changed."""
+        tracker.advance(self, Scan())
+        tiered = self._epochless_.tiered
+        if tiered is None:
+            return
+        if indices is None:
+            return tiered.invalidate(None)
+        listed = [normalised(index, self.dataset) for index in listed_indices(indices, self.dataset)]
+        keys = [key_of(index, tiered.store.dense) for index in listed]
+        if None in keys:
+            raise TypeError(f"invalidate() takes an index, several, a slice or a mask, not {indices!r}.")
+        return _read(self, batched=False).invalidate(listed, [key for key in keys if key is not None])
+
+    def close(self) -> None:
+        """Give the memory back, unless other processes share it by name. Later reads go to the source."""
+        handle = self._epochless_
+        owner, handle.closed, handle.tiered = handle.active_owner(), True, None
+        guard, handle.guard = handle.guard, None
+        if guard is not None and guard.threads is not None:
+            guard.threads.close()
+        if owner is not None:
+            owner.close()
+
+    def __repr__(self) -> str:
+        return f"cached({self.dataset!r})"
+
+    def __getattr__(self, name: str) -> Any:
+        if _is_own(name) or (name.startswith("__") and name.endswith("__")):
+            raise AttributeError(name)
+        return getattr(self.dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "dataset":
+            _check_source(value)
+            old = vars(self).get("dataset")
+            if type(old) is Subset and type(value) is type(old.dataset) is not Subset:
+                warn(diagnostics.replaces_the_subset(value))
+        elif name == "after" and value is not None and not callable(value):
+            raise TypeError(f"after= takes a function of the sample, not {value!r}. Chain several with Compose.")
+        vars(self).__setitem__(name, value) if _is_own(name) else setattr(self.dataset, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.dataset, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *dir(self.dataset)})
+
+    def __copy__(self) -> "CachedDataset":
+        """A cache of a shallow copy of the source, which shares the entries until one of the two is edited."""
+        state, twin = self.__getstate__(), object.__new__(type(self))
+        twin.__setstate__(state | {"dataset": copy.copy(self.dataset)})
+        return twin
+
+    @not_forwarded
+    def __getstate__(self) -> dict[str, Any]:
+        torch_hooks.before_copying(self)
+        handle, owner = self._epochless_, self._epochless_.active_owner()
+        is_for_our_workers = tracker.current.scanned is not None  # which are given the variables themselves
+        return {
+            "format": PICKLE_FORMAT,
+            "dataset": self.dataset,
+            "after": self.after,
+            "options": handle.options,
+            "store": copy.copy(handle.tiered),
+            "plan": handle.planned,
+            "closed": handle.closed,
+            "retired_stats": owner.retired_stats if owner else (0, 0),
+            "variables": owner.variable_digests() if owner and not is_for_our_workers else {},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "format" not in state:
+            state = {key: state[old] for key, old in _KEYS_OF_FORMAT_1.items()}
+        elif state["format"] > PICKLE_FORMAT:
+            raise ValueError(f"This pickle of a cache has format {state['format']}. Upgrade epochless to read it.")
+        handle = CacheHandle(state["options"], state["store"], state.get("plan"), state["closed"])
+        vars(self).update(dataset=state["dataset"], after=state["after"], _epochless_=handle)
+        if get_worker_info() is None:
+            is_the_same = handle.make_plan(self.dataset)
+            owner = _own(self, Scan(), state["retired_stats"])
+            if not is_the_same:
+                owner.outdate()
+                owner.acts_in_workers = True
+            if state.get("variables"):
+                owner.expect_variables(state["variables"])
+
+    def _epochless_parts_(self) -> tuple[str, ...]:
+        return "dataset", "after", HANDLE
+
+    def _epochless_advance_(self, scan: Scan) -> None:
+        handle = self._epochless_
+        if (owner := handle.active_owner()) is None:
+            return
+        with tracker.lock:
+            handle.tiered = None  # if the scan fails or is interrupted, nothing is served until one succeeds
+            tiered, warnings = owner.advance(self.dataset, scan)
+            handle.adopt(owner.plan)
+            handle.guard = handle.guard if handle.guard and handle.guard.serves(tiered) else None
+            handle.tiered = tiered
+        for message in warnings:
+            warn(message)
+
+    def _epochless_after_fork_(self, scanned: bool) -> None:
+        if self._epochless_.owner is not None:
+            self._epochless_.owner.after_fork(scanned)
+
+    def _epochless_batch_(
+        self, indices: Sequence[Any], collate: Callable[[Any], Any], allocate: Allocate
+    ) -> tuple[Any, bool]:
+        """The loader's way in, for when `collate` is torch's default: gathers the batch directly if it can.
+        Also tells whether it did so from memory, in which case none of the user's code has run."""
+        result = _read(self, batched=True).batch(indices, collate, allocate)
+        return result.batch, result.warm
+
+    def _epochless_load_ahead_(self, indices: Sequence[Any], later: Callable[[], list[Any]]) -> None:
+        """A worker's way to say what it will read after `indices`."""
+        _read(self, batched=True).load_ahead(indices, later)
+
+    def _epochless_fill_(self, indices: Sequence[int]) -> bool:
+        """Load these into the cache. False once it has no room."""
+        _read(self, batched=True).fill(indices)
+        tiered = self._epochless_.tiered
+        return tiered is not None and (
+            tiered.storage.tiers is not None or (tiered.store.admitting and not tiered.store.full)
+        )
+
+
+def _own(cache: CachedDataset, scan: Scan, retired_stats: tuple[int, int]) -> CacheOwner:
+    handle = cache._epochless_
+    assert handle.plan is not None
+    owner = handle.owner = CacheOwner(cache.dataset, handle.options, scan, handle.tiered, handle.plan, retired_stats)
+    tracker.caches[id(cache)] = cache
+    if handle.options.storage.portable:
+        weakref.finalize(cache, owner.scan_a_last_time)
+    return owner
+
+
+def _read(cache: CachedDataset, batched: bool) -> Read:
+    handle = cache._epochless_
+    owner, options = handle.active_owner(), handle.options
+    if owner is not None:
+        tiered, plan = _up_to_date(cache, owner)
+    else:
+        if handle.plan is None and not handle.make_plan(cache.dataset) and handle.tiered is not None:
+            handle.tiered.warn_once("plan", diagnostics.split_failed(cache.dataset, "a worker has other code"))
+            handle.tiered = None
+        tiered, plan = handle.tiered, handle.plan
+    assert plan is not None
+    guard = handle.guard
+    if tiered is not None and (guard is None or not guard.serves(tiered)):
+        guard = handle.guard = Guard(tiered, options.allow_random, options.threads)
+    return Read(cache.dataset, plan, tiered, guard, owner, cache.after, options.with_index, batched)
+
+
+def _up_to_date(cache: CachedDataset, owner: CacheOwner) -> tuple[TieredCache | None, Plan | None]:
+    handle = cache._epochless_
+    torch_hooks.before_reading(cache)
+    while True:
+        tiered, plan = handle.tiered, handle.plan
+        if (
+            tiered is not None
+            and tiered is handle.tiered
+            and not (tiered.store.retired or owner.needs_a_scan(cache.dataset))
+        ):
+            return tiered, plan
+        with tracker.lock:
+            if handle.tiered is tiered:  # or another thread has just scanned
+                tracker.advance(cache, Scan())
+                return handle.tiered, handle.plan
+
+
+def _is_own(name: str) -> bool:
+    return name in ("dataset", "after") or name.startswith("_epochless_")

@@ -1,0 +1,1 @@
+"""What code reads and writes, and whose it is: told from its bytecode and its source, without running it."""
