@@ -25,7 +25,7 @@ from epochless._cache.function_tracker import FunctionTracker
 from epochless._cache.options import Directory, Storage, open_segment
 from epochless._cache.stats import CacheStats
 from epochless._cache.tiered import TieredCache, Unstored
-from epochless._code import functions as code
+from epochless._code import code
 from epochless._code.bytecode import only_forwards
 from epochless._codec import FORMAT, classes, images
 from epochless._compat.inherited import masked

@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from epochless._cache.expressions import Expression
+from epochless._code.authors import is_users_module, package_of
 from epochless._code.syntax import is_a_read, last_name
 from epochless._system.signals import ignoring_failure
-from epochless._watch import kinds, libraries
 
 # Readers that are known to open their files in C. They give None, or nothing, for a missing one.
 C_READERS = frozenset(("imread", "imreadmulti", "VideoCapture"))
@@ -167,7 +167,7 @@ def _author(module: str) -> Author:
         return Author.IMPORT
     if package == "epochless":
         return Author.EPOCHLESS
-    if libraries.is_users_module(module):
+    if is_users_module(module):
         return Author.USER
     return Author.PYTHON if package in sys.stdlib_module_names else Author.LIBRARY
 
@@ -229,7 +229,7 @@ def paths_in(value: Any) -> list[Any]:
     """The value, or its items, as far as they may be paths."""
     if isinstance(value, str | os.PathLike):
         return [value]
-    is_of_text = kinds.package_of(type(value)) in ("numpy", "pandas") and getattr(value, "ndim", 0) == 1
+    is_of_text = package_of(type(value)) in ("numpy", "pandas") and getattr(value, "ndim", 0) == 1
     if (type(value) in (list, tuple) or (is_of_text and value.dtype.kind in "OU")) and len(value) <= _MOST_ITEMS:
         return [item for item in value if isinstance(item, str | os.PathLike)]
     return []

@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 
+from epochless._code.authors import is_users, package_of
 from epochless._system.signals import pass_on_interruption
-from epochless._watch import kinds, libraries
+from epochless._watch import kinds
 
 _PURE_FUNCTIONS = str, int, float, len, abs, min, max, round, format, range, list, tuple, sorted, os.fspath
 _PURE_METHODS = frozenset(("get", "item", "tolist", "as_py", "astype", "values", "keys", "items", "decode"))
@@ -111,7 +112,7 @@ class _Safely:
 
     def attribute(self, owner: Any, name: str) -> Any:
         found = _in_class(type(owner), name)
-        if isinstance(found, property) and inspect.isfunction(found.fget) and libraries.is_users(found.fget):
+        if isinstance(found, property) and inspect.isfunction(found.fget) and is_users(found.fget):
             return self._result_of(found.fget)
         return getattr(owner, name)
 
@@ -151,7 +152,7 @@ def _in_class(cls: type, name: str) -> Any:
 
 def _is_plain(cls: type) -> bool:
     owner = next((base for base in cls.__mro__ if {"__getitem__", "__iter__"} & vars(base).keys()), object)
-    is_data = kinds.package_of(owner) in _PLAIN_PACKAGES or cls is torch.Tensor
+    is_data = package_of(owner) in _PLAIN_PACKAGES or cls is torch.Tensor
     return is_data and not hasattr(cls, "__next__") and not hasattr(cls, "__missing__")
 
 

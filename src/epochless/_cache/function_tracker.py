@@ -13,7 +13,7 @@ from torch.utils.data import get_worker_info
 
 from epochless._cache import identity
 from epochless._cache.source_tracker import SourceTracker
-from epochless._code import functions as code
+from epochless._code import code
 from epochless._compat.inherited import EarlierEntries
 from epochless._system.warnings import warn
 from epochless._watch import buffers, kinds, tracker

@@ -11,16 +11,17 @@ from typing import Any
 
 from epochless._cache.options import Options
 from epochless._cache.source_tracker import SourceTracker
-from epochless._code import functions as code
+from epochless._code import code
 from epochless._codec import FORMAT
 from epochless._codec.classes import MAIN
 from epochless._compat.inherited import EarlierEntries
 from epochless._plan.plan import Plan
-from epochless._watch import kinds, libraries
+from epochless._watch import kinds
 from epochless._watch.assignments import is_definition
 from epochless._watch.digest import Digester, NotPortable, digest
 from epochless._watch.paths import Path, name_to_exclude
 from epochless._watch.readings import Scan
+from epochless._watch.traits import files_behind, traits_of
 from epochless._watch.variables import Anchor, Filled, Use
 
 
@@ -67,7 +68,7 @@ def variable_digests(source: SourceTracker, digester: Digester) -> dict[str, byt
     found: dict[str, bytes] = {}
     for variable in source.snapshot.graph.variables.values():
         value = variable.watched
-        if isinstance(value, Filled) and value.use is Use.ITERATOR and libraries.files_behind(value.value) is not None:
+        if isinstance(value, Filled) and value.use is Use.ITERATOR and files_behind(value.value) is not None:
             value = value.value
         if variable.kind is not Anchor.OBJECT and not (is_definition(variable) or isinstance(value, Filled)):
             module = variable.anchor.get("__name__") if variable.kind is Anchor.GLOBALS else variable.anchor.__module__
@@ -88,7 +89,7 @@ def watched_attributes(source: SourceTracker, value: Any, path: Path) -> dict[st
         return {".".join(each.steps): each.watched for each in graph.variables.values() if each.anchor is value}
     if (node := graph.nodes.get(id(value))) is not None and node.attributes is not None:
         return node.attributes
-    return source.attributes(value, path, libraries.traits_of(type(value)).visible(kinds.attributes(value)))
+    return source.attributes(value, path, traits_of(type(value)).visible(kinds.attributes(value)))
 
 
 def _in_format_1(source: SourceTracker, settings: Any, scan: Scan) -> bytes | None:

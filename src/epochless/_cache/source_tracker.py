@@ -12,15 +12,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from epochless._code.authors import package_of
 from epochless._plan.plan import Plan
 from epochless._verify import probes
-from epochless._watch import kinds, libraries, tracker
+from epochless._watch import kinds, tracker
 from epochless._watch.bindings import Bindings
 from epochless._watch.compare import Change, Changes, source_changes
 from epochless._watch.kinds import MISSING, Kind
 from epochless._watch.paths import AttributeFilter, Excluded, Path, Roots
 from epochless._watch.readings import Scan
 from epochless._watch.snapshot import Snapshot, Viewer
+from epochless._watch.traits import traits_of
 from epochless._watch.variables import Filled, Use, Variable, length_of
 from epochless._watch.walk import Graph, Node
 
@@ -143,7 +145,7 @@ class SourceTracker(AttributeFilter):
 
     def attributes(self, owner: Any, path: Path, found: dict[str, Any]) -> dict[str, Any]:
         found = self._ignore.attributes(owner, path, found)
-        left_out = (HANDLE, *self._uncached.get(id(owner), ()), *libraries.traits_of(type(owner)).no_part_of_a_sample)
+        left_out = (HANDLE, *self._uncached.get(id(owner), ()), *traits_of(type(owner)).no_part_of_a_sample)
         return self._as_before_loading(owner, found, left_out)
 
     def attributes_in_format_1(self, owner: Any, path: Path) -> dict[str, Any]:
@@ -220,20 +222,20 @@ class SourceTracker(AttributeFilter):
         self.needs_scan = was_due or by_the_user
 
     def _counts(self, node: Node, name: str) -> bool:
-        visible = libraries.traits_of(type(node.value)).visible(kinds.attributes(node.value))
+        visible = traits_of(type(node.value)).visible(kinds.attributes(node.value))
         return name in (node.attributes or ()) or name in self.attributes(node.value, node.path, visible)
 
     def _loading_assigns(self, node: Node, name: str, alone: bool) -> bool:
         code = self.snapshot.graph.code
         if name in code.writes.assigned or code.assigns(node.value, name):
             return True
-        of_a_library = not libraries.traits_of(type(node.value)).users
+        of_a_library = not traits_of(type(node.value)).users
         if alone and (of_a_library or code.writes.sets_any or name in code.writes.perhaps_assigned):
             return True
         return (alone or of_a_library or name[:1] == "_") and name in code.library_stores()
 
     def _add_attribute(self, node: Node, name: str, original: Any, scan: Scan) -> None:
-        owner, traits = node.value, libraries.traits_of(type(node.value))
+        owner, traits = node.value, traits_of(type(node.value))
         is_users = traits.users or name in traits.loaded_lazily
 
         def current() -> Any:
@@ -249,7 +251,7 @@ class SourceTracker(AttributeFilter):
     def _snapshot_of_data(self, known: _LoadTimeValue, scan: Scan) -> Snapshot | None:
         value, cls = known.last, type(known.last)
         is_data = kinds.mutable_base(value) or kinds.kind_of(cls) is Kind.ARRAY
-        is_data = is_data or kinds.package_of(cls) in ("pandas", "xarray")
+        is_data = is_data or package_of(cls) in ("pandas", "xarray")
         if not (known.is_users and is_data) or known.path.step in self.snapshot.graph.code.writes.filled:
             return None
         return Snapshot(Graph(Roots(value=value), scan=scan, for_cache=True, follows_code=False), scan, Viewer.CACHE)
@@ -284,7 +286,7 @@ class SourceTracker(AttributeFilter):
         if change.in_place or node.value is not change.earlier.value or (id(node.value), name) in self._load_time:
             return False
         before, after = change.earlier.held.get(name, MISSING), node.held.get(name, MISSING)
-        traits = libraries.traits_of(type(node.value))
+        traits = traits_of(type(node.value))
         bookkeeping = self._is_bookkeeping(name, after, traits.users)
         unseen = self._has_loaded and change.earlier not in self._bindings.nodes
         if not (

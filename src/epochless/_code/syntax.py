@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from epochless._code.bytecode import codes_within
-from epochless._code.functions import own_digest
+from epochless._code.code import own_digest
 from epochless._system.signals import ignoring_failure
 
 RUNTIME = "_epochless_"  # the name under which a made function finds its helpers

@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from epochless._code import functions as code
+from epochless._code import code
+from epochless._code.authors import is_users, package_of
 from epochless._fast.loading import has_kernels
 from epochless._system.signals import ignoring_failure
-from epochless._watch import kinds, libraries
+from epochless._watch import kinds
 
 if TYPE_CHECKING:
     from epochless._fast.geometry import FastStep
@@ -99,12 +100,12 @@ _known = _Catalogue()
 
 @kinds.per_class
 def name_of_form(cls: type) -> str | None:
-    return None if libraries.is_users(cls) else _FORMS.get(kinds.package_of(cls), {}).get(cls.__name__)
+    return None if is_users(cls) else _FORMS.get(package_of(cls), {}).get(cls.__name__)
 
 
 @kinds.per_class
 def is_a_compose(cls: type) -> bool:
-    return cls.__name__ == "Compose" and kinds.package_of(cls) == "torchvision" and not libraries.is_users(cls)
+    return cls.__name__ == "Compose" and package_of(cls) == "torchvision" and not is_users(cls)
 
 
 def refresh() -> None:
@@ -113,13 +114,13 @@ def refresh() -> None:
     if not (len(state) == len(_known.state) and all(map(kinds.same_objects, state, _known.state))):
         _known.forms, _known.state = {}, state
         functions = (value for values in state[1:] for member in values for value in code.functions_in(member))
-        _known.is_stock = not any(state[0][1:]) and not any(map(libraries.is_users, functions))
+        _known.is_stock = not any(state[0][1:]) and not any(map(is_users, functions))
 
 
 def is_stock(cls: type) -> bool:
     """Whether neither this class, nor any other that has been asked about, nor their functions have been patched."""
     if cls not in _known.classes:
-        _known.classes += tuple(base for base in cls.__mro__ if kinds.package_of(base) in _FORMS)
+        _known.classes += tuple(base for base in cls.__mro__ if package_of(base) in _FORMS)
         forms = _known.forms if _known.is_stock else {}
         refresh()
         _known.forms = forms if _known.is_stock else {}

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from epochless._code.authors import package_of
 from epochless._fast import geometry, pixels, values
 from epochless._fast.draws import Draws
 from epochless._fast.geometry import FastStep
 from epochless._fast.picture import Picture, form_of_bytes
 from epochless._system import rng
 from epochless._system.signals import ignoring_failure
-from epochless._watch import kinds
 
 _FORMS: dict[str, type[FastStep]] = {
     "Flip": geometry.Flip,
@@ -85,7 +85,7 @@ def _verdicts(fast: FastStep, kind: str, channels: int) -> Iterator[bool]:
 
 def _outcome(fast: FastStep, seed: int, run: Callable[[], Any]) -> Any:
     """Something unlike all else for an error, and None if the fast form declines."""
-    borrowed = [random] if kinds.package_of(type(fast.step)) == "timm" else []
+    borrowed = [random] if package_of(type(fast.step)) == "timm" else []
     with ignoring_failure(), rng.preserved(borrowed):
         for generator in borrowed:
             rng.seed(generator, seed)

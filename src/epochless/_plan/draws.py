@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from epochless._code import functions as code
+from epochless._code import code
+from epochless._code.authors import is_users, package_of
 from epochless._code.bytecode import KEY, Scope, accesses_of
 from epochless._plan import pipelines
-from epochless._watch import kinds, libraries
+from epochless._watch import kinds
 from epochless._watch.kinds import MISSING, Kind
 
 METHODS = frozenset({"uniform_", "normal_", "bernoulli_", "random_", "exponential_"})
@@ -60,7 +61,7 @@ def is_a_source(value: Any) -> bool:
 def is_a_dataset(value: Any) -> bool:
     cls = type(value)
     reads = isinstance(getattr(cls, "__getitem__", None), types.FunctionType) and not callable(value)
-    return reads and (libraries.is_users(cls) or any(base.__name__ == "Dataset" for base in cls.__mro__[1:]))
+    return reads and (is_users(cls) or any(base.__name__ == "Dataset" for base in cls.__mro__[1:]))
 
 
 @dataclass
@@ -106,7 +107,7 @@ def _value_draws(value: Any, search: _Search) -> bool:
         return _method_draws(value.__func__, value.__self__, search)
     if isinstance(value, type):
         return _is_of_a_library_that_draws(value) or _calls_draw(value, None, search)
-    if isinstance(value, types.FunctionType) and any(map(libraries.is_users, code.functions_in(value))):
+    if isinstance(value, types.FunctionType) and any(map(is_users, code.functions_in(value))):
         return any(_function_draws(function, None, search) for function in code.functions_in(value))
     if isinstance(value, types.FunctionType) and not _PRIMITIVES.isdisjoint(value.__code__.co_names):
         return True  # a library's, such as `RandomCrop.get_params`
@@ -120,7 +121,7 @@ def _value_draws(value: Any, search: _Search) -> bool:
 def _method_draws(function: Any, receiver: Any, search: _Search) -> bool:
     if not isinstance(function, types.FunctionType):
         return False  # a memoized one, whose result is kept anyway
-    if not libraries.is_users(function) and not is_a_dataset(receiver):
+    if not is_users(function) and not is_a_dataset(receiver):
         return _is_of_a_library_that_draws(receiver if isinstance(receiver, type) else type(receiver))
     return any(_function_draws(inner, receiver, search) for inner in code.functions_in(function))
 
@@ -142,21 +143,21 @@ def _object_draws(value: Any, search: _Search) -> bool:
 def _calls_draw(cls: type, instance: Any, search: _Search) -> bool:
     methods = (inspect.getattr_static(cls, name, None) for name in ("__call__", "forward"))
     functions = (function for method in methods for function in code.functions_in(method))
-    return any(libraries.is_users(function) and _function_draws(function, instance, search) for function in functions)
+    return any(is_users(function) and _function_draws(function, instance, search) for function in functions)
 
 
 def _is_of_a_library_that_draws(cls: type) -> bool:
     if pipelines.is_fixed_class(cls):
         return False
     for base in cls.__mro__:
-        package, module = kinds.package_of(base), base.__module__
+        package, module = package_of(base), base.__module__
         if package in _FIXED_BY_EXCEPTION and (package != "torchvision" or ".transforms" in module):
             return base.__name__ not in ("Compose", "ToTensorV2", "InterpolationMode", "StandardTransform")
         if package == "monai" and base.__name__ == "RandomizableTrait":
             return True
         if package in _RANDOM_BY_NAME and _RANDOM_NAMES.search(base.__name__):
             return True
-    return cls.__name__ in (*GENERATOR_MAKERS, "SystemRandom") and not libraries.is_users(cls)
+    return cls.__name__ in (*GENERATOR_MAKERS, "SystemRandom") and not is_users(cls)
 
 
 def _function_draws(function: types.FunctionType, receiver: Any, search: _Search) -> bool:

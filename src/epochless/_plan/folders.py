@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from epochless._code import functions as code
+from epochless._code import code
 from epochless._plan import known
 from epochless._plan.readers import KnownReader, Reader
 from epochless._watch.digest import Digester, digest

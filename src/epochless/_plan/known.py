@@ -14,7 +14,7 @@ from typing import Any
 
 from torch.utils.data import Subset
 
-from epochless._code.functions import full_name
+from epochless._code.code import full_name
 from epochless._system.signals import ignoring_failure
 from epochless._watch.kinds import per_class
 

@@ -6,12 +6,13 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from epochless._code import functions as code
+from epochless._code import code
 from epochless._code import syntax
+from epochless._code.authors import is_users
 from epochless._code.bytecode import Access, Scope, accesses_of
 from epochless._plan import draws
 from epochless._plan.runtime import Split
-from epochless._watch import kinds, libraries
+from epochless._watch import kinds
 
 
 class Halves:
@@ -92,7 +93,7 @@ class _Mentions:
                 self._read_method(function)
         elif isinstance(value, functools.partial | types.MethodType):
             self._read_function(value.func if isinstance(value, functools.partial) else value.__func__)
-        elif isinstance(value, types.FunctionType) and libraries.is_users(value) and value not in self._functions:
+        elif isinstance(value, types.FunctionType) and is_users(value) and value not in self._functions:
             self._functions.add(value)
             accesses = accesses_of(value.__code__)
             self.names |= accesses.names

@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from epochless._code.authors import is_users, package_of
 from epochless._codec.batch.chunked_collate import Deferred
 from epochless._fast import pipeline as fast
 from epochless._fast import pixels
-from epochless._watch import kinds, libraries
+from epochless._watch import kinds
 from epochless._watch.compare import same_value
 from epochless._watch.digest import Digester
+from epochless._watch.traits import traits_of
 
 _FIXED = {
     "torchvision": """Resize CenterCrop Pad Grayscale RGB ToTensor PILToTensor ToImage ToPILImage ToPureTensor ToDtype
@@ -35,8 +37,8 @@ class Outdated(Exception):
 
 
 def is_fixed_class(cls: type) -> bool:
-    package = kinds.package_of(cls)
-    if libraries.is_users(cls):
+    package = package_of(cls)
+    if is_users(cls):
         return False
     if package == "monai":
         bases = {base.__name__ for base in cls.__mro__}
@@ -53,7 +55,7 @@ def is_fixed_class(cls: type) -> bool:
 def is_fixed(step: Any) -> bool:
     if not is_fixed_class(type(step)):
         return False
-    if kinds.package_of(type(step)) != "albumentations":
+    if package_of(type(step)) != "albumentations":
         return True
     chooses = isinstance(getattr(step, "max_size", None), list | tuple) or getattr(step, "position", "") == "random"
     return hasattr(step, "should_apply") and step.p >= 1 and not chooses  # older versions draw whatever p is
@@ -62,11 +64,11 @@ def is_fixed(step: Any) -> bool:
 def steps_inside(value: Any) -> list[Any] | None:
     """Of a library's container that only applies them in turn."""
     cls = type(value)
-    if libraries.is_users(cls):
+    if is_users(cls):
         return None
     if cls is torch.nn.Sequential:
         return list(value)
-    if cls.__name__ == "Lambda" and kinds.package_of(cls) == "torchvision":
+    if cls.__name__ == "Lambda" and package_of(cls) == "torchvision":
         return [value.lambd]
     if cls.__name__ == "Compose" and isinstance(steps := kinds.attributes(value).get("transforms"), list | tuple):
         return list(steps) if getattr(value, "p", 1) >= 1 else None
@@ -75,7 +77,7 @@ def steps_inside(value: Any) -> list[Any] | None:
 
 def fixed_start(pipeline: Any) -> list[Any]:
     """Nothing, unless it is a `Compose` that can be resumed after them."""
-    package, steps = kinds.package_of(type(pipeline)), steps_inside(pipeline)
+    package, steps = package_of(type(pipeline)), steps_inside(pipeline)
     if (
         type(pipeline).__name__ != "Compose"
         or steps is None
@@ -105,7 +107,7 @@ class FixedSteps:
             )
         self.pipeline, self.name, self.steps, self.digests = pipeline, name, steps[:count], digests[:count]
         self.latest_count = count  # of the steps that the latest sample went through
-        self._package = kinds.package_of(type(pipeline))
+        self._package = package_of(type(pipeline))
         self._equal: list[Any] = self.steps  # a later pipeline's, which were found to be
 
     def run(self, /, *args: Any, **kwargs: Any) -> Call:
@@ -169,7 +171,7 @@ class FixedSteps:
 
 def _digest_of(step: Any) -> bytes:
     def visible(value: Any, path: Any) -> dict[str, Any]:
-        return libraries.traits_of(type(value)).visible(kinds.attributes(value))
+        return traits_of(type(value)).visible(kinds.attributes(value))
 
     return Digester(visible, lenient=True, settled=True).digest(step)
 

@@ -22,12 +22,13 @@ from collections.abc import Iterator
 from typing import Any, TypeGuard
 
 from epochless._code import syntax
+from epochless._code.authors import is_users
 from epochless._code.syntax import RUNTIME, last_name
 from epochless._plan import draws, failures, fast_calls, pipelines
 from epochless._plan.liveness import Liveness, Planner, is_super
 from epochless._plan.pipelines import FixedSteps
 from epochless._plan.runtime import RESULT, STATE, Split
-from epochless._watch import kinds, libraries
+from epochless._watch import kinds
 from epochless._watch.kinds import MISSING
 
 _DEEPEST_CALL = 4
@@ -319,7 +320,7 @@ class Splitter(Liveness):
         for call in calls if self._depth < _DEEPEST_CALL else ():
             callee: Any = self._resolve(call.func)
             function = callee.__func__ if isinstance(callee, types.MethodType) else callee
-            if isinstance(function, types.FunctionType) and libraries.is_users(function):
+            if isinstance(function, types.FunctionType) and is_users(function):
                 known = {} if function is callee else dict.fromkeys(function.__code__.co_varnames[:1], callee.__self__)
                 helper = Splitter(function, known, self._planner, self._depth + 1).as_a_head(self._notes_paths)
                 if helper is not None:
@@ -333,7 +334,7 @@ class Splitter(Liveness):
         for call in list(_reads_in(head)) if self._notes_paths else ():
             call.args[0] = syntax.parse(f"{RUNTIME}.path(value)", call, value=call.args[0]).value
         failures.expose(head, self._arguments)
-        for node in list(syntax.own_nodes(head)) if tail and not libraries.is_users(self._function) else ():
+        for node in list(syntax.own_nodes(head)) if tail and not is_users(self._function) else ():
             if isinstance(node, ast.If):  # MONAI and PyG return a part of the dataset for a slice or a list
                 for branch in node.body, node.orelse:
                     if branch and isinstance(branch[-1], ast.Return):

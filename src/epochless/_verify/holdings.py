@@ -17,14 +17,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from epochless._code.authors import is_users, package_of
 from epochless._code.bytecode import codes_within
 from epochless._plan.plan import Plan
 from epochless._system.signals import ignoring_failure
-from epochless._watch import buffers, kinds, libraries
+from epochless._watch import buffers, kinds
 from epochless._watch.bindings import Bindings
 from epochless._watch.buffers import Place
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import AttributeFilter, Path, Roots
+from epochless._watch.traits import files_behind, traits_of
 from epochless._watch.variables import Anchor, Filled, Use
 from epochless._watch.walk import MOST_WALKED, Graph, Node
 
@@ -93,7 +95,7 @@ class Holdings:
         attributes, variables, closures = self._bindings.accept()
         rebound = [(each.steps[-1], each.current()) for each in variables if self._is_read(each.steps[-1])]
         for node, name, old in attributes:
-            traits = libraries.traits_of(type(node.value))
+            traits = traits_of(type(node.value))
             if self._is_read(name) if traits.users else kinds.is_placeholder(old) and name not in traits.inner_state:
                 rebound.append((name, kinds.attributes(node.value).get(name)))
         return before != self._sizes or closures or any(_is_data(each) or _is_a_number(each) for _, each in rebound)
@@ -163,7 +165,7 @@ class Holdings:
         whether loading assigns it."""
         graph, code = self._graph, self._graph.code
         for node in self._bindings.nodes:
-            for name in (node.attributes or ()) if libraries.traits_of(type(node.value)).users else ():
+            for name in (node.attributes or ()) if traits_of(type(node.value)).users else ():
                 value = node.held[name]
                 yield name, value, code.as_watched(node.value, name, value), code.assigns(node.value, name)
         for each in graph.variables.values():
@@ -201,8 +203,8 @@ def _is_a_memo(value: Any) -> bool:
 def _can_be_filled(value: Any) -> bool:
     """An object of the user's is no store itself, though its attributes may be."""
     kind = kinds.kind_of(type(value))
-    is_users = kind is Kind.OBJECT and all(map(libraries.is_users, type(value).__mro__[:-1]))
-    return not is_users and kind not in (Kind.ATOM, Kind.GENERATOR, Kind.HANDLE)
+    users = kind is Kind.OBJECT and all(map(is_users, type(value).__mro__[:-1]))
+    return not users and kind not in (Kind.ATOM, Kind.GENERATOR, Kind.HANDLE)
 
 
 def _is_a_shared_container(value: Any) -> bool:
@@ -234,11 +236,11 @@ def _files_behind(value: Any, locator: buffers.Locator) -> list[str]:
         if kinds.kind_of(cls) is Kind.ARRAY or issubclass(cls, mmap.mmap):
             array = np.frombuffer(value, np.uint8) if issubclass(cls, mmap.mmap) else buffers.as_array(value)
             return [locator.locate(array).path]
-        if kinds.package_of(cls) == "h5py":
+        if package_of(cls) == "h5py":
             return [value.file.filename]
         if issubclass(cls, io.IOBase):
             return [os.fsdecode(value.name)] if value.readable() else []
-        return libraries.files_behind(value) or []
+        return files_behind(value) or []
     return []
 
 

@@ -4,11 +4,13 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
+from epochless._code.authors import package_of
 from epochless._verify.holdings import Holdings
-from epochless._watch import buffers, kinds, libraries
+from epochless._watch import buffers, kinds
 from epochless._watch.buffers import Place
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import ROOT, Path, Roots
+from epochless._watch.traits import traits_of
 from epochless._watch.walk import MOST_WALKED, Node
 
 # Packages whose handles are made for use by several threads, beside the clients that `libraries` knows.
@@ -54,9 +56,7 @@ def entries(holdings: Holdings) -> list[tuple[Path, Any, dict[Any, Any]]]:
         for node in nodes
         if not filled.isdisjoint(node.path.names(2)) or (not node.inner and shareable.isdisjoint(_lineage(node.path)))
     ]
-    found += [
-        (path, getattr(value, "_store", None)) for path, value in found if kinds.package_of(type(value)) == "requests"
-    ]
+    found += [(path, getattr(value, "_store", None)) for path, value in found if package_of(type(value)) == "requests"]
     return [(path, value, held) for path, value in found if (held := _entries_of(value))]
 
 
@@ -91,8 +91,8 @@ def _is_shareable(value: Any) -> bool:
     cls = type(value)
     if issubclass(cls, io.IOBase):
         return value.closed or not value.readable()
-    is_known = not _SHAREABLE.isdisjoint(map(kinds.package_of, cls.__mro__))
-    return (is_known and not hasattr(cls, "__next__")) or libraries.traits_of(cls).is_client
+    is_known = not _SHAREABLE.isdisjoint(map(package_of, cls.__mro__))
+    return (is_known and not hasattr(cls, "__next__")) or traits_of(cls).is_client
 
 
 def _lineage(path: Path | None) -> Iterator[Path]:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from epochless._code import functions as code
+from epochless._code import code
 from epochless._codec import classes
 from epochless._system.signals import ignoring_failure
 from epochless._transfer.pickler import Pickled, WorkerPickler, travels_by_handle

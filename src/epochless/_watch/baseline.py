@@ -9,7 +9,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from epochless._watch import buffers, kinds, libraries, variables
+from epochless._watch import buffers, kinds, variables
 from epochless._watch.assignments import keep_from_finalizing
 from epochless._watch.buffers import Place
 from epochless._watch.compare import worker_changes
@@ -17,6 +17,7 @@ from epochless._watch.kinds import MISSING, Kind
 from epochless._watch.paths import AttributeFilter, Path, Roots
 from epochless._watch.readings import Scan
 from epochless._watch.snapshot import Snapshot, Viewer
+from epochless._watch.traits import traits_of
 from epochless._watch.variables import Anchor, Filled, Use
 from epochless._watch.walk import Graph, Node
 
@@ -60,7 +61,7 @@ class WorkerBaseline:
 
     def _stored(self) -> Iterator[Path]:
         for node, name in self._rebound():
-            traits = libraries.traits_of(type(node.value))
+            traits = traits_of(type(node.value))
             is_inner = node.inner or name in traits.inner_state - traits.derived
             if _is_data(kinds.attributes(node.value).get(name)) and _is_empty(node.held.get(name)) and not is_inner:
                 yield Path(node.path, name)
@@ -93,7 +94,7 @@ class WorkerBaseline:
         for node, name in list(self._rebound()):
             kinds.put_attribute(node.value, name, node.held.get(name, MISSING))
         for node in self.graph.objects:
-            for name in libraries.traits_of(type(node.value)).derived:
+            for name in traits_of(type(node.value)).derived:
                 kinds.put_attribute(node.value, name, None)
         for variable in self.graph.variables.values():
             if variable.kind is not Anchor.CODE and variable.current() is not variable.value:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from epochless._code import functions as code
+from epochless._code import code
 from epochless._transfer.pickler import has_name
 from epochless._watch import kinds
 from epochless._watch.kinds import MISSING, Kind

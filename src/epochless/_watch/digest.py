@@ -12,14 +12,16 @@ import numpy as np
 import torch
 import xxhash
 
-from epochless._code import functions as code
+from epochless._code import code
+from epochless._code.authors import package_of
 from epochless._system.signals import pass_on_interruption
 from epochless._transfer.pickler import has_name
-from epochless._watch import buffers, kinds, libraries
+from epochless._watch import buffers, kinds
 from epochless._watch.buffers import Place
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import ROOT, Path
 from epochless._watch.readings import Scan, pickled_without_memo
+from epochless._watch.traits import StandIn, files_behind, traits_of
 
 _CHUNK = 4096
 _FEW = 16
@@ -124,17 +126,17 @@ class Digester:
             return [self.digest(str(value))]
         if isinstance(value, re.Pattern):
             return [self.digest((value.pattern, int(value.flags)))]
-        if kind is Kind.RESOURCE and kinds.package_of(type(value)) != "pyarrow":
+        if kind is Kind.RESOURCE and package_of(type(value)) != "pyarrow":
             return self._refuse(value, path)
         return self._reduced(value, path)
 
     def _described(self, kind: Kind, value: Any, path: Path) -> list[bytes] | None:
-        traits = libraries.traits_of(type(value))
-        if isinstance(value, libraries.StandIn):
+        traits = traits_of(type(value))
+        if isinstance(value, StandIn):
             return [self.digest(value.describe(value.value), path)]
         if traits.describe is not None and kind is Kind.OPAQUE:
             return [self.digest(traits.describe(value, True), path)]
-        if self._lenient and (names := libraries.files_behind(value)) is not None:
+        if self._lenient and (names := files_behind(value)) is not None:
             self.exact = False
             return [self.digest(names)]
         return self._refuse(value, path) if traits.is_client and self._lenient else None

@@ -23,9 +23,10 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from epochless._code.authors import is_users, package_of
 from epochless._codec import arrays
 from epochless._system.torch_compat import BaseIterator
-from epochless._watch import libraries
+from epochless._watch.traits import StandIn
 
 
 class Kind(enum.Enum):
@@ -98,7 +99,7 @@ def kind_of(cls: type) -> Kind:
         return Kind.COMPOSITE
     if hasattr(cls, "_epochless_parts_"):
         return Kind.OBJECT
-    if cls is libraries.StandIn:
+    if cls is StandIn:
         return Kind.OPAQUE
     if issubclass(cls, BaseIterator) or (package_of(cls) == "epochless" and not _is_plain_data(cls)):
         return Kind.RESOURCE
@@ -110,10 +111,6 @@ def kind_of(cls: type) -> Kind:
     if packages & {"pandas", "h5py"} or any(map(_keeps_state_in_c, cls.__mro__)) or cls is object:
         return Kind.OPAQUE
     return Kind.OBJECT
-
-
-def package_of(cls: type) -> str:
-    return str(getattr(cls, "__module__", "")).partition(".")[0]
 
 
 def _is_plain_data(cls: type) -> bool:
@@ -128,7 +125,7 @@ def is_handle(value: Any) -> bool:
         return package_of(cls) != "pyarrow"
     closes = any(hasattr(cls, name) for name in ("close", "release", "__exit__", "__next__"))
     if kind is Kind.OBJECT:
-        return closes and package_of(cls) not in ("PIL", "xarray") and not libraries.is_users(cls)
+        return closes and package_of(cls) not in ("PIL", "xarray") and not is_users(cls)
     return kind is Kind.OPAQUE and (closes or package_of(cls) in _HANDLE_PACKAGES)
 
 

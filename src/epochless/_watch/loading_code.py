@@ -19,9 +19,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from epochless._code import functions as code
+from epochless._code import code
+from epochless._code.authors import is_users, is_users_module
 from epochless._code.bytecode import KEY, METHODS, Access, Accesses, Chain, Scope, accesses_of
-from epochless._watch import kinds, libraries
+from epochless._watch import kinds
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import ROOT, Path
 from epochless._watch.variables import Anchor, Filled, Use, Variable, VariableKey
@@ -101,16 +102,16 @@ class LoadingCode:
     def add_held(self, holder: type | types.ModuleType) -> None:
         """A class or module that is itself a value, so that any code may read from it."""
         if isinstance(holder, types.ModuleType):
-            if libraries.is_users_module(holder.__name__) and id(holder) not in self._members:
+            if is_users_module(holder.__name__) and id(holder) not in self._members:
                 self._members[id(holder)] = holder, dict(vars(holder))
-        elif libraries.is_users(holder):
+        elif is_users(holder):
             is_new = holder not in self.classes
             self.add_class(holder)
             for name in _CONSTRUCTORS if is_new else ():
                 self._add_methods(holder, name)
 
     def add_function(self, function: types.FunctionType, sure: bool) -> None:
-        if not libraries.is_users(function) or (function in self.functions and (function in self._sure or not sure)):
+        if not is_users(function) or (function in self.functions and (function in self._sure or not sure)):
             return
         self.functions[function] = None
         if sure:
@@ -209,7 +210,7 @@ class LoadingCode:
         return _stored_by_libraries(frozenset(self.classes), frozenset(self.names))
 
     def _add_members(self, cls: type) -> None:
-        if not issubclass(cls, kinds.ATOMS) and (bases := [base for base in cls.__mro__ if libraries.is_users(base)]):
+        if not issubclass(cls, kinds.ATOMS) and (bases := [base for base in cls.__mro__ if is_users(base)]):
             self.defined.update({base: frozenset(vars(base)) for base in bases})
             self._members[id(cls)] = cls, {name: item for base in reversed(bases) for name, item in vars(base).items()}
 
@@ -226,7 +227,7 @@ class LoadingCode:
 
     def _add_methods(self, cls: type, name: str) -> None:
         """Those that it overrides too, which `super()` reaches."""
-        for base in filter(libraries.is_users, cls.__mro__):
+        for base in filter(is_users, cls.__mro__):
             if isinstance(member := vars(base).get(name), functools.cached_property):
                 self.writes.assigned.add(name)
             if member is not None and _is_routine(member):
@@ -237,7 +238,7 @@ class LoadingCode:
 
     def _emit_code(self, cls: type, name: str, member: Any, inherited_by: type | None = None) -> None:
         path, value = Path(Path(ROOT, cls.__name__), name), code.without_descriptor(member)
-        bases = filter(libraries.is_users, (inherited_by or cls).__mro__)
+        bases = filter(is_users, (inherited_by or cls).__mro__)
         getters = tuple(functools.partial(vars(base).get, name) for base in bases)
         self._emit(Variable(Anchor.CODE, cls, value, path, (name,), (cls,), (*getters, lambda: value)))
 
@@ -315,7 +316,7 @@ class LoadingCode:
         """A method or property of a variable's value. False if that value must be watched whole."""
         functions = list(code.functions_in(member.value))
         on_class = isinstance(owner.value, type)
-        if not functions or not (libraries.is_users(functions[-1]) or isinstance(member.value, property)):
+        if not functions or not (is_users(functions[-1]) or isinstance(member.value, property)):
             return False
         self._emit_code(owner.value if on_class else type(owner.value), member.steps[-1], member.value)
         for function in functions:
@@ -351,7 +352,7 @@ def _start_of(function: types.FunctionType, chain: Chain) -> Variable | None:
     module = None
     with contextlib.suppress(ImportError):
         module = sys.modules.get(importlib.util.resolve_name(chain.name, namespace.get("__package__")))
-    if module is None or not libraries.is_users_module(module.__name__):
+    if module is None or not is_users_module(module.__name__):
         return None
     return Variable(Anchor.GLOBALS, vars(module), vars(module), Path(ROOT, module.__name__))
 
@@ -390,7 +391,7 @@ class _LibraryCode:
 
 @functools.lru_cache(4096)
 def _library_code(cls: type) -> _LibraryCode:
-    bases = [base for base in cls.__mro__[:-1] if not libraries.is_users(base)]
+    bases = [base for base in cls.__mro__[:-1] if not is_users(base)]
     members = [(name, member) for base in bases for name, member in vars(base).items()]
     methods = [method for name, member in members if name not in _NEVER_LOADS for method in code.functions_in(member)]
     names = {name for method in methods for name in code.names_in(method)}

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from epochless._code import functions as code
+from epochless._code import code
+from epochless._code.authors import package_of
 from epochless._codec import classes
 from epochless._transfer import payload, pickler
 from epochless._transfer.payload import PayloadSpans
@@ -57,7 +58,7 @@ class PatchPickler(WorkerPickler):
         return super().reducer_override(value)
 
     def _may_differ(self, definition: Any) -> bool:
-        if not pickler.has_name(definition) or kinds.package_of(definition) in code.PACKAGES_TAKEN_AS_FIXED:
+        if not pickler.has_name(definition) or package_of(definition) in code.PACKAGES_TAKEN_AS_FIXED:
             return False
         return definition.__module__ not in classes.MAIN or self.by_name(definition)
 

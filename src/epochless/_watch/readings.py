@@ -21,11 +21,13 @@ import numpy as np
 import torch
 import xxhash
 
+from epochless._code.authors import is_users, package_of
 from epochless._codec import arrays
 from epochless._system.signals import pass_on_interruption
-from epochless._watch import buffers, bulk_hash, kinds, libraries
+from epochless._watch import buffers, bulk_hash, kinds
 from epochless._watch.buffers import Array, Place
 from epochless._watch.kinds import Kind
+from epochless._watch.traits import StandIn, traits_of
 
 _CHUNK = 4096  # items pickled at a time, which keeps pickle's memo in the processor's cache
 _LARGE_CHUNK = 2**20  # bytes from which the memo is kept, since the next chunk may reach the same things
@@ -137,7 +139,7 @@ class Scan:
         return reading
 
     def _opaque(self, value: Any) -> Reading:
-        if isinstance(value, libraries.StandIn):
+        if isinstance(value, StandIn):
             reading = self._pickled(value, [value.describe(value.value)])
             reading.adapted = True
             return reading
@@ -145,10 +147,10 @@ class Scan:
             return Reading(id(value), (value(),))
         if (state := _state_of(value)) is not None:
             reading = self._pickled(value, [state])
-            reading.adapted |= libraries.traits_of(type(value)).describe is not None
+            reading.adapted |= traits_of(type(value)).describe is not None
             return reading
         is_code = callable(value) and (hasattr(value, "__name__") or hasattr(value, "qualified_name"))
-        unreadable = not (is_code or kinds.is_handle(value) or kinds.package_of(type(value)) == "builtins")
+        unreadable = not (is_code or kinds.is_handle(value) or package_of(type(value)) == "builtins")
         return Reading(id(value), unreadable=unreadable)
 
     def _pickled(self, value: Any, items: Sequence[Any]) -> Reading:
@@ -256,14 +258,10 @@ class _Reader:
             return _placeholder, (self._number(value),)
         if issubclass(cls, kinds.CONTAINERS):
             return _placeholder, (self._class(cls),), list(kinds.children(value))
-        if (
-            isinstance(value, type | types.FunctionType)
-            and not libraries.is_users(value)
-            and "<" not in value.__qualname__
-        ):
+        if isinstance(value, type | types.FunctionType) and not is_users(value) and "<" not in value.__qualname__:
             return _placeholder, (id(value),)
         if kind is Kind.OPAQUE and (state := _state_of(value)) is not None:
-            self._adapted |= libraries.traits_of(cls).describe is not None
+            self._adapted |= traits_of(cls).describe is not None
             return _placeholder, (self._class(cls),), state
         return _placeholder, (self._part(value),)
 
@@ -278,7 +276,7 @@ class _Reader:
         return [self._record(item) if type(item) in records else item for item in chunk] if records else chunk
 
     def _record(self, value: Any) -> tuple[int, dict[str, Any]]:
-        traits = libraries.traits_of(type(value))
+        traits = traits_of(type(value))
         self._adapted |= traits.adapted
         return self._class(type(value)), traits.visible(kinds.attributes(value))
 
@@ -364,19 +362,19 @@ def _placeholder(*arguments: Any) -> None:
 @kinds.per_class
 def _is_record(cls: type) -> bool:
     """Whether objects of this class are data of the container that holds them, and not parts."""
-    if kinds.kind_of(cls) is not Kind.OBJECT or libraries.traits_of(cls).is_client:
+    if kinds.kind_of(cls) is not Kind.OBJECT or traits_of(cls).is_client:
         return False
     return not (issubclass(cls, torch.utils.data.Dataset) or hasattr(cls, "_epochless_parts_"))
 
 
 def _state_of(value: Any) -> Any:
     """All that an opaque object will tell. None if it tells nothing."""
-    if isinstance(value, libraries.StandIn):
+    if isinstance(value, StandIn):
         return None
     if type(value) is object:
         return ()
     try:
-        if (describe := libraries.traits_of(type(value)).describe) is not None:
+        if (describe := traits_of(type(value)).describe) is not None:
             return describe(value, False)
         reduced = value.__reduce_ex__(4)
         if isinstance(reduced, str):

@@ -13,10 +13,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from epochless._code.authors import is_users, is_users_module
 from epochless._code.bytecode import KEY
-from epochless._watch import kinds, libraries
+from epochless._watch import kinds
 from epochless._watch.kinds import MISSING, Kind
 from epochless._watch.paths import Path
+from epochless._watch.traits import traits_of
 
 VariableKey = tuple[int, tuple[str, ...]]
 
@@ -91,13 +93,13 @@ def _places(holder: Any, step: str) -> list[Any] | None:
     if step.startswith(KEY):
         return None
     if cls is types.FunctionType:
-        return [vars(holder)] if libraries.is_users(holder) and step in vars(holder) else None
+        return [vars(holder)] if is_users(holder) and step in vars(holder) else None
     if issubclass(cls, types.ModuleType):
-        return [vars(holder)] if libraries.is_users_module(holder.__name__) else None
+        return [vars(holder)] if is_users_module(holder.__name__) else None
     if issubclass(cls, type):
-        plain = libraries.is_users(holder) and not issubclass(holder, enum.Enum)
+        plain = is_users(holder) and not issubclass(holder, enum.Enum)
         return [vars(base) for base in holder.__mro__] if plain else None
-    traits = libraries.traits_of(cls)
+    traits = traits_of(cls)
     if kinds.kind_of(cls) is not Kind.OBJECT or traits.adapted or hasattr(cls, "_epochless_parts_"):
         return None
     classes = [vars(base) for base in cls.__mro__]

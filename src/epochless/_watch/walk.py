@@ -17,15 +17,17 @@ from typing import Any
 
 import torch
 
-from epochless._code import functions as code
+from epochless._code import code
+from epochless._code.authors import is_users
 from epochless._system import rng
 from epochless._transfer.pickler import has_name
-from epochless._watch import kinds, libraries
+from epochless._watch import kinds
 from epochless._watch.hooks import Cache
 from epochless._watch.kinds import BASIC, Kind
 from epochless._watch.loading_code import LoadingCode
 from epochless._watch.paths import EVERYTHING, ROOT, AttributeFilter, Path, Roots, Step
 from epochless._watch.readings import Reading, Scan
+from epochless._watch.traits import traits_of
 from epochless._watch.variables import Anchor, Filled, Variable, VariableKey
 
 # A container with more items is bulk data: it is compared and replaced whole, and the objects in it are not
@@ -197,7 +199,7 @@ class _Walk:
 
     def _add_object(self, node: Node) -> None:
         cls = type(node.value)
-        if libraries.traits_of(cls).is_client:
+        if traits_of(cls).is_client:
             node.kind, node.form = Kind.RESOURCE, id(node.value)
             return
         node.form, node.attributes = cls, {}
@@ -206,7 +208,7 @@ class _Walk:
 
     def _open(self, node: Node) -> None:
         value, cls, path = node.value, type(node.value), node.path
-        traits = libraries.traits_of(cls)
+        traits = traits_of(cls)
         node.held = found = self._scan.attributes(value)
         found = self._keep.attributes(value, path, traits.visible(found))
         if not node.addressable and self._follows_code:
@@ -268,9 +270,9 @@ class _Walk:
     def _function(self, node: Node) -> Sequence[Any]:
         function = node.value
         node.by_name = has_name(function)
-        is_users = libraries.is_users(function)
+        users = is_users(function)
         is_known = (node.by_name or not self._follows_code) and "<" not in function.__qualname__
-        if not is_users and (is_known or hasattr(function, "dispatch")):
+        if not users and (is_known or hasattr(function, "dispatch")):
             wrapped = vars(function).get("__wrapped__")
             others = getattr(function, "registry", {}).values() if wrapped else ()  # singledispatch's
             node.form, node.items = id(function), () if wrapped is None else (wrapped, *others)
@@ -314,7 +316,7 @@ class _Walk:
         cls = type(value)
         if not (self._follows_code and kinds.kind_of(cls) is Kind.OBJECT and not hasattr(cls, "_epochless_parts_")):
             return False
-        return isinstance(function, types.FunctionType) and any(map(libraries.is_users, code.functions_in(function)))
+        return isinstance(function, types.FunctionType) and any(map(is_users, code.functions_in(function)))
 
     def _anchor(self, value: Any, path: Path, function: Any, name: str | None, addressable: bool) -> None:
         node = Node(value, Kind.RESOURCE, path, addressable, False, id(value))
@@ -353,7 +355,7 @@ class _Walk:
 def _is_decorator(value: Any) -> bool:
     """Such as `lru_cache` or a compiler's, whose own state is no edit."""
     wrapped = kinds.instance_dict(value).get("__wrapped__") if callable(value) else None
-    return isinstance(wrapped, types.FunctionType | types.MethodType) and not libraries.is_users(type(value))
+    return isinstance(wrapped, types.FunctionType | types.MethodType) and not is_users(type(value))
 
 
 def _is_long(container: Any) -> bool:

@@ -12,11 +12,13 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from epochless._code.authors import is_users, package_of
 from epochless._loader.config import length_of
 from epochless._system.warnings import warn
-from epochless._watch import kinds, libraries
+from epochless._watch import kinds
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import AttributeFilter, Path
+from epochless._watch.traits import traits_of
 from epochless._watch.variables import Anchor, Filled
 from epochless._watch.walk import Graph
 
@@ -81,7 +83,7 @@ class PrivateCaches:
     def _containers(self) -> Iterator[tuple[Path, Any]]:
         for path, value in self._places():
             value = value.value if type(value) is Filled else value
-            if type(value) is _LRU_CACHE and libraries.is_users(value.__wrapped__):  # type: ignore[arg-type]
+            if type(value) is _LRU_CACHE and is_users(value.__wrapped__):  # type: ignore[arg-type]
                 held = (each for each in gc.get_referents(value) if type(each) is dict and each is not vars(value))
                 yield from ((path, each) for each in held if value.cache_parameters()["maxsize"] is None)
                 yield from ((path, each) for each in _bounded_results(value))
@@ -93,7 +95,7 @@ class PrivateCaches:
         graph = self._graph
         yield from ((node.path, node.value) for node in graph.nodes.values() if not node.inner)
         for node in graph.objects:
-            now, traits = kinds.attributes(node.value), libraries.traits_of(type(node.value))
+            now, traits = kinds.attributes(node.value), traits_of(type(node.value))
             if not node.inner and (names := kinds.differing(node.held, now)):
                 watched = self._keep.attributes(node.value, node.path, traits.visible(now))
                 for name in watched.keys() & names:
@@ -146,13 +148,13 @@ def _data_in(value: Any, depth: int = 0) -> tuple[int, bool]:
     kind = kinds.kind_of(cls)
     if issubclass(cls, str | bytes | bytearray):
         return len(value), False
-    if kinds.package_of(cls) == "PIL" and hasattr(value, "getbands"):
+    if package_of(cls) == "PIL" and hasattr(value, "getbands"):
         return value.width * value.height * len(value.getbands()), True
     if kind is Kind.ARRAY:
         is_mapped = getattr(value, "_mmap", None) is not None  # an open file, whose pages all workers share
         size = 0 if is_mapped else int(getattr(value, "nbytes", 0))
         return size, size > 8
-    if kinds.package_of(cls) == "pandas" and hasattr(value, "size"):
+    if package_of(cls) == "pandas" and hasattr(value, "size"):
         return 8 * int(value.size), True
     if depth == _DEEPEST or kind not in (Kind.COMPOSITE, Kind.OBJECT) or callable(value) or _is_open(value):
         return 8, False

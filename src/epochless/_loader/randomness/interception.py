@@ -15,11 +15,12 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from epochless._code.authors import is_users_module
 from epochless._code.bytecode import KEY, Scope, accesses_of
 from epochless._plan.draws import attribute_of
 from epochless._system import rng
 from epochless._system.signals import ignoring_failure
-from epochless._watch import kinds, libraries
+from epochless._watch import kinds
 from epochless._watch.kinds import MISSING
 
 Borrow = Callable[[Any], None]
@@ -103,7 +104,7 @@ def _referred_to(frame: types.FrameType) -> set[Any]:
     code, namespace, module = frame.f_code, frame.f_globals, frame.f_globals.get("__name__")
     if str(module).partition(".")[0] in ("epochless", "random") or code.co_name == "<module>":
         return set()
-    if not libraries.is_users_module(module) and not any(map(_SUGGESTS_DRAWS.search, code.co_names)):
+    if not is_users_module(module) and not any(map(_SUGGESTS_DRAWS.search, code.co_names)):
         # Reading the bytecode of all that a library runs would take seconds.
         named = (namespace.get(name) for name in code.co_names)
         return {generator for value in named if callable(value) for generator in _behind(value)}

@@ -8,10 +8,10 @@ import time
 import types
 import weakref
 
-from epochless._watch import libraries
+from epochless._code.authors import is_users_module
 
 _seen_in_users_code: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-_is_users_module = functools.lru_cache(4096)(libraries.is_users_module)
+_is_users_module = functools.lru_cache(4096)(is_users_module)
 
 
 def rivals() -> list[threading.Thread]:

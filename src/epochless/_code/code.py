@@ -8,9 +8,9 @@ from typing import Any
 
 import xxhash
 
+from epochless._code.authors import package_of
 from epochless._code.bytecode import codes_within
 from epochless._codec.classes import MAIN
-from epochless._watch.kinds import package_of
 
 PACKAGES_TAKEN_AS_FIXED = frozenset({"torch", "numpy", "epochless", *sys.stdlib_module_names}) - {"__main__", "test"}
 

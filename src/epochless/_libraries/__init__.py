@@ -1,0 +1,30 @@
+"""What is known of installed libraries, one file each. A library that is missing here costs only speed.
+
+Classes and functions are given by name, so nothing here imports a library before the program has.
+"""
+
+from epochless._code.authors import is_users, package_of
+from epochless._libraries import (
+    albumentations,
+    h5py,
+    hugging_face,
+    monai,
+    opencv,
+    others,
+    pandas,
+    pyg,
+    timm,
+    torchvision,
+    web,
+    xarray,
+)
+from epochless._libraries.library import Library
+
+_FILES = albumentations, h5py, hugging_face, monai, opencv, others, pandas, pyg, timm, torchvision, web, xarray
+ALL: dict[str, Library] = {library.package: library for file in _FILES for library in file.LIBRARIES}
+_UNKNOWN = Library("")
+
+
+def library_of(cls: type) -> Library:
+    """One that knows nothing for a class of the user's, whatever it inherits from."""
+    return _UNKNOWN if is_users(cls) else ALL.get(package_of(cls), _UNKNOWN)
