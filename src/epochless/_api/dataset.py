@@ -9,34 +9,32 @@ from typing import Any
 from torch.utils.data import Dataset, IterableDataset, Subset, get_worker_info
 
 from epochless._cache import diagnostics, explanation, torch_hooks
-from epochless._cache.guard import Guard
 from epochless._cache.keys import key_of, listed_indices, normalised
+from epochless._cache.loads import Session
 from epochless._cache.options import Directory, Options, Storage, parse_threads
-from epochless._cache.owner import CacheOwner, first_plan
+from epochless._cache.owner import CacheOwner
 from epochless._cache.read import Read
-from epochless._cache.source_tracker import HANDLE
 from epochless._cache.stats import CacheStats
 from epochless._cache.tiered import TieredCache
 from epochless._codec.batch.gather import Allocate
+from epochless._compat import earlier_tiers, format_1, pickles
+from epochless._files.kept import KeptFiles
+from epochless._loader import warming
+from epochless._plan import known
 from epochless._plan.plan import Choices, Plan
 from epochless._system.forwarding import not_forwarded
 from epochless._system.sizes import Size
 from epochless._system.warnings import warn
 from epochless._watch import tracker
+from epochless._watch.hooks import HANDLE
 from epochless._watch.paths import Excluded
 from epochless._watch.readings import Scan
 
 Planned = tuple[bytes, dict[str, Any]]  # a plan's digest and its choices, as plain data
 
 PICKLE_FORMAT = 2
-_KEYS_OF_FORMAT_1 = {
-    "dataset": "dataset",
-    "after": "after",
-    "options": "_epochless_options",
-    "store": "_epochless_shelf",
-    "closed": "_epochless_closed",
-    "retired_stats": "_epochless_keeper",
-}
+
+_kept: "weakref.WeakKeyDictionary[CachedDataset, KeptFiles]" = weakref.WeakKeyDictionary()  # outlives a worker's handle
 
 
 def cached(
@@ -54,14 +52,15 @@ def cached(
     directory: Directory | None = None,
     disk: Size | None = None,
     remote: str | None = None,
+    watch_files: bool = True,
 ) -> "CachedDataset":
     """Wrap a map-style dataset so that each sample is loaded once, for all workers and passes.
 
     Its `__getitem__` is split by itself: the costly, fixed part is cached, and random transforms run on every read.
     `explain()` shows where.
 
-    An edit to the dataset, or to a global or class attribute that its code reads, starts a new cache. The contents
-    of files are not watched: change `version`, or call `invalidate()`, when they change.
+    An edit to the dataset, or to a global or class attribute that its code reads, starts a new cache. A sample
+    whose file has changed is loaded again in the next epoch.
 
     Args:
         after: runs on every read, after the dataset's own transforms.
@@ -75,9 +74,10 @@ def cached(
         version: any plain value that is part of the source's identity.
         directory: keep samples on disk too, for later runs, within the budget `disk`.
         remote: keep samples on a Valkey or Redis server or cluster too, for other machines.
+        watch_files: False saves asking for the files' times in each epoch, where they never change.
     """
     _check_source(dataset)
-    storage = Storage.parse(memory, name, directory, disk, remote)
+    storage = Storage.parse(memory, name, directory, disk, remote, watch_files)
     options = Options(
         storage, Excluded.parse(ignore, "ignore"), version, encoded, with_index, allow_random, parse_threads(threads)
     )
@@ -98,7 +98,7 @@ def _check_source(dataset: Any) -> None:
 class CacheHandle:
     """All of a cached dataset that is not the user's. It has no `__dict__`, which MONAI would search for transforms."""
 
-    __slots__ = "closed", "guard", "options", "owner", "plan", "planned", "tiered"
+    __slots__ = "closed", "options", "owner", "plan", "planned", "session", "tiered"
 
     def __init__(self, options: Options, tiered: TieredCache | None, planned: Planned | None, closed: bool) -> None:
         self.options, self.closed = options, closed
@@ -106,7 +106,7 @@ class CacheHandle:
         self.plan: Plan | None = None  # a worker makes its own, from `planned`
         self.planned = planned
         self.owner: CacheOwner | None = None
-        self.guard: Guard | None = None
+        self.session: Session | None = None
 
     def adopt(self, plan: Plan) -> None:
         self.plan, self.planned = plan, (plan.digest, vars(plan.choices))
@@ -114,7 +114,7 @@ class CacheHandle:
     def make_plan(self, source: Any) -> bool:
         """As the process that this came from made it. False if that gives entries of another form here."""
         digest, choices = self.planned or (b"", {"only_if_random": True})
-        self.plan = Plan(source, self.options, Choices(**choices), has_entries=True)
+        self.plan = self.options.plan(source, Choices(**choices), has_entries=True)
         return self.plan.digest == digest
 
     def active_owner(self) -> CacheOwner | None:
@@ -160,7 +160,7 @@ class CachedDataset(Dataset[Any]):
         self.dataset, self.after = dataset, after
         handle = self._epochless_ = CacheHandle(options, None, None, False)
         scan = Scan()
-        handle.adopt(first_plan(dataset, options, scan))
+        handle.adopt(format_1.plan_for(dataset, options.plan(dataset, Choices()), options, scan))
         handle.tiered = _own(self, scan, (0, 0)).open(dataset, scan)
 
     def __getitem__(self, index: Any) -> Any:
@@ -193,9 +193,7 @@ class CachedDataset(Dataset[Any]):
 
         It goes on past samples that fail, warns of them, and lists them in the result's `errors`.
         """
-        from epochless._loader import warming  # the loader builds on this module
-
-        errors = warming.warm(self, num_workers, self._epochless_.options.threads, progress)
+        errors = warming.warm(self, num_workers, progress)
         stats = self.stats()
         vars(stats).update({"errors": tuple(errors)} if errors else {})
         return stats
@@ -218,9 +216,9 @@ class CachedDataset(Dataset[Any]):
         """Give the memory back, unless other processes share it by name. Later reads go to the source."""
         handle = self._epochless_
         owner, handle.closed, handle.tiered = handle.active_owner(), True, None
-        guard, handle.guard = handle.guard, None
-        if guard is not None and guard.threads is not None:
-            guard.threads.close()
+        session, handle.session = handle.session, None
+        if session is not None and session.threads is not None:
+            session.threads.close()
         if owner is not None:
             owner.close()
 
@@ -267,14 +265,13 @@ class CachedDataset(Dataset[Any]):
             "store": copy.copy(handle.tiered),
             "plan": handle.planned,
             "closed": handle.closed,
-            "retired_stats": owner.retired_stats if owner else (0, 0),
+            "retired_stats": (owner.retired_stats.hits, owner.retired_stats.misses) if owner else (0, 0),
             "variables": owner.variable_digests() if owner and not is_for_our_workers else {},
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "format" not in state:
-            state = {key: state[old] for key, old in _KEYS_OF_FORMAT_1.items()}
-        elif state["format"] > PICKLE_FORMAT:
+        state = pickles.state_of_a_cache(state)
+        if state["format"] > PICKLE_FORMAT:
             raise ValueError(f"This pickle of a cache has format {state['format']}. Upgrade epochless to read it.")
         handle = CacheHandle(state["options"], state["store"], state.get("plan"), state["closed"])
         vars(self).update(dataset=state["dataset"], after=state["after"], _epochless_=handle)
@@ -298,7 +295,7 @@ class CachedDataset(Dataset[Any]):
             handle.tiered = None  # if the scan fails or is interrupted, nothing is served until one succeeds
             tiered, warnings = owner.advance(self.dataset, scan)
             handle.adopt(owner.plan)
-            handle.guard = handle.guard if handle.guard and handle.guard.serves(tiered) else None
+            handle.session = handle.session if handle.session and handle.session.tiered is tiered else None
             handle.tiered = tiered
         for message in warnings:
             warn(message)
@@ -307,31 +304,41 @@ class CachedDataset(Dataset[Any]):
         if self._epochless_.owner is not None:
             self._epochless_.owner.after_fork(scanned)
 
-    def _epochless_batch_(
-        self, indices: Sequence[Any], collate: Callable[[Any], Any], allocate: Allocate
-    ) -> tuple[Any, bool]:
-        """The loader's way in, for when `collate` is torch's default: gathers the batch directly if it can.
-        Also tells whether it did so from memory, in which case none of the user's code has run."""
-        result = _read(self, batched=True).batch(indices, collate, allocate)
+    def _epochless_access_(self) -> "_Access":
+        return _Access(self)
+
+
+class _Access:
+    """The loader's way in."""
+
+    def __init__(self, cache: CachedDataset) -> None:
+        options = cache._epochless_.options
+        self._cache, self.source, self.threads, self.ignore = cache, cache.dataset, options.threads, options.ignore
+
+    def sees_the_batch(self) -> bool:
+        return known.loads_batches(self.source) or known.batch_transform(self.source) is not None
+
+    def batch(self, indices: Sequence[Any], collate: Callable[[Any], Any], allocate: Allocate) -> tuple[Any, bool]:
+        result = _read(self._cache, batched=True).batch(indices, collate, allocate)
         return result.batch, result.warm
 
-    def _epochless_load_ahead_(self, indices: Sequence[Any], later: Callable[[], list[Any]]) -> None:
-        """A worker's way to say what it will read after `indices`."""
-        _read(self, batched=True).load_ahead(indices, later)
+    def load_ahead(self, indices: Sequence[Any], later: Callable[[], list[Any]]) -> None:
+        _read(self._cache, batched=True).load_ahead(indices, later)
 
-    def _epochless_fill_(self, indices: Sequence[int]) -> bool:
-        """Load these into the cache. False once it has no room."""
-        _read(self, batched=True).fill(indices)
-        tiered = self._epochless_.tiered
-        return tiered is not None and (
-            tiered.storage.tiers is not None or (tiered.store.admitting and not tiered.store.full)
-        )
+    def fill(self, indices: Sequence[int]) -> bool:
+        _read(self._cache, batched=True).fill(indices)
+        tiered = self._cache._epochless_.tiered
+        if tiered is None or tiered.refusal is not None:
+            return False
+        return tiered.storage.tiers is not None or (tiered.store.admitting and not tiered.store.full)
 
 
 def _own(cache: CachedDataset, scan: Scan, retired_stats: tuple[int, int]) -> CacheOwner:
     handle = cache._epochless_
     assert handle.plan is not None
-    owner = handle.owner = CacheOwner(cache.dataset, handle.options, scan, handle.tiered, handle.plan, retired_stats)
+    owner = handle.owner = CacheOwner(
+        cache.dataset, handle.options, scan, handle.tiered, handle.plan, CacheStats(*retired_stats, 0, 0), earlier_tiers
+    )
     tracker.caches[id(cache)] = cache
     if handle.options.storage.portable:
         weakref.finalize(cache, owner.scan_a_last_time)
@@ -345,14 +352,19 @@ def _read(cache: CachedDataset, batched: bool) -> Read:
         tiered, plan = _up_to_date(cache, owner)
     else:
         if handle.plan is None and not handle.make_plan(cache.dataset) and handle.tiered is not None:
-            handle.tiered.warn_once("plan", diagnostics.split_failed(cache.dataset, "a worker has other code"))
+            handle.tiered.warn_once("plan", diagnostics.other_code(cache.dataset))
             handle.tiered = None
         tiered, plan = handle.tiered, handle.plan
     assert plan is not None
-    guard = handle.guard
-    if tiered is not None and (guard is None or not guard.serves(tiered)):
-        guard = handle.guard = Guard(tiered, options.allow_random, options.threads)
-    return Read(cache.dataset, plan, tiered, guard, owner, cache.after, options.with_index, batched)
+    session, source = handle.session, cache.dataset
+    if tiered is not None and (session is None or not session.serves(tiered, source)):
+        with tracker.lock:
+            if (session := handle.session) is None or not session.serves(tiered, source):
+                kept = _kept.get(cache) or _kept.setdefault(cache, KeptFiles(options.storage.portable))
+                session = handle.session = Session(source, plan, tiered, kept, options.ignore, options.threads)
+    if session is not None:
+        session.follow(plan)
+    return Read(source, plan, tiered, session, owner, cache.after, options, batched, torch_hooks.epoch())
 
 
 def _up_to_date(cache: CachedDataset, owner: CacheOwner) -> tuple[TieredCache | None, Plan | None]:

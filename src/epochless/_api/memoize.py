@@ -12,7 +12,7 @@ import inspect
 import multiprocessing
 import os
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
@@ -20,16 +20,17 @@ import xxhash
 from torch.utils.data import get_worker_info
 
 from epochless._cache import diagnostics, torch_hooks
-from epochless._cache.far_tiers import Origin
+from epochless._cache.calls import Call, Observers
 from epochless._cache.function_tracker import FunctionTracker
+from epochless._cache.identity import masked
 from epochless._cache.options import Directory, Storage, open_segment
 from epochless._cache.stats import CacheStats
-from epochless._cache.tiered import TieredCache, Unstored
+from epochless._cache.tiered import TieredCache
+from epochless._calls import observation
 from epochless._code import code
 from epochless._code.bytecode import only_forwards
-from epochless._codec import FORMAT, classes, images
-from epochless._compat.inherited import masked
-from epochless._files import recording as files
+from epochless._codec import FORMAT, classes
+from epochless._compat import format_1, pickles
 from epochless._store.shm.segment import Segment
 from epochless._system.forwarding import not_forwarded
 from epochless._system.sizes import Size
@@ -42,7 +43,7 @@ from epochless._watch.readings import Scan
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-_OF_ONE_PROCESS = "_signature", "_tracker", "_inherits", "__annotate__"
+_OF_ONE_PROCESS = "_signature", "_tracker", "_inherits", "_observers", "__annotate__"
 
 _decorations: collections.Counter[bytes] = collections.Counter()
 
@@ -72,6 +73,7 @@ class Memoized(Generic[_P, _R]):
         """What each process makes for itself."""
         self._tracker: FunctionTracker | None = None
         self._inherits: tuple[TieredCache, int] | None = None
+        self._observers = Observers(self._storage.portable)
         self._read_signature()
         tracker.caches[id(self)] = self
 
@@ -109,16 +111,13 @@ class Memoized(Generic[_P, _R]):
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         tiered, watched = self._current_tiered(), self._current_tracker()
 
-        def load(_: object) -> Iterator[Any]:
-            files.note_paths((*args, *kwargs.values()))
-            with watched.source.loading():
-                value = self.__wrapped__(*args, **kwargs)
-            yield value if all(map(images.can_be_loaded, images.unloaded_in(value))) else Unstored(value)
-
-        files.note_paths((*args, *kwargs.values()))  # for a cached dataset that is calling, even if this is a hit
+        observation.note_given((*args, *kwargs.values()))  # for a cached dataset that is calling, even if this is a hit
         self._inherit(tiered, watched)
         disturbances, keys = watched.source.disturbances, [masked(self._digest(args, kwargs), watched.mask)]
-        values: Any = tiered.read(keys, Origin(load, source=self._source_of(args)))
+        observer = functools.partial(self._observers.of, self._source_of(args), tiered)
+        if tiered.begin(torch_hooks.epoch()[0], 1):
+            self._observers.renew()
+        values: Any = tiered.read(keys, Call(self.__wrapped__, args, kwargs, observer, watched))
         if watched.source.disturbances != disturbances:
             tiered.invalidate(keys)
         return values[0]  # type: ignore[no-any-return]
@@ -129,8 +128,11 @@ class Memoized(Generic[_P, _R]):
         return types.MethodType(self.__wrapped__, args[0]) if args and first in ("self", "cls") else self.__wrapped__
 
     def _inherit(self, tiered: TieredCache, watched: FunctionTracker) -> None:
-        if self._inherits != (tiered, watched.mask):
-            tiered.inherit(watched.earlier and watched.earlier._replace(identity=self._identity))
+        if tiered.far is not None and self._inherits != (tiered, watched.mask):
+            earlier = format_1.EntriesOfFormat1(
+                self._storage, self._identity, tiered.label, watched.read, True, watched.mask
+            )
+            tiered.far.earlier = [earlier] if watched.read and not watched.noise else []
             self._inherits = tiered, watched.mask
 
     def _current_tracker(self) -> FunctionTracker:
@@ -217,12 +219,7 @@ class Memoized(Generic[_P, _R]):
         return object.__new__, (Memoized,), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            {"_tiered": state.get("_shelf"), "_captured": [], "_has_version": True} | state,
-            _pid=os.getpid(),
-            _program=_program(),
-        )
-        vars(self).pop("_shelf", None)  # format 1's name for it
+        vars(self).update(pickles.state_of_a_function(state), _pid=os.getpid(), _program=_program())
         self._prepare()
         if vars(self)["_tiered"] is None:
             self._open(join=False)
@@ -279,6 +276,7 @@ def memoize(
     directory: Directory | None = None,
     disk: Size | None = None,
     remote: str | None = None,
+    watch_files: bool = True,
 ) -> Memoized[_P, _R]: ...
 
 
@@ -293,6 +291,7 @@ def memoize(
     directory: Directory | None = None,
     disk: Size | None = None,
     remote: str | None = None,
+    watch_files: bool = True,
 ) -> Callable[[Callable[_P, _R]], Memoized[_P, _R]]: ...
 
 
@@ -306,6 +305,7 @@ def memoize(
     directory: Directory | None = None,
     disk: Size | None = None,
     remote: str | None = None,
+    watch_files: bool = True,
 ) -> Any:
     """Cache a function's results for all of a program's processes: `@memoize` or `@memoize(...)`.
 
@@ -313,7 +313,7 @@ def memoize(
     arguments, says otherwise; a method needs it. The other options are those of `cached`. Results belong to
     the function's code, and to the values of its defaults, its closure and the globals that it reads.
     """
-    storage = Storage.parse(memory, name, directory, disk, remote)
+    storage = Storage.parse(memory, name, directory, disk, remote, watch_files)
     if function is None:
         return lambda function: Memoized(function, key, version, storage)
     return Memoized(function, key, version, storage)

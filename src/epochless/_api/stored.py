@@ -4,6 +4,7 @@ Pickles name functions and classes by module. The names here are part of the sto
 when the code moves. Apart from the package itself, none of these modules is a file.
 """
 
+import pkgutil
 import sys
 import types
 from typing import Any
@@ -11,14 +12,11 @@ from typing import Any
 from epochless._api import containers, dataset, memoize
 from epochless._cache import options, stats, tiered
 from epochless._codec import arrays, classes, images
-from epochless._loader import dataloader, pickling
-from epochless._loader.schedule import cursor, mixed, samplers
+from epochless._compat import format_1, format_2, pickles
+from epochless._loader import dataloader
+from epochless._loader.schedule import mixed, samplers
 from epochless._loader.stats import LoaderStats
-from epochless._store import tiers
-from epochless._store.remote import address
-from epochless._store.shm import budget, segment
-from epochless._verify import probes
-from epochless._watch import paths
+from epochless._store.shm import segment
 
 # What is written today.
 _WRITTEN: dict[str, list[Any]] = {
@@ -31,6 +29,8 @@ _WRITTEN: dict[str, list[Any]] = {
     ],
     "epochless.stored": [
         LoaderStats,
+        format_1.EntriesOfFormat1,
+        format_2.EntriesOfFormat2,
         memoize.Memoized,
         memoize.memoized_by_name,
         options.restore_options,
@@ -51,38 +51,15 @@ _WRITTEN: dict[str, list[Any]] = {
     "epochless.codec.classes": [classes.rebuild_class],
 }
 
-# What pickles of format 1 name, which are only read.
-_READ: dict[str, dict[str, Any]] = {
-    "cache.containers": {"SharedDict": containers.SharedDict, "SharedList": containers.SharedList},
-    "cache.dataset": {"CachedDataset": dataset.CachedDataset},
-    "cache.keeper": {"Options": options.Options},
-    "cache.memoize": {"Memoized": memoize.Memoized, "_by_name": memoize.memoized_by_name},
-    "cache.probes": {"Probes": probes.ProbesOfFormat1},
-    "cache.shelf": {"_attach": tiered.attach_cache},
-    "cache.stats": {"CacheStats": stats.CacheStats},
-    "cache.storage": {"Storage": options.Storage},
-    "loader.cursor": {"Cursor": cursor.Cursor, "Opening": cursor.EpochStart, "Lane": cursor.ShardState},
-    "loader.loader": {"DataLoader": dataloader.DataLoader},
-    "loader.progress": {"Progress": pickling.StateOfFormat1, "LoaderStats": LoaderStats},
-    "loader.samplers": {
-        "RandomSampler": samplers.RandomSampler,
-        "SequentialSampler": samplers.SequentialSampler,
-    },
-    "store.budget": {"Budget": budget.Budget},
-    "store.client": {"Address": address.Address},
-    "store.segment": {"Segment": segment.Segment},
-    "store.tiers": {"TierOptions": tiers.TierOptions},
-    "watch.walk": {"Excluded": paths.Excluded},
-}
-
 
 def register() -> None:
     for name, definitions in _WRITTEN.items():
         for definition in definitions:
             definition.__module__ = name
             setattr(_module(name), definition.__name__, definition)
-    for name, members in _READ.items():
-        vars(_module(f"epochless.{name}")).update(members)
+    for name, members in pickles.NAMES.items():
+        for member, place in members.items():
+            setattr(_module(f"epochless.{name}"), member, pkgutil.resolve_name(f"epochless.{place}"))
 
 
 def _module(name: str) -> types.ModuleType:

@@ -1,12 +1,17 @@
 """The cache's longer messages."""
 
 import json
+import linecache
+import os
+import threading
+import types
 from typing import Any
 
 from torch.utils.data import Subset
 
 from epochless._plan import explain, known
 from epochless._plan.plan import Plan
+from epochless._plan.reasons import Reason, Refusal
 from epochless._watch.paths import Path, name_to_exclude
 from epochless._watch.snapshot import why_unreadable
 from epochless._watch.walk import Node
@@ -47,15 +52,42 @@ def undescribed(label: str, path: Path, value: Any) -> str:
     )
 
 
-def draws(plan: Plan, source: Any) -> str:
-    function, node = plan.first_draw or (_getitem_of(source), None)
-    where = "" if function is None else f" at {explain.place_of(function, node)}"
-    where += "" if node is None else f" ({explain.first_line(node)})"
-    what = "draws random numbers" + " or counts its calls" * plan.draws_unseen
+def not_stored(plan: Plan, source: Any, refusal: Refusal) -> str | None:
+    """None where nothing is to be done about it, or another warning tells."""
+    label, (reason, detail, _) = type(source).__name__, refusal
+    if reason is Reason.RANDOM and not any(reader.refusal == refusal for reader in plan.leaves):
+        return _draws(plan, source, detail)
+    if reason in (Reason.FAILED, Reason.FULL, Reason.CHANGED):
+        return None
+    which = "The samples" if refusal.is_for_all or not plan.caches_all else "Some samples"
+    remedy = " If that does not affect them, name it in ignore=." * refusal.is_for_all
+    return f"{which} of {label} are served uncached, because {detail}.{remedy} {_REMEDY}"
+
+
+def _draws(plan: Plan, source: Any, place: str) -> str | None:
+    file, _, number = place.rpartition(":")
+    if file:
+        line = linecache.getline(file, int(number)).strip()
+        where = f" at {os.path.basename(file)}:{number}" + f" ({line})" * bool(line)
+    elif plan.first_draw is not None:
+        where = f" at {explain.place_of(*plan.first_draw)} ({explain.first_line(plan.first_draw[1])})"
+    elif threading.current_thread() is not threading.main_thread():
+        return None  # the main thread may have drawn
+    else:
+        function = getattr(type(known.under_subsets(source)), "__getitem__", None)
+        where = f" at {explain.place_of(function)}" if isinstance(function, types.FunctionType) else ""
     return (
-        f"{type(source).__name__} {what}{where}, and cached() found no costly, fixed part before that. "
-        f"Samples that draw are served uncached, so that none is frozen. {_REMEDY} To keep one draw of each sample on "
-        "purpose, pass allow_random=True."
+        f"{type(source).__name__} draws random numbers or reads the clock{where}, and cached() found no costly, fixed "
+        f"part before that. Such samples are served uncached, so that none is frozen. {_REMEDY} To keep one draw of "
+        "each sample on purpose, pass allow_random=True."
+    )
+
+
+def differed(label: str, what: str) -> str:
+    return (
+        f"A check has found that {label} no longer gives what its cache holds: {what}. It depends on something that "
+        "epochless cannot watch, such as an environment variable, a database, or a generator inside a library. The "
+        "cache starts again empty, and is switched off if that happens again. To keep it, move that part to after=."
     )
 
 
@@ -68,18 +100,11 @@ def no_threads(source: Any, why: str) -> str:
     )
 
 
-def split_failed(source: Any, why: str) -> str:
-    function = _getitem_of(source)
-    where = "" if function is None else f" ({explain.place_of(function)})"
+def other_code(source: Any) -> str:
     return (
-        f"cached() could not split {type(source).__name__}.__getitem__{where}: {why}. Its samples are served uncached. "
-        f"{_REMEDY}"
+        f"A worker has other code for {type(source).__name__} than the process that started it, so its samples are "
+        "served uncached there. Restart the program after editing its files."
     )
-
-
-def _getitem_of(source: Any) -> Any:
-    function = getattr(type(known.under_subsets(source)), "__getitem__", None)
-    return function if hasattr(function, "__code__") else None
 
 
 def misses_the_dataset(source: Any, name: str) -> str | None:

@@ -1,28 +1,52 @@
 """`explain()`: the stages of a cached dataset, and how much memory it will take."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from epochless import _codec as codec
-from epochless._cache import guard
 from epochless._cache.options import Options
 from epochless._cache.read import Read
 from epochless._cache.stats import CacheStats
 from epochless._fast import catalogue, loading
 from epochless._fast import pipeline as fast
 from epochless._plan import explain as stages
-from epochless._system import rng
+from epochless._plan.plan import Plan
+from epochless._plan.reasons import Reason
 from epochless._system.signals import ignoring_failure
 from epochless._system.sizes import format_size
 
+_BECAUSE = {
+    Reason.RANDOM: "they drew random numbers or read the clock",
+    Reason.STATE: "they changed something that later loading code can read",
+    Reason.FAILED: "a read failed",
+    Reason.UNSTORABLE: "no copy would behave as their values do",
+    Reason.CHANGED: "loading again gave other samples",
+    Reason.FULL: "there was no room",
+}
+
 
 def explain(read: Read, stats: CacheStats, options: Options) -> str:
-    size, loading = None, read.owner.source.loading() if read.owner else contextlib.nullcontext()
-    with ignoring_failure(), rng.preserved(rng.GLOBAL), loading:
-        size = len(codec.encode(read.plan.reader.load(read.source, 0)))
-    lines = stages.stages(read.plan, read.source, read.after)
-    return "\n".join([*lines, *_fast_steps(read), *_findings(read), _size(read.source, size, stats, options)])
+    plan, size = read.plan, None
+    refusal = (read.tiered and read.tiered.refusal) or (None if plan.caches_all else plan.leaves[0].refusal)
+    if read.tiered is not None and refusal is None and plan.first_draw is None and (plan.steps or not stats.entries):
+        with ignoring_failure():
+            loaded = read.first_entry()
+            size, refusal = (
+                loaded.data and len(loaded.data),
+                loaded.refusal if loaded.refusal and loaded.refusal.is_for_all else None,
+            )
+    if refusal is not None and not stats.entries:
+        return f"{type(read.source).__name__}\nLevel: plain, because {refusal.detail}. Nothing is cached."
+    lines = [*stages.stages(plan, read.source, read.after), _level(plan, stats)]
+    return "\n".join(
+        [*lines, *_fast_steps(read), *_findings(read, stats), _size(read.source, size or None, stats, options)]
+    )
+
+
+def _level(plan: Plan, stats: CacheStats) -> str:
+    if plan.first_draw is not None and not plan.reader.is_split and not stats.entries:
+        return "Level: plain for each load that draws, because nothing costly comes before its first draw."
+    seen = "were seen to be" if stats.entries else "are stored if they are seen to be"
+    return f"Level: cut, because loads {seen} free of draws, lasting changes and failures up to [cache]."
 
 
 def _fast_steps(read: Read) -> Iterator[str]:
@@ -40,14 +64,13 @@ def _fast_steps(read: Read) -> Iterator[str]:
         yield f"Run as they are, since no fast form matches their settings, hooks or code: {left}."
 
 
-def _findings(read: Read) -> Iterator[str]:
-    draws, failed = (read.tiered is not None and read.tiered.segment.has_flag(flag) for flag in guard.FLAGS)
-    if draws:
-        yield "Some loads have drawn random numbers in the part that is loaded once. Those samples are not cached."
-    if read.guard is not None and read.guard.threads is not None and read.guard.threads.have_given_up:
+def _findings(read: Read, stats: CacheStats) -> Iterator[str]:
+    for reason, count in stats.not_stored.items():
+        yield f"{count:,} loads were not stored, because {_BECAUSE[Reason(reason)]}."
+    if stats.checks:
+        yield f"{stats.checks:,} hits were checked against a fresh load."
+    if read.session is not None and read.session.threads is not None and read.session.threads.have_given_up:
         yield "Misses are loaded one at a time in spite of threads=, as a warning has said."
-    if failed:
-        yield "The split has failed its check, so nothing is cached."
 
 
 def _size(source: Any, first: int | None, stats: CacheStats, options: Options) -> str:

@@ -14,7 +14,6 @@ from torch.utils.data import get_worker_info
 from epochless._cache import identity
 from epochless._cache.source_tracker import SourceTracker
 from epochless._code import code
-from epochless._compat.inherited import EarlierEntries
 from epochless._system.warnings import warn
 from epochless._watch import buffers, kinds, tracker
 from epochless._watch.digest import Digester, digest
@@ -40,8 +39,7 @@ class FunctionTracker:
         self.source = SourceTracker(functions, Excluded(frozenset()), scan)
         self.mask = 0
         self.noise = b""  # part of the mask after an edit that no digest can see
-        self.earlier: EarlierEntries | None = None
-        self._read: list[tuple[str, bytes]] = []
+        self.read: list[tuple[str, bytes]] = []
         self._masks = 0
         self._update(scan)
 
@@ -90,11 +88,10 @@ class FunctionTracker:
             read.append(("its helpers", now))  # which were defined later, or again
         read += self._captured_since(function, scan) if isinstance(function, types.FunctionType) else []
         hidden = not digester.exact or any(edit.in_place for edit in source.edits)
-        if source.edits and read == self._read and hidden and get_worker_info() is None:
+        if source.edits and read == self.read and hidden and get_worker_info() is None:
             self.noise = secrets.token_bytes(16)
-        self._read, self._masks = read, self._masks + 1
+        self.read, self._masks = read, self._masks + 1
         self.mask = int.from_bytes(digest((read, self.noise)), "little") if read or self.noise else 0
-        self.earlier = EarlierEntries.of(b"", read)._replace(mask=self.mask) if read and not self.noise else None
         source.edits = []
         self._plan_checks()
 

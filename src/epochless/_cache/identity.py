@@ -1,12 +1,12 @@
 """A source's identity: the 16 bytes under which other processes and later runs find its samples.
 
-It digests the source's attributes and code, as in format 1, and then the variables and the further code that loading
-reads. For a source that reads none, and holds nothing whose inner state is left out, the two are the same.
+It digests the source's attributes and code, then the variables and the further code that loading reads, and then the
+plan. A part that is empty adds nothing.
 """
 
 import functools
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from epochless._cache.options import Options
@@ -14,8 +14,9 @@ from epochless._cache.source_tracker import SourceTracker
 from epochless._code import code
 from epochless._codec import FORMAT
 from epochless._codec.classes import MAIN
-from epochless._compat.inherited import EarlierEntries
+from epochless._plan import known
 from epochless._plan.plan import Plan
+from epochless._plan.readers import KnownReader
 from epochless._watch import kinds
 from epochless._watch.assignments import is_definition
 from epochless._watch.digest import Digester, NotPortable, digest
@@ -27,13 +28,16 @@ from epochless._watch.variables import Anchor, Filled, Use
 
 @dataclass(frozen=True)
 class Identity:
-    """Where a source's entries are stored, and where format 1 would have stored them if that is another place."""
+    """Where a source's entries are stored, and what went into that."""
 
     digest: bytes
     on_disk: bytes  # another only for folders, whose entries there do not depend on the list of files
-    earlier: EarlierEntries | None
-    exact: bool  # nothing counts only by its type
-    handles: list[tuple[Path, Any]]  # in variables, to data that nothing names
+    exact: bool = True  # nothing counts only by its type
+    handles: Sequence[tuple[Path, Any]] = ()  # in variables, to data that nothing names
+    settings: tuple[Any, ...] = ()
+    base: bytes = b""  # of those, and of the source's attributes and code
+    read: list[tuple[str, bytes]] = field(default_factory=list)  # the variables and the further code
+    of_samples: bytes = b""  # of all but the plan
 
 
 def identify(source: SourceTracker, plan: Plan, options: Options, length: int, scan: Scan) -> Identity:
@@ -46,16 +50,18 @@ def identify(source: SourceTracker, plan: Plan, options: Options, length: int, s
     lenient = lenient_digester(source, scan)
     read = sorted(variable_digests(source, lenient).items()) + code_digests(source, lenient, digester.functions)
     identity = digest((base, read)) if read else base
-    identity = digest((identity, "packed images")) if plan.packs_images else identity  # which format 1 cannot read
+    if any(isinstance(each, KnownReader) and known.transforms_the_image(each.rule) for each in plan.leaves):
+        identity = digest((identity, "packed images"))
+    of_samples = identity
+    identity = digest((identity, "observed")) if plan.uses_entropy else identity  # apart from any that were frozen
     identity = on_disk = digest((identity, plan.digest)) if plan.digest else identity
     if plan.folders is not None and options.storage.keeps_files:
         on_disk = digest(("by file", settings[:-1], read, plan.folders.recipes()))
-    # What is cached of a function that has been cut is no sample, so nothing that format 1 stored can stand for it.
-    before = None if plan.cuts_code else _in_format_1(source, settings, scan) if source.snapshot.graph.adapted else base
-    earlier = None if before is None or before == on_disk else EarlierEntries.of(before, read)
-    if earlier is not None and options.allow_random:  # loading again would prove nothing
-        earlier = earlier._replace(checks=False)
-    return Identity(identity, on_disk, earlier, lenient.exact, lenient.handles)
+    return Identity(identity, on_disk, lenient.exact, lenient.handles, settings, base, read, of_samples)
+
+
+def masked(key: bytes, mask: int) -> bytes:
+    return (int.from_bytes(key, "little") ^ mask).to_bytes(len(key), "little") if mask else key
 
 
 def lenient_digester(source: SourceTracker, scan: Scan) -> Digester:
@@ -90,13 +96,6 @@ def watched_attributes(source: SourceTracker, value: Any, path: Path) -> dict[st
     if (node := graph.nodes.get(id(value))) is not None and node.attributes is not None:
         return node.attributes
     return source.attributes(value, path, traits_of(type(value)).visible(kinds.attributes(value)))
-
-
-def _in_format_1(source: SourceTracker, settings: Any, scan: Scan) -> bytes | None:
-    try:
-        return digest(Digester(source.attributes_in_format_1, scan).digest(source.roots) + digest(settings))
-    except NotPortable:
-        return None
 
 
 def _refusal(error: NotPortable, label: str) -> TypeError:

@@ -6,6 +6,7 @@ from typing import Any
 
 import xxhash
 
+from epochless._plan.plan import Choices, Plan, make_plan
 from epochless._store.remote.address import Address
 from epochless._store.shm.budget import Budget
 from epochless._store.shm.segment import Segment
@@ -25,12 +26,23 @@ class Storage:
     budget: Budget
     name: str | None
     tiers: TierOptions | None
+    watches_files: bool = True
 
     @classmethod
     def parse(
-        cls, memory: Size | None, name: str | None, directory: Directory | None, disk: Size | None, remote: str | None
+        cls,
+        memory: Size | None,
+        name: str | None,
+        directory: Directory | None,
+        disk: Size | None,
+        remote: str | None,
+        watch_files: bool,
     ) -> "Storage":
-        return cls(Budget.parse(memory), parse_name(name), TierOptions.parse(directory, disk, remote))
+        if watch_files not in (True, False):
+            raise ValueError(f"watch_files={watch_files!r} must be True or False.")
+        return cls(
+            Budget.parse(memory), parse_name(name), TierOptions.parse(directory, disk, remote), bool(watch_files)
+        )
 
     @property
     def portable(self) -> bool:
@@ -52,15 +64,18 @@ class Storage:
                 "remote": remote,
                 "signing_key": tiers.signing_key,
             }
-        return restore_storage, (self.budget.limit, self.name, plain)
+        return restore_storage, (self.budget.limit, self.name, plain, self.watches_files)
 
 
-def restore_storage(memory: int | None, name: str | None, tiers: dict[str, Any] | None) -> Storage:
+def restore_storage(
+    memory: int | None, name: str | None, tiers: dict[str, Any] | None, watches: bool = True
+) -> Storage:
     """What a pickle calls."""
     if tiers is None:
-        return Storage(Budget(memory), name, None)
+        return Storage(Budget(memory), name, None, watches)
     remote = tiers["remote"] and Address(*tiers["remote"])
-    return Storage(Budget(memory), name, TierOptions(tiers["directory"], tiers["disk"], remote, tiers["signing_key"]))
+    options = TierOptions(tiers["directory"], tiers["disk"], remote, tiers["signing_key"])
+    return Storage(Budget(memory), name, options, watches)
 
 
 @dataclass(frozen=True)
@@ -74,6 +89,9 @@ class Options:
     with_index: bool
     allow_random: bool
     threads: int = 0
+
+    def plan(self, source: Any, earlier: Choices, has_entries: bool = False) -> Plan:
+        return make_plan(source, earlier, has_entries, self.encoded, self.allow_random)
 
     def __reduce__(self) -> tuple[Any, ...]:
         flags = self.encoded, self.with_index, self.allow_random, self.threads

@@ -1,47 +1,28 @@
 """The owner's side of a cached dataset: moves it to a new, empty store whenever its source has been edited."""
 
-import contextlib
 import os
 import secrets
-from collections.abc import Sized
-from multiprocessing.managers import BaseProxy
+from collections.abc import Callable, Sized
 from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from epochless._cache import description, diagnostics, guard, identity
+from epochless._cache import description, diagnostics, identity
+from epochless._cache.far_tiers import Earlier
 from epochless._cache.options import Options, open_segment
 from epochless._cache.source_tracker import Edit, SourceTracker
 from epochless._cache.stats import CacheStats
 from epochless._cache.tiered import TieredCache
-from epochless._compat.inherited import holds_entries
 from epochless._plan import known
-from epochless._plan.plan import Choices, Plan
+from epochless._plan.plan import Plan
 from epochless._store.disk import layout
 from epochless._store.shm.cache_store import MOST_DENSE, Key
+from epochless._store.shm.segment import Segment
 from epochless._watch import tracker
 from epochless._watch.paths import ROOT, Path, name_to_exclude
 from epochless._watch.readings import Scan
 
-
-def first_plan(source: Any, options: Options, scan: Scan) -> Plan:
-    """A source that needs no split stays whole if its tiers hold whole samples of it, as format 1 stored them."""
-    plan, tiers = Plan(source, options, Choices(), False), options.storage.tiers
-    if not plan.is_optional or tiers is None:
-        return plan
-    whole, length = (
-        Plan(source, options, Choices(only_if_random=True), False),
-        len(source) if isinstance(source, Sized) else 0,
-    )
-    with contextlib.suppress(TypeError):  # then it could not be stored whole
-        found = identity.identify(SourceTracker(source, options.ignore, scan, whole), whole, options, length, scan)
-        if any(
-            holds_entries(tiers, each, length)
-            for each in (found.on_disk, found.earlier and found.earlier.identity)
-            if each
-        ):
-            return whole
-    return plan
+FindEarlier = Callable[[identity.Identity, SourceTracker, Plan, Options, Scan], list[Earlier]]
 
 
 class CacheOwner:
@@ -54,12 +35,15 @@ class CacheOwner:
         scan: Scan,
         tiered: TieredCache | None,
         plan: Plan,
-        retired_stats: tuple[int, int],
+        retired_stats: CacheStats,
+        find_earlier: FindEarlier,
     ) -> None:
         self.options, self.tiered, self.plan = options, tiered, plan
         self.source = SourceTracker(source, options.ignore, scan, plan)
         self.acts_in_workers = get_worker_info() is not None  # it was made in one, or no scan came before the fork
-        self.retired_stats = retired_stats  # the hits and misses of earlier stores
+        self.retired_stats = retired_stats  # of earlier stores
+        self._find_earlier = find_earlier
+        self._shared = tiered.shared_files.segment if tiered and tiered.shared_files else None
         self.unverified: list[Key] = []  # loaded here since the last scan, if other runs will see them
         self._pid = os.getpid()
         self._misses_at_scan = 0
@@ -76,19 +60,22 @@ class CacheOwner:
         for _, dataset in self.plan.reader.leaves(source) if options.encoded else ():
             known.decoder_for(dataset)  # which refuses what it cannot decode
         length = len(source) if isinstance(source, Sized) else 0
-        found = identity.Identity(b"", b"", None, True, [])
+        found = identity.Identity(b"", b"")
         if storage.portable:
             found = identity.identify(self.source, self.plan, options, length, scan)
             hidden = not found.exact or any(edit.in_place for edit in edits)
             is_same, self._digest = bool(edits) and found.digest == self._digest, found.digest
             if is_same and hidden:  # the edit is to something that a digest cannot see
-                found = identity.Identity(unique := secrets.token_bytes(16), unique, None, False, [])
+                found = identity.Identity(unique := secrets.token_bytes(16), unique, False)
             self._settings = description.settings(self.source.snapshot.graph, self.plan, options, length)
             if options.version is None:
                 self._undescribed = [diagnostics.undescribed(type(source).__name__, *each) for each in found.handles]
         segment, dense = open_segment("cached", storage.name, found.digest), length if length <= MOST_DENSE else 0
-        tiered = TieredCache(segment, dense, storage, found.on_disk, type(source).__name__)
-        tiered.inherit(found.earlier)
+        self._shared = self._shared or Segment.create()
+        tiered = TieredCache(segment, dense, storage, found.on_disk, type(source).__name__, self._shared)
+        if tiered.far is not None and found.base:
+            tiered.far.earlier = self._find_earlier(found, self.source, self.plan, options, scan)
+        self.plan.prepare()
         self.tiered, self._misses_at_scan = tiered, tiered.stats().misses
         return tiered
 
@@ -114,7 +101,7 @@ class CacheOwner:
             new = self.open(source, scan)
             self.source.edits = []
             if old is not None:
-                new.segment.copy_flags(old.segment, but=guard.FLAGS)
+                new.segment.copy_flags(old.segment)
             warnings = self._of_edits(edits, new.label, bool(lost.entries or lost.misses))
         assert self.tiered is not None
         # After edits in two passes running, entries would only be thrown away before their first use.
@@ -129,11 +116,12 @@ class CacheOwner:
 
     def _plan_again(self, source: Any) -> None:
         has_entries = self.tiered is not None and self.stats().hits + self.stats().misses > 0
-        plan = Plan(source, self.options, self.plan.choices, has_entries)
+        plan = self.options.plan(source, self.plan.choices, has_entries)
         if (plan.digest, plan.shape) != (self.plan.digest, self.plan.shape):
             self.outdate()
         self.plan = plan
         self.source.follow(plan)
+        plan.prepare()
 
     def variable_digests(self) -> dict[str, bytes]:
         """These do not travel with a pickle, and may have other values where it is loaded."""
@@ -151,6 +139,7 @@ class CacheOwner:
     def close(self) -> None:
         self.scan_a_last_time()
         self._leave()
+        self._shared = None
 
     def scan_a_last_time(self) -> None:
         """For when the cache is closed or collected, or the program ends."""
@@ -162,7 +151,7 @@ class CacheOwner:
 
     def stats(self) -> CacheStats:
         now = CacheStats(0, 0, 0, 0) if self.tiered is None else self.tiered.stats()
-        return CacheStats(self.retired_stats[0] + now.hits, self.retired_stats[1] + now.misses, now.entries, now.bytes)
+        return now.after(self.retired_stats)
 
     def after_fork(self, scanned: bool) -> None:
         """If the parent did not scan for this fork, the child does so before its first read."""
@@ -199,7 +188,7 @@ class CacheOwner:
             return CacheStats(0, 0, 0, 0)
         self._note_settings(tiered)
         lost = tiered.stats()
-        self.retired_stats = self.retired_stats[0] + lost.hits, self.retired_stats[1] + lost.misses
+        self.retired_stats = lost.after(self.retired_stats)
         tiered.leave()
         return lost
 
@@ -222,12 +211,10 @@ class CacheOwner:
         return [diagnostics.emptied(label, paths)] if any(list(map(self._is_new, paths))) else []
 
     def _of_unreadable(self, label: str) -> list[str]:
-        filled = self.source.snapshot.graph.code.writes.filled
         return [
             diagnostics.unreadable(label, node, self.options.storage.portable)
             for node in self.source.snapshot.unreadable
-            if not (issubclass(type(node.value), BaseProxy) and node.path.attribute().step in filled)
-            and self._is_new("unreadable " + name_to_exclude(node.path))
+            if self._is_new("unreadable " + name_to_exclude(node.path))
         ]
 
     def _is_new(self, cause: str) -> bool:

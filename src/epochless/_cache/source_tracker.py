@@ -8,7 +8,7 @@ import contextlib
 import numbers
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from epochless._verify import probes
 from epochless._watch import kinds, tracker
 from epochless._watch.bindings import Bindings
 from epochless._watch.compare import Change, Changes, source_changes
+from epochless._watch.hooks import HANDLE
 from epochless._watch.kinds import MISSING, Kind
 from epochless._watch.paths import AttributeFilter, Excluded, Path, Roots
 from epochless._watch.readings import Scan
@@ -25,8 +26,6 @@ from epochless._watch.snapshot import Snapshot, Viewer
 from epochless._watch.traits import traits_of
 from epochless._watch.variables import Filled, Use, Variable, length_of
 from epochless._watch.walk import Graph, Node
-
-HANDLE = "_epochless_"  # the attribute in which a cached dataset keeps all that is not its source's
 
 _SMALL_SOURCE = 1000  # a snapshot's work up to which it takes about 2 ms
 _SCAN_SHARE = 0.05  # of the time, at most, for scans that nobody asked for
@@ -70,7 +69,7 @@ class SourceTracker(AttributeFilter):
         self._has_loaded = False  # since the last scan
         self._seen_filled: dict[int, Filled] = {}  # containers that loads have changed, whatever their code shows
         self._newly_filled: list[tuple[Path, Filled]] = []  # those that the snapshot has as plain values
-        self._uncached: dict[int, set[str]] = {}
+        self._uncached: Mapping[int, set[str]] = {}
         if plan is not None:
             self.follow(plan)
         started = time.perf_counter()
@@ -143,15 +142,13 @@ class SourceTracker(AttributeFilter):
     def after_fork(self) -> None:
         self._loads = set()
 
-    def attributes(self, owner: Any, path: Path, found: dict[str, Any]) -> dict[str, Any]:
+    def attributes(
+        self, owner: Any, path: Path, found: dict[str, Any], with_inner_state: bool = False
+    ) -> dict[str, Any]:
         found = self._ignore.attributes(owner, path, found)
-        left_out = (HANDLE, *self._uncached.get(id(owner), ()), *traits_of(type(owner)).no_part_of_a_sample)
+        inner = () if with_inner_state else traits_of(type(owner)).no_part_of_a_sample
+        left_out = (HANDLE, *self._uncached.get(id(owner), ()), *inner)
         return self._as_before_loading(owner, found, left_out)
-
-    def attributes_in_format_1(self, owner: Any, path: Path) -> dict[str, Any]:
-        """Libraries' inner state counted then."""
-        found = self._ignore.attributes(owner, path, kinds.attributes(owner))
-        return self._as_before_loading(owner, found, (HANDLE, *self._uncached.get(id(owner), ())))
 
     def watches(self, path: Path, value: Any) -> bool:
         return self._ignore.watches(path, value)

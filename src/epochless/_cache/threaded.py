@@ -11,15 +11,15 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from epochless import _codec as codec
 from epochless._cache import diagnostics
+from epochless._cache.origin import PLAIN, Loaded
 from epochless._cache.thread_pool import ThreadPool
-from epochless._cache.tiered import TieredCache, Unstored
-from epochless._files import recording as files
+from epochless._cache.tiered import TieredCache
 from epochless._plan.plan import Plan
 from epochless._system import rng
 from epochless._verify import thread_safety
 from epochless._verify.holdings import Holdings
+from epochless._verify.observer import Observer
 from epochless._verify.scratch import Scratch
 
 _SERIAL = "no threads"
@@ -58,28 +58,21 @@ class ThreadedLoads:
             self.give_up(source, f"its loads all write to {self._scratch.found}")
         self._probes += 1
 
-    def wave(
-        self, source: Any, plan: Plan, indices: Sequence[Any], load: Callable[[Any], Any]
-    ) -> dict[int, tuple[Any, files.Opened]]:
-        """By position, the values that may be used, each with the files that it was made from."""
-        holdings = self._holdings
-        if (holdings is None or holdings.have_changed()) and (holdings := self._inspect(source, plan)) is None:
+    def wave(self, observer: Observer, indices: Sequence[Any], load: Callable[[Any], Loaded]) -> dict[int, Loaded]:
+        """By position, those that need not be made again."""
+        source = observer.source
+        if not self._are_safe(observer):
             return {}
-        generators, records = [*rng.GLOBAL, *holdings.generators], files.is_recording()
-        before, refusals = _mark_as_threads_see(generators), list[str]()
+        generators, refusals = [*rng.GLOBAL, *observer.holdings.generators], list[str]()
+        before = _mark_as_threads_see(generators)
 
-        def load_one(index: Any) -> tuple[Any, files.Opened]:
-            opened: files.Opened = {}
-            with files.recording(opened) if records else contextlib.nullcontext():
-                try:
-                    value = load(index)
-                except (ValueError, RuntimeError) as error:
-                    if _NEEDS_MAIN_THREAD.search(str(error)):
-                        refusals.append(str(error).rstrip("."))
-                    raise
-                if not isinstance(value, Unstored):  # this reads lazy images, and the next load may reuse the memory
-                    value = codec.decode(codec.encode(value))
-            return value, opened
+        def load_one(index: Any) -> Loaded:
+            try:
+                return load(index)
+            except (ValueError, RuntimeError) as error:
+                if _NEEDS_MAIN_THREAD.search(str(error)):
+                    refusals.append(str(error).rstrip("."))
+                raise
 
         results = self._pool.map(load_one, indices)
         if _mark_as_threads_see(generators) != before:
@@ -92,23 +85,24 @@ class ThreadedLoads:
         if refusals:
             self.give_up(source, f"its loads fail outside the main thread ({refusals[0]})")
             return {}
-        has_stored = holdings.have_changed()
-        if has_stored and self._inspect(source, plan) is None:
+        if not self._are_safe(observer):
             return {}
-        if records and (has_stored or holdings.fills):  # any load may have read a file for the others
-            everything = {path: stamp for _, opened in results.values() for path, stamp in opened.items()}
-            results = {position: (value, everything) for position, (value, _) in results.items()}
-        return {position: result for position, result in results.items() if not isinstance(result[0], Unstored)}
+        for loaded in results.values():  # any load may have kept a file for the others
+            loaded.files = loaded.files._replace(shared=observer.kept.link)
+        return {
+            position: each for position, each in results.items() if each.data is not None or each.value is not PLAIN
+        }
 
     def give_up(self, source: Any, why: str) -> None:
         self._tiered.warn_once(_SERIAL, diagnostics.no_threads(source, why))
 
-    def _inspect(self, source: Any, plan: Plan) -> Holdings | None:
-        holdings = Holdings(source, plan)
-        if (why := thread_safety.hazard(holdings)) is not None:
-            self.give_up(source, why)
-        self._holdings = None if why else holdings
-        return self._holdings
+    def _are_safe(self, observer: Observer) -> bool:
+        if (holdings := observer.holdings) is not self._holdings:
+            if (why := thread_safety.hazard(holdings)) is not None:
+                self.give_up(observer.source, why)
+                return False
+            self._holdings = holdings
+        return True
 
 
 def _mark_as_threads_see(generators: list[Any]) -> list[Any]:

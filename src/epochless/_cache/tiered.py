@@ -1,44 +1,48 @@
 """One identity's entries, across the tiers: memory, then disk and the server, then the source."""
 
+import contextlib
 import errno
-import itertools
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import numpy as np
 
 from epochless import _codec as codec
-from epochless._cache.far_tiers import FarTiers, Loaded, Origin
+from epochless._cache import diagnostics, rounds
+from epochless._cache.checks import Checks
+from epochless._cache.entries import Entries
+from epochless._cache.far_tiers import Earlier, FarTiers
 from epochless._cache.options import Storage
+from epochless._cache.origin import Loaded, Origin
+from epochless._cache.rounds import Item, counter_of
 from epochless._cache.stats import CacheStats
 from epochless._codec.batch import columns
 from epochless._codec.batch.rows import Rows, ScatteredRows, WindowRows
-from epochless._compat.inherited import EarlierEntries
-from epochless._store.shm.cache_store import Claim, Key, MemoryStore, Offsets
-from epochless._store.shm.segment import Segment
+from epochless._files import recording
+from epochless._files.shared import SharedFiles
+from epochless._plan.reasons import Reason, Refusal
+from epochless._store.backoff import WarnOnce
+from epochless._store.shm.cache_store import Key, MemoryStore, Offsets
+from epochless._store.shm.segment import CHECKS, HITS, MISSES, OUTDATINGS, PLAIN, Segment
 from epochless._system import ulimits
-from epochless._system.posix import Buffer
 from epochless._system.signals import ignoring_failure, pass_on_interruption
 from epochless._system.sizes import format_size
 from epochless._system.warnings import warn
+from epochless._watch import tracker
 
 SampleChunks = Iterator[list[Any]]  # values, a few at a time
 
-PATIENCE = 120.0  # seconds without progress after which a waiter loads the keys too
-_LONGEST_NAP = 0.02
-_PUBLISH_EVERY = 0.05  # seconds: slow loads are published one by one, since others may be waiting
 _LARGE = 2**16  # bytes from which values are decoded a few at a time, just before their use
 _CHUNK = 2**21  # bytes of those that are decoded together
 _TRIES = 3  # to read between two invalidations
 
 
 @dataclass(frozen=True, slots=True)
-class Unstored:
-    """A value that is served as it came, since it cannot or must not be stored."""
+class Finished:
+    """Among values, a sample that needs nothing more."""
 
-    value: Any
+    sample: Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +51,9 @@ class Gathered:
 
     batch: Any
     warm: bool  # all of it came from memory
+
+
+Values = list[Any] | SampleChunks | Gathered
 
 
 class Gather(Protocol):
@@ -61,223 +68,221 @@ class TieredCache:
     """The one read path: finds values in the nearest tier that has them, and loads each missing one once."""
 
     def __init__(
-        self,
-        segment: Segment,
-        dense: int,
-        storage: Storage,
-        identity: bytes,
-        label: str,
-        checked: Segment | None = None,
+        self, segment: Segment, dense: int, storage: Storage, identity: bytes, label: str, shared: Segment | None = None
     ) -> None:
+        """`shared` lists the files behind stores that the source shares with other processes."""
         self.segment, self.storage, self.identity, self.label = segment, storage, identity, label
         self.store = MemoryStore(segment, dense, storage.budget)
-        self.warn_once = _Warner(segment)
-        options = storage.tiers
-        self._tiers = FarTiers(options, identity, storage.name or label, self.warn_once, checked) if options else None
-        self._ahead: set[Key] = set()  # loaded here for a read that has yet to come, and is then no hit
+        self.warn_once: WarnOnce = _Warner(segment)
+        self.entries, self.checks = Entries(self.store, storage.watches_files), Checks(segment, dense)
+        self.far = FarTiers(storage, identity, storage.name or label, self.warn_once) if storage.tiers else None
+        self.shared_files = None if shared is None else SharedFiles(shared)
+        self.ahead: set[Key] = set()  # loaded here for a read that has yet to come, and is then no hit
+        self._may_skip_stamps = False
         segment.users.add(self)
 
-    def inherit(self, earlier: EarlierEntries | None) -> None:
-        """Also read what format 1 stored there."""
-        if self._tiers is not None:
-            self._tiers.inherit(earlier)
-
     def __reduce__(self) -> tuple[Any, ...]:
-        tiers = self._tiers
-        earlier = tuple(tiers.inherited.earlier) if tiers and tiers.inherited else None
-        checked = tiers.checked.segment if tiers and tiers.checked else None
-        return attach_cache, (self.segment, self.store.dense, self.storage, self.identity, self.label, earlier, checked)
+        earlier, shared = self.far and self.far.earlier, self.shared_files and self.shared_files.segment
+        return attach_cache, (self.segment, self.store.dense, self.storage, self.identity, self.label, earlier, shared)
 
-    def read(
-        self, keys: Sequence[Key] | Offsets, origin: Origin, gather: Gather | None = None
-    ) -> list[Any] | SampleChunks | Gathered:
-        """The keys' values, in chunks if there are several large ones. With `gather`, what that makes of them instead,
-        if it can."""
-        store = self.store
+    def begin(self, epoch: Hashable | None, reads: int, is_scanned: bool = False) -> bool:
+        """Before each read. True at the start of an epoch. `is_scanned`: the owner has scanned for this one."""
         if not self.segment.joined:
             self.segment.join()
-        fresh: dict[Key, Buffer | Unstored] = {}
-        loaded = self._take_ahead(keys) if self._ahead else 0
-        for _ in range(0 if self.segment.lock_held_here else _TRIES):  # a signal handler must not write under another
-            generation, cells = store.find(keys)
-            if isinstance(cells, np.ndarray) and cells[cells.argmin()] > 0 and (window := store.window()) is not None:
-                rows: Any = WindowRows(window, cells)
-            else:
-                if isinstance(keys, np.ndarray):
-                    keys, cells = keys.tolist(), cells.tolist()
-                found = {key: cell for key, cell in zip(keys, cells, strict=True) if cell > 0}
-                if len(found) < len(keys):
-                    missing = [key for key in dict.fromkeys(keys) if key not in found and key not in fresh]
-                    loaded += self._fill(missing, origin, found, fresh)
-                values = {**dict(zip(found, store.values(list(found.values())), strict=True)), **fresh}
-                rows = [values[key] for key in keys]
-                if store.unmapped:
-                    self.warn_once(
-                        "unmapped",
-                        f"The cache of {self.label} is too large to be mapped ({ulimits.cause_of(errno.ENOMEM)}), "
-                        "so reading it is slower. Raise that limit: it counts addresses, not memory.",
-                    )
-            if not (gather and gather.takes_large) and len(keys) > 1 and _are_large(rows):
-                return self._in_chunks(keys, rows, fresh, generation, len(keys) - loaded, origin)
-            try:
-                result, failure = _build(rows, gather), None
-            except Exception as error:  # an invalidation may have zeroed the entry, which `confirm` tells
-                pass_on_interruption(error)
-                result, failure = [], error
-            if store.confirm(generation, 0 if failure else max(0, len(keys) - loaded)):
-                if failure is None:
-                    return result
-                self.warn_once(
-                    "undecodable",
-                    f"A value from {self.label} cannot be read back from the cache, so it is loaded every time: "
-                    f"{type(failure).__name__}: {failure}",
-                )
+        is_new = self.checks.follow(epoch, reads)
+        if is_new or epoch is None:
+            self._may_skip_stamps = is_scanned
+            self.entries.begin_epoch()
+        if is_new and self.far is not None:
+            self.far.begin_epoch()
+        return is_new
+
+    def read(self, keys: Sequence[Key] | Offsets, origin: Origin, gather: Gather | None = None) -> Values:
+        """The keys' values, in chunks if there are several large ones. With `gather`, what that makes of them instead,
+        if it can."""
+        return self._read(keys, origin, gather, origin.is_checked, len(keys))
+
+    def _read(self, keys: Any, origin: Origin, gather: Gather | None, may_check: bool, hits: int) -> Values:
+        for _ in range(0 if self.segment.lock_held_here or recording.current() else _TRIES):
+            generation, cells = self.store.find(keys)
+            if (rows := self._rows(keys, cells)) is None or (may_check and self._wants_checks(rows)):
                 break
-        store.count_misses(len(keys))
-        uncached = origin.load(keys.tolist() if isinstance(keys, np.ndarray) else list(keys))
-        return [value.value if isinstance(value, Unstored) else value for value in uncached]
+            if may_check and self.checks.is_due():
+                return self._around_a_check(_listed(keys), origin, gather)
+            if not (gather and gather.takes_large) and len(keys) > 1 and len(rows.first()) >= _LARGE:
+                return self._in_chunks(_listed(keys), rows.each(), generation, origin)
+            try:
+                result = _build(rows, gather)
+            except Exception as error:  # an invalidation may have zeroed an entry, or reading it alone tells why
+                pass_on_interruption(error)
+                break
+            if self.store.confirm(generation, hits):
+                self.trusts()
+                return result
+        return self._in_turn(_listed(keys), origin, gather)
 
-    def may_load_ahead(self, keys: Sequence[Key] | Offsets) -> bool:
-        """Whether one of them is missing from memory, which has room. Entries of format 1 are checked in their turn."""
-        if self._tiers is not None and self._tiers.inherited is not None:
-            return False
-        return self.store.admitting and not self.store.full and min(self.store.find(keys)[1], default=1) <= 0
+    def _rows(self, keys: Any, cells: Any) -> Rows | None:
+        """None unless memory has them all, and none of their files has changed."""
+        store = self.store
+        is_an_array = isinstance(cells, np.ndarray)
+        if (cells[cells.argmin()] if is_an_array else min(cells)) <= 0:
+            return None
+        if self.ahead and not self.ahead.isdisjoint(_listed(keys)):
+            return None
+        if is_an_array and (window := store.window()) is not None:
+            rows: Rows = WindowRows(window, cells)
+        else:
+            rows = ScatteredRows(store.values(_listed(cells)))
+        if store.unmapped:
+            self.warn_once(
+                "unmapped",
+                f"The cache of {self.label} is too large to be mapped ({ulimits.cause_of(errno.ENOMEM)}), "
+                "so reading it is slower. Raise that limit: it counts addresses, not memory.",
+            )
+        if not store.has_files or (self._may_skip_stamps and store.is_vouched_for(cells)):
+            return rows
+        return rows if all(map(self.entries.is_current, rows.each())) else None
 
-    def load_ahead(self, keys: list[Key], origin: Origin) -> None:
-        """Those that nobody else is loading. It waits for no one."""
-        claim, fresh = Claim(), dict[Key, Buffer | Unstored]()
-        try:
-            self.store.claim(claim, keys, True)
-            wanted, _, names = self._fetch(claim, fresh, True, origin)
-            self._load(claim, wanted, names, origin, fresh)
-        finally:
-            self.store.release(claim)
-        self._ahead.update(key for key, cell in zip(wanted, self.store.find(wanted)[1], strict=True) if cell > 0)
+    def _wants_checks(self, rows: Rows) -> bool:
+        """Whether more than one may be due, so that they are best read one by one."""
+        makers = self.checks.wanted_makers()
+        return self.checks.wants_several() or bool(makers and any(makers >> row[-1] & 1 for row in rows.each() if row))
 
-    def _take_ahead(self, keys: Sequence[Key] | Offsets) -> int:
-        found = self._ahead.intersection(keys.tolist() if isinstance(keys, np.ndarray) else keys)
-        self._ahead -= found
-        return len(found)
+    def _around_a_check(self, keys: list[Key], origin: Origin, gather: Gather | None) -> Values:
+        """Where nothing follows the cache, a hit does nothing, so the check may come first and from any place."""
+        is_free = origin.has_no_tail
+        at = self.checks.place(len(keys)) if is_free or (self.checks.is_trusting and gather is None) else 0
+        if origin.checks_batches:
+            return self._in_turn(keys, origin, gather, must_check=True)
 
-    def _in_chunks(
-        self, keys: Any, rows: Any, fresh: dict[Key, Any], generation: int, hits: int, origin: Origin
-    ) -> SampleChunks:
+        def part(some: list[Key], may_check: bool) -> SampleChunks:
+            found: Any = self._read(some, origin, None, may_check, len(some)) if some else ()
+            return iter([found] if isinstance(found, list) else found)
+
+        def chunks(checked: list[Any] | None) -> SampleChunks:
+            yield from part(keys[:at], False)
+            yield checked or self._alone(keys[at], origin, must_check=True)
+            yield from part(keys[at + 1 :], True)
+
+        if origin.deliver is not None or not (is_free or at == 0):
+            return chunks(None)
+        before = self.store.invalidations
+        checked = self._alone(keys[at], origin, must_check=True)
+        if gather is not None and self.store.invalidations == before and (rows := self._gathered(keys, gather)):
+            return rows
+        return chunks(checked)
+
+    def _gathered(self, keys: list[Key], gather: Gather) -> Gathered | None:
+        """Of keys of which one has been counted already."""
+        array = np.array(keys) if type(keys[0]) is int and self.store.dense and set(map(type, keys)) == {int} else keys
+        generation, cells = self.store.find(array)
+        with ignoring_failure():
+            if (rows := self._rows(keys, cells)) is not None and (gather.takes_large or len(rows.first()) < _LARGE):
+                batch = gather(rows)
+                if batch is not None and self.store.confirm(generation, len(keys) - 1):
+                    self.trusts()
+                    return Gathered(batch, warm=True)
+        return None
+
+    def _in_chunks(self, keys: list[Key], rows: Sequence[Any], generation: int, origin: Origin) -> SampleChunks:
         def decoded(start: int, end: int) -> list[Any]:
             with ignoring_failure():  # reading them alone tells what is wrong
-                values = list(map(_decoded, rows[start:end]))
-                if self.store.confirm(generation, max(0, min(end, hits) - start)):
+                values = list(map(codec.decode, rows[start:end]))
+                if self.store.confirm(generation, len(values)):
+                    self.trusts()
                     return values
-            return [alone(key) for key in keys[start:end]]
+            return [value for key in keys[start:end] for value in self._alone(key, origin)]
 
-        def alone(key: Key) -> Any:
-            if key in fresh:  # our own copy, which no invalidation touches
-                with ignoring_failure():
-                    return _decoded(fresh[key])
-            return cast(list[Any], self.read([key], origin))[0]
-
-        keys = keys.tolist() if isinstance(keys, np.ndarray) else keys
-        rows = rows if isinstance(rows, list) else rows.each()
         length = -(-_CHUNK // max(_LARGE, len(rows[0])))
         for start in range(0, len(keys), length):
             yield decoded(start, start + length)
 
-    def _fill(self, keys: list[Key], origin: Origin, found: dict[Key, int], fresh: dict[Key, Buffer | Unstored]) -> int:
-        """Get each key into `found` or `fresh`, and return how many were loaded here. Our own claims are
-        published and released before we wait for anyone else's, so no two readers wait for each other."""
-        store, loaded = self.store, 0
-        nap, since = 0.0001, time.monotonic()
-        while keys:
-            patient = time.monotonic() - since < PATIENCE
-            if not patient:
-                self.warn_once(
-                    "stuck",
-                    f"Another process or thread has been loading a value from {self.label} for {PATIENCE:.0f} s "
-                    "and may be stuck. Loading it here too.",
-                )
-            will_be_kept = self._tiers is not None or (store.admitting and not store.full)
-            claim = Claim()
-            try:
-                store.claim(claim, keys, patient and will_be_kept)
-                found.update(claim.found)
-                wanted, busy, names = self._fetch(claim, fresh, patient, origin)
-                self._load(claim, wanted, names, origin, fresh)
-                loaded += len(wanted)
-            finally:
-                store.release(claim)
-            waiting = claim.awaited + busy
-            if len(waiting) < len(keys):
-                nap, since = 0.0001, time.monotonic()
-            else:
-                time.sleep(nap := min(nap * 1.5, _LONGEST_NAP))
-            keys = waiting
-        return loaded
+    def _alone(self, key: Key, origin: Origin, must_check: bool = False) -> list[Any]:
+        values: Any = self._in_turn([key], origin, None, must_check)
+        return values  # type: ignore[no-any-return]
 
-    def _fetch(
-        self, claim: Claim, fresh: dict[Key, Buffer | Unstored], patient: bool, origin: Origin
-    ) -> tuple[list[Key], list[Key], dict[Key, bytes]]:
-        """Ask the farther tiers. Returns the keys to load, those that another machine is loading, and their names."""
-        if self._tiers is None or not claim.mine:
-            return claim.mine, [], {}
-        found, busy, names = self._tiers.fetch(claim.mine, origin, remember=self.store.full or not self.store.admitting)
-        busy = busy if patient else []
-        wanted = [key for key in claim.mine if key not in found and key not in busy]
-        fresh.update(found)
+    def _in_turn(self, keys: list[Key], origin: Origin, gather: Gather | None, must_check: bool = False) -> Values:
+        items: list[Any] = []
+
+        def take(key: Key, item: Item) -> None:
+            deliver = origin.deliver
+            items.append(item if deliver is None else Finished(deliver(key, self._value_of(key, item, origin))))
+
         try:
-            self._admit(claim, list(found.items()))
-        except BaseException:
-            self._tiers.abandon(names[key] for key in wanted)
+            with origin.loading():
+                rounds.read_in_turn(self, keys, origin, take, must_check)
+        except Exception:
+            for key, item in zip(keys, items, strict=False) if origin.deliver is None else ():
+                origin.unfinished(key, self._value_of(key, item, origin))
             raise
-        return wanted, busy, names
+        if origin.deliver is not None:
+            return items
+        rows: list[Any] = [item.data if isinstance(item, Loaded) else item for item in items]
+        is_large = len(keys) > 1 and rows[0] is not None and len(rows[0]) >= _LARGE
+        if not any(row is None for row in rows) and (not is_large or (gather and gather.takes_large)):
+            with ignoring_failure():
+                return _build(ScatteredRows(rows), gather)
+        length = -(-_CHUNK // len(rows[0])) if is_large else len(keys)
+        pairs = list(zip(keys, items, strict=True))
+        parts = (pairs[start : start + length] for start in range(0, len(keys), length))
+        chunks = ([self._value_of(key, item, origin) for key, item in part] for part in parts)
+        return chunks if is_large else next(chunks)
 
-    def _load(
-        self,
-        claim: Claim,
-        keys: list[Key],
-        names: dict[Key, bytes],
-        origin: Origin,
-        fresh: dict[Key, Buffer | Unstored],
-    ) -> None:
-        if not keys:
-            return
-        ready: list[Loaded] = []
-        count, published = 0, time.monotonic()
-        values = self._tiers.load(keys, origin) if self._tiers else zip(origin.load(keys), itertools.repeat([]))
+    def _value_of(self, key: Key, item: Item, origin: Origin) -> Any:
+        """A copy, wherever there is an entry."""
+        data = (None if item.is_finished else item.data) if isinstance(item, Loaded) else item
         try:
-            for key, (value, stamps) in zip(keys, values, strict=True):
-                count += 1
-                data = fresh[key] = self._encode(value)  # at once: the source may reuse the value's memory
-                if isinstance(data, bytes):
-                    ready.append((key, data, stamps))
-                if time.monotonic() - published > _PUBLISH_EVERY:
-                    batch, ready, published = ready, [], time.monotonic()
-                    self._save(claim, batch, names, origin)
-        finally:
-            self.store.count_misses(count)
-            try:
-                self._save(claim, ready, names, origin)
-            finally:
-                if self._tiers is not None:
-                    self._tiers.abandon(names[key] for key in keys)
-
-    def _encode(self, value: Any) -> bytes | Unstored:
-        try:
-            return value if isinstance(value, Unstored) else codec.encode(value)
+            if data is not None:
+                return codec.decode(data)
         except Exception as error:
             pass_on_interruption(error)
             self.warn_once(
-                "unstorable",
-                f"A {type(value).__name__} from {self.label} cannot be stored and is served uncached: {error}",
+                "undecodable",
+                f"A value from {self.label} cannot be read back from the cache, so it is loaded every time: "
+                f"{type(error).__name__}: {error}",
             )
-            return Unstored(value)
+        if not isinstance(item, Loaded):
+            self.store.count({HITS: -1, MISSES: 1, counter_of(Reason.UNSTORABLE): 1})
+            item = origin.load(key, ())
+        return Finished(item.value) if item.is_finished else item.value
 
-    def _save(self, claim: Claim, items: list[Loaded], names: dict[Key, bytes], origin: Origin) -> None:
-        origin.vouch()
-        if self._tiers is not None and items and self.store.confirm(claim.generation, 0) and not self.store.paused:
-            self._tiers.save(items, names)
-        self._admit(claim, [(key, data) for key, data, _ in items])
+    def may_load_ahead(self, keys: Sequence[Key] | Offsets) -> bool:
+        """Whether one of them is missing from memory, which has room."""
+        return self.store.admitting and not self.store.full and min(self.store.find(keys)[1], default=1) <= 0
 
-    def _admit(self, claim: Claim, items: Sequence[tuple[Key, Buffer]]) -> None:
-        if not items or self.store.publish(claim, items) or self.segment.has_flag("warned full"):
+    def trusts(self) -> None:
+        """The batch in hand holds an entry that was not checked, so it is made again if the entries turn out wrong."""
+        if (basis := tracker.current.basis) is not None:
+            basis.setdefault(self.segment.name, self.store.counter(OUTDATINGS))
+
+    def differed(self, what: str) -> None:
+        """A check has found an entry that the source would no longer give."""
+        if self.refusal is not None:
+            return
+        is_again = self.store.note_a_difference(self.checks.invalidations_at_start) > 1
+        if is_again:
+            self.give_up(Refusal(Reason.CHANGED, f"its samples keep changing ({what})", True))
+        else:
+            try:
+                self.invalidate(None)
+            except OSError:  # so they would be read again
+                self.give_up(Refusal(Reason.CHANGED, f"its samples have changed ({what})", True))
+        self.warn_once("differed", diagnostics.differed(self.label, what))
+
+    def give_up(self, refusal: Refusal) -> None:
+        """Drop to the plain level, in all processes."""
+        if self.store.stop_caching(1 + list(Reason).index(refusal.reason), refusal.detail):
+            with contextlib.suppress(OSError):  # the next run's first check finds the same
+                self.invalidate(None)
+
+    @property
+    def refusal(self) -> Refusal | None:
+        """Why it has dropped to the plain level."""
+        number = self.store.counter(PLAIN)
+        return Refusal(list(Reason)[number - 1], self.segment.remark, True) if number else None
+
+    def note_full(self) -> None:
+        if self.segment.has_flag("warned full"):
             return
         stats, total = self.stats(), self.store.dense
         held = (
@@ -287,7 +292,7 @@ class TieredCache:
         )
         why, remedy = self.store.refusal()
         remedy += "" if "ulimit -f" in why else ", or add directory="  # whose files have the same limit
-        rest = "come from the other tiers" if self._tiers else f"are loaded each time. {remedy}"
+        rest = "come from the other tiers" if self.far else f"are loaded each time. {remedy}"
         self.warn_once(
             "full",
             f"The cache of {self.label} is full ({why}): it holds {held} in {format_size(stats.bytes)}. "
@@ -299,12 +304,13 @@ class TieredCache:
         may have refilled it from the disk in between."""
         forget = self.store.clear if keys is None else lambda: self.store.discard(keys)
         forget()
-        if self._tiers is not None:
-            self._tiers.forget(keys, origin)
+        if self.far is not None:
+            self.far.forget(keys, origin)
             forget()
 
     def stats(self) -> CacheStats:
-        return CacheStats(*self.store.counters())
+        counts = {reason.value: count for reason in Reason if (count := self.store.counter(counter_of(reason)))}
+        return CacheStats(*self.store.counters(), self.store.counter(CHECKS)).with_reasons(counts)
 
     def leave(self) -> None:
         self.segment.users.discard(self)
@@ -329,35 +335,27 @@ def attach_cache(
     storage: Storage,
     identity: bytes,
     label: str,
-    earlier: Any = None,
-    checked: Segment | None = None,
+    earlier: Sequence[Earlier] | None = None,
+    shared: Segment | None = None,
 ) -> TieredCache | None:
     """What a pickle calls. None if no process holds the entries any more."""
     if segment is None:
         return None
     try:
-        tiered = TieredCache(segment, dense, storage, identity, label, checked)
+        tiered = TieredCache(segment, dense, storage, identity, label, shared)
     except OSError as error:
         warn(f"A worker cannot open the cache of {label} ({ulimits.cause_of(error.errno)}), so it loads samples again.")
         return None
-    tiered.inherit(earlier and EarlierEntries(*earlier))
+    if tiered.far is not None:
+        tiered.far.earlier = list(earlier or ())
     return tiered
 
 
-def _are_large(rows: Rows | list[Buffer | Unstored]) -> bool:
-    first = rows[0] if isinstance(rows, list) else rows.first()
-    return not isinstance(first, Unstored) and len(first) >= _LARGE
+def _listed(keys: Any) -> list[Any]:
+    return keys.tolist() if isinstance(keys, np.ndarray) else list(keys)
 
 
-def _decoded(row: Buffer | Unstored) -> Any:
-    return row.value if isinstance(row, Unstored) else codec.decode(row)
-
-
-def _build(rows: Rows | list[Buffer | Unstored], gather: Gather | None) -> list[Any] | Gathered:
-    if isinstance(rows, list):
-        if gather is None or Unstored in map(type, rows):
-            return list(map(_decoded, rows))
-        rows = ScatteredRows(rows)  # type: ignore[arg-type]
+def _build(rows: Rows, gather: Gather | None) -> list[Any] | Gathered:
     if gather is not None and (batch := gather(rows)) is not None:
         return Gathered(batch, warm=isinstance(rows, WindowRows))
     return columns.decode_all(rows)

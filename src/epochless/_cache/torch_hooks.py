@@ -3,14 +3,14 @@
 torch's loader offers no hook, so the call stack is inspected, here and nowhere else in the cache:
 
     it starts workers    one scan before the first fork or pickle, for all that its dataset reaches
-    it has no workers    it reads each pass through a new fetcher: one scan for each of those
+    it reads a pass      through a new fetcher, which marks an epoch. Without workers, one scan for each
     `len(cache)`         a loop over the indices may follow, unless a loader or a `__getitem__` is asking
 """
 
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -40,19 +40,30 @@ _fork = threading.local()  # the child goes on in the thread that forked
 def before_reading(cache: Cache) -> None:
     """Scan if this is the first read of a pass, and the pass's own scan did not come by this cache."""
     scanned = tracker.current.scanned
-    if scanned is None:
-        frame: FrameType | None = sys._getframe(2)
-        for _ in range(_DEEPEST_NEST):
-            if frame is None:
-                return
-            if frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__") == _FETCH:
-                fetcher = frame.f_locals["self"]
-                scanned = _scan_once(fetcher, {"dataset": fetcher.dataset, "collate_fn": fetcher.collate_fn})
-                break
-            frame = frame.f_back
+    if scanned is None and (fetcher := _fetcher()) is not None:
+        scanned = _scan_once(fetcher, {"dataset": fetcher.dataset, "collate_fn": fetcher.collate_fn})
     if scanned is not None and id(cache) not in scanned:
         tracker.advance(cache, Scan())
         scanned.add(id(cache))
+
+
+def epoch() -> tuple[Hashable | None, bool]:
+    """What tells this pass from others, or None without a loader. Also whether the loader is ours."""
+    if (ours := tracker.current.epoch) is not None:
+        return ours, True
+    fetcher = _fetcher()
+    return None if fetcher is None else vars(fetcher).setdefault("_epochless_epoch", object()), False
+
+
+def _fetcher() -> Any:
+    frame: FrameType | None = sys._getframe(3)
+    for _ in range(_DEEPEST_NEST):
+        if frame is None:
+            break
+        if frame.f_code.co_name == "fetch" and frame.f_globals.get("__name__") == _FETCH:
+            return frame.f_locals["self"]
+        frame = frame.f_back
+    return None
 
 
 def before_copying(cache: Cache) -> None:

@@ -54,6 +54,7 @@ class Access(enum.Enum):
     ALTERS = enum.auto()  # x.add_(1)
 
 
+USES = frozenset({Access.READS, Access.TAKES, Access.REMEMBERS})
 METHODS = frozenset({Access.ADDS, Access.TAKES, Access.REMEMBERS, Access.ALTERS})
 
 
@@ -64,6 +65,12 @@ class Chain(NamedTuple):
     name: str
     steps: tuple[str, ...] = ()
     access: Access = Access.READS
+
+    def names(self, code: types.CodeType) -> list[str]:
+        """The attributes along it, up to what is accessed. Its first name too, unless that is the function's own."""
+        is_shared = self.scope is not Scope.LOCAL or self.name in code.co_freevars
+        steps = self.steps[:-1] if self.access in METHODS else self.steps
+        return [self.name] * is_shared + [step for step in steps if not step.startswith(KEY)]
 
 
 @dataclass(frozen=True)
@@ -76,6 +83,7 @@ class Accesses:
     reflects: bool  # it reads attributes whose names it computes
     sets_any: bool  # it assigns such attributes
     uses_super: bool
+    used: frozenset[str]  # the attributes and variables whose values it uses, beyond adding to them or counting
 
 
 class _Op(NamedTuple):
@@ -128,7 +136,19 @@ def accesses_of(code: types.CodeType) -> Accesses:
         reflects or bool(used & _REFLECTION),
         bool(used & {"setattr", "__setattr__", "__dict__", "vars"}),
         "super" in used,
+        _used(code, ops, chains, aliases, texts),
     )
+
+
+def _used(
+    code: types.CodeType, ops: list[_Op], chains: dict[int, Chain], aliases: dict[str, Chain], texts: set[str]
+) -> frozenset[str]:
+    chained, used = {name for chain in aliases.values() for name in chain.names(code)}, set(texts)
+    for chain in chains.values():
+        chained.update(chain.steps)
+        used.update(chain.names(code)[: None if chain.access in USES else -1])
+    loose = {op.argument for op in ops if op.name in _ATTRIBUTE or op.name == "LOAD_SUPER_ATTR"} - chained
+    return frozenset(used | loose)
 
 
 def codes_within(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -38,7 +38,7 @@ def code_digest(definition: type | types.FunctionType) -> bytes:
     state = xxhash.xxh3_128(full_name(definition).encode())
     for function in functions_of(definition):
         defaults = function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
-        state.update(function.__name__.encode() + _read(function.__code__)[0] + _constant(defaults).encode())
+        state.update(function.__name__.encode() + _read(function.__code__)[0] + spelled(defaults).encode())
     return state.digest()
 
 
@@ -100,16 +100,17 @@ def _read(code: types.CodeType) -> tuple[bytes, tuple[str, ...]]:
     names: list[str] = []
     for part in codes_within(code):
         shape = part.co_argcount, part.co_kwonlyargcount, part.co_names, part.co_varnames, part.co_consts
-        state.update(part.co_code + getattr(part, "co_exceptiontable", b"") + _constant(shape).encode())
+        state.update(part.co_code + getattr(part, "co_exceptiontable", b"") + spelled(shape).encode())
         names += part.co_names
     return state.digest(), tuple(names)
 
 
-def _constant(value: Any) -> str:
+def spelled(value: Any) -> str:
+    """A constant in code, alike in every run."""
     if isinstance(value, tuple):
-        return f"({','.join(map(_constant, value))})"
+        return f"({','.join(map(spelled, value))})"
     if isinstance(value, frozenset):
-        return f"{{{','.join(sorted(map(_constant, value)))}}}"
+        return f"{{{','.join(sorted(map(spelled, value)))}}}"
     if value is None or isinstance(value, str | bytes | int | float | complex | slice):
         return ascii(value)
     return type(value).__name__

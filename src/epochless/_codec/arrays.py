@@ -29,7 +29,7 @@ _SHARED_NAMES = "bool uint8 int8 int16 int32 int64 float16 float32 float64 compl
 TORCH_DTYPES: "dict[np.dtype[Any], torch.dtype]" = {
     np.dtype(name): getattr(torch, name) for name in _SHARED_NAMES.split()
 }
-_NUMPY_DTYPES = {dtype: described for described, dtype in TORCH_DTYPES.items()}
+NUMPY_DTYPES = {dtype: described for described, dtype in TORCH_DTYPES.items()}
 
 
 class _Region(ctypes.c_ubyte * (sys.maxsize // 2)):  # type: ignore[misc]
@@ -116,8 +116,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def tensor_over(memory: Bytes, dtype: torch.dtype, shape: Shape, order: DimensionOrder = None) -> torch.Tensor:
     """A tensor on these very bytes, which stay alive as long as its storage."""
-    if order is None and dtype in _NUMPY_DTYPES:  # one call into torch, not two
-        return torch.from_numpy(np.ndarray(shape, _NUMPY_DTYPES[dtype], memory))
+    if order is None and dtype in NUMPY_DTYPES:  # one call into torch, not two
+        return torch.from_numpy(np.ndarray(shape, NUMPY_DTYPES[dtype], memory))
     return torch.frombuffer(memory, dtype=dtype, count=math.prod(shape)).as_strided_(shape, strides_of(shape, order))
 
 

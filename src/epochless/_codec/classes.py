@@ -21,7 +21,10 @@ _searched: set[tuple[int, str]] = set()
 def by_name(module: str, qualname: str) -> Any:
     found: Any = sys.modules.get(module)
     for name in qualname.split("."):
-        found = getattr(found, name, None)
+        try:
+            found = getattr(found, name, None)
+        except TypeError:  # from a descriptor that works only on an instance
+            return None
     return found
 
 

@@ -6,7 +6,7 @@
 import io
 import pickle
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -85,23 +85,41 @@ class _Pickler(pickle.Pickler):
     """Takes tensors, arrays and images out of band."""
 
     bulk: Bulk
+    refer: Any
 
     def reducer_override(self, value: Any) -> Any:
         return classes.reduce(value) if isinstance(value, type) else self.bulk.reduce(value)
 
 
-def dumps(value: Any) -> tuple[bytes, list[memoryview]]:
+class _Referring(_Pickler):
+    def persistent_id(self, value: Any) -> Any:
+        return self.refer(value)
+
+
+class _Resolving(pickle.Unpickler):
+    resolve: Any
+
+    def persistent_load(self, reference: Any) -> Any:
+        return self.resolve(reference)
+
+
+def dumps(value: Any, refer: Callable[[Any], Any] | None = None) -> tuple[bytes, list[memoryview]]:
     """A pickle, and views of the value's own memory. `pickle.loads(..., buffers=)` copies a buffer that it
-    is given as a memoryview, and adopts one that it is given as an array."""
+    is given as a memoryview, and adopts one that it is given as an array. `refer` is its `persistent_id`."""
     file, bulk = io.BytesIO(), Bulk()
-    pickler = _Pickler(file, 5, buffer_callback=bulk.take)
+    pickler = (_Pickler if refer is None else _Referring)(file, 5, buffer_callback=bulk.take)
+    pickler.refer = refer
     pickler.bulk = bulk
     pickler.dump(value)
     return file.getvalue(), bulk.buffers
 
 
-def loads(stream: bytes | memoryview, buffers: Iterable[Bytes | memoryview]) -> Any:
-    return pickle.loads(stream, buffers=buffers)
+def loads(stream: bytes | memoryview, buffers: Iterable[Bytes | memoryview], resolve: Any = None) -> Any:
+    if resolve is None:
+        return pickle.loads(stream, buffers=buffers)
+    unpickler = _Resolving(io.BytesIO(stream), buffers=buffers)
+    unpickler.resolve = resolve
+    return unpickler.load()
 
 
 def encode(value: Any) -> bytes:

@@ -50,6 +50,11 @@ def real(value: Any) -> Any:
     return value.real() if isinstance(value, Pixels | Deferred) else value
 
 
+def image_of(value: Any) -> Any:
+    """Like `real`, for a variable that may hold a deferred result."""
+    return value.real() if type(value) is Pixels else value
+
+
 def call(pipeline: Any, value: Any, defer: bool = False) -> Any:
     """`pipeline(value)`. With `defer`, the result goes nowhere but into a default batch, and may be a `Deferred`."""
     return run([pipeline], value, defer)

@@ -1,4 +1,4 @@
-"""The records, beside one identity's entries, of the files that each was made from.
+"""The records, beside one identity's entries on disk and on a server, of the files that each was made from.
 
     entry -> its record: the files that its load opened
                 `-> link -> link -> ...: the files that the source had kept by then, each listed once
@@ -7,99 +7,114 @@ An entry is outdated if any of those has other contents now, or if a link is mis
 """
 
 import json
+import weakref
 from collections.abc import Sequence
 
 import xxhash
 
-from epochless._files.stamps import Stamp, refreshed, with_contents
-from epochless._store.disk.tier import Disk, Item
+from epochless._files.stamps import Files, Link, Stamp, refreshed, with_contents
+from epochless._store.disk.tier import Item
 from epochless._store.tiers import Tiers
 
 FILES, _LINK = b"f", b"k"  # end the keys of records, which are thus longer than any entry's
 
 
 class Records:
-    """Written to every tier, and checked against this machine's files. Newer times go to its disk alone."""
+    """Written to every tier, and compared with this machine's files. Newer times go to its disk alone."""
 
-    def __init__(self, tiers: Tiers, disk: Disk, has_server: bool) -> None:
-        self._tiers, self._disk, self._has_server = tiers, disk, has_server
-        self._last: tuple[str | None, int] = None, 0  # the newest link, and how many kept files it covers
-        self._holds: dict[str | None, bool] = {None: True}  # the links that this process has checked
+    def __init__(self, tiers: Tiers, has_server: bool, compares: bool) -> None:
+        self._tiers, self._disk, self._has_server, self._compares = tiers, tiers.disk, has_server, compares
+        self._names: weakref.WeakKeyDictionary[Link, str] = weakref.WeakKeyDictionary()  # of those that are stored
+        self._links: dict[str, Link | None] = {}  # that were compared in this epoch; None for an outdated one
+
+    def begin_epoch(self) -> None:
+        self._links = {}
+
+    def forget_links(self) -> None:
+        self._names.clear()
 
     def on_disk(self, names: Sequence[bytes]) -> dict[bytes, bytes | None]:
-        return {**self._disk.get([name + FILES for name in names])} if names else {}
+        return {**self._disk.get([name + FILES for name in names])} if names and self._disk else {}
 
     def fetch_with(
         self, served: dict[bytes, bytes], recorded: set[bytes], records: dict[bytes, bytes | None]
     ) -> dict[bytes, bytes]:
-        """The records of entries that a server has just given, and behind them the entries that can be checked, or
+        """The records of entries that a server has just given, and behind them the entries that can be compared, or
         never had a record. The server's answers also go into `records`."""
-        answers = self._tiers.ask_server([name + FILES for name in served])
-        records.update(answers)
+        answers = self._tiers.ask_server([name + FILES for name in served if self._disk or name in recorded])
+        records.update(answers if self._disk else {name + FILES: None for name in served} | answers)
         found = {key: value for key, value in answers.items() if value is not None}
         return found | {
-            name: value for name, value in served.items() if name + FILES in (found if name in recorded else answers)
+            name: value for name, value in served.items() if name + FILES in (found if name in recorded else records)
         }
 
-    def of_new(self, entries: Sequence[tuple[bytes, bytes, list[Stamp]]], kept: list[Stamp]) -> list[Item]:
+    def of_new(self, entries: Sequence[tuple[bytes, bytes, Files]]) -> list[Item]:
         """What to store in front of these entries."""
-        link, covered = self._last
-        if link is not None and not self._disk.get([_key_of(link)]):  # the folder was cleared, or had no room
-            link, covered = None, 0
+        links = {files.shared: None for _, _, files in entries if files.shared is not None}
+        bases = (new[0].earlier if (new := link.chain(self._names)) else link for link in links)
+        stored = list({_key_of(self._names[base]) for base in bases if base is not None})
+        if self._disk and stored and len(self._disk.get(stored)) < len(stored):
+            self.forget_links()  # the folder was cleared, or had no room
         records = []
-        if new := kept[covered:]:
-            data = json.dumps([link, *new]).encode()
-            link = xxhash.xxh3_128_hexdigest(data)
-            records.append((_key_of(link), data))
-        self._last = link, covered + len(new)
-        for name, value, stamps in entries:
-            if link or stamps or self._has_server:  # which would be asked for a missing record in every run
-                records.append(_record(name, value, link, list(map(with_contents, stamps))))
+        for link in links:
+            if new := link.chain(self._names):
+                earlier = new[0].earlier and self._names[new[0].earlier]
+                data = json.dumps([earlier, *(stamp for each in new for stamp in each.stamps)]).encode()
+                self._names[link] = xxhash.xxh3_128_hexdigest(data)
+                records.append((_key_of(self._names[link]), data))
+        for name, value, (own, shared) in entries:
+            if own or shared or (self._has_server and self._disk):  # or each run would ask for the missing record
+                records.append(
+                    _record(name, value, None if shared is None else self._names[shared], list(map(with_contents, own)))
+                )
         return records
 
-    def outdated(self, entries: dict[bytes, bytes], records: dict[bytes, bytes | None]) -> set[bytes]:
-        """Removes those from the disk. `records` were read before the entries: another job may remove an outdated
-        entry and its record in between."""
+    def files_of(self, entries: dict[bytes, bytes], records: dict[bytes, bytes | None]) -> dict[bytes, Files]:
+        """Of those that are not outdated. `records` were read before the entries, which another job may replace."""
         if self._has_server:
             records = records | self._fetch([name + FILES for name in entries if name + FILES not in records])
-        outdated, updates = set(), []
-        for name, value in entries.items() if records else ():
-            if record := records.get(name + FILES):
-                checksum, link, *listed = json.loads(record)
-                before = [Stamp(*fields) for fields in listed]
-                now = _refreshed(before)
-                if now is None or checksum != xxhash.xxh3_64_hexdigest(value) or not self._chain_holds(link):
-                    outdated.add(name)
-                elif now != before:
-                    updates.append(_record(name, value, link, now))
-        if outdated:  # or a record would outlive its entry, if the next load reads no file
-            self._disk.forget([name + end for name in outdated for end in (b"", FILES)])
-        self._disk.put(updates)
-        return outdated
+        found, updates = {}, []
+        for name, value in entries.items():
+            if not (self._compares and (record := records.get(name + FILES))):
+                found[name] = Files()
+                continue
+            checksum, link, *listed = json.loads(record)
+            before = [Stamp(*fields) for fields in listed]
+            now, shared = _refreshed(before), link and self._link(link)
+            if now is not None and checksum == xxhash.xxh3_64_hexdigest(value) and (shared or link is None):
+                found[name] = Files(now, shared)
+                updates += [_record(name, value, link, now)] * (now != before)
+        if self._disk is not None:
+            self._disk.discard([name + end for name in entries.keys() - found.keys() for end in (b"", FILES)])
+            self._disk.put(updates)
+        return found
 
-    def _chain_holds(self, link: str | None) -> bool:
-        passed, updates = [], []
-        while link is not None and link not in self._holds:
-            passed.append(link)
-            key = _key_of(link)
-            data = self._fetch([key]).get(key)
+    def _link(self, newest: str) -> Link | None:
+        name, passed, updates = newest, [], []
+        while name is not None and name not in self._links:
+            data = self._fetch([key := _key_of(name)]).get(key)
             earlier, *listed = json.loads(data or "[null]")
             before = [Stamp(*fields) for fields in listed]
             if data is None or (now := _refreshed(before)) is None:
-                self._holds[link] = False
+                self._links[name] = None
                 break
-            if now != before:
-                updates.append((key, json.dumps([earlier, *now]).encode()))
-            link = earlier
-        self._disk.put(updates)
-        self._holds.update(dict.fromkeys(passed, self._holds[link]))
-        return self._holds[link]
+            updates += [(key, json.dumps([earlier, *now]).encode())] * (now != before)
+            passed.append((name, now))
+            name = earlier
+        link = None if name is None else self._links[name]
+        holds = name is None or link is not None
+        for name, stamps in reversed(passed):
+            link = self._links[name] = Link(link, stamps) if holds else None
+        if self._disk is not None:
+            self._disk.put(updates)
+        return link
 
     def _fetch(self, keys: list[bytes]) -> dict[bytes, bytes]:
-        found = self._disk.get(keys) if keys else {}
+        found = self._disk.get(keys) if keys and self._disk else {}
         answers = self._tiers.ask_server([key for key in keys if key not in found])
         served = {key: value for key, value in answers.items() if value is not None}
-        self._disk.put(list(served.items()))
+        if self._disk is not None:
+            self._disk.put(list(served.items()))
         return found | served
 
 

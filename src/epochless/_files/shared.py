@@ -10,14 +10,16 @@ import xxhash
 
 from epochless._files import stamps
 from epochless._files.stamps import Stamp
+from epochless._store.shm.budget import Budget
 from epochless._store.shm.dict_store import MutableStore
+from epochless._store.shm.segment import Segment
 
 
 class SharedFiles:
     """One process's access to that list, which only grows."""
 
-    def __init__(self, store: MutableStore) -> None:
-        self._store = store
+    def __init__(self, segment: Segment) -> None:
+        self.segment, self._store = segment, MutableStore(segment, Budget(None))
         self._taken = self._end = 0
         self._listed: set[Stamp] = set()
 

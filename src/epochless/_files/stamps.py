@@ -10,12 +10,13 @@ import functools
 import os
 import stat
 import time
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, cast
 
 import xxhash
 
-READ, OPTIONAL, PROBED, LISTED = "read", "optional", "probed", "listed"
+READ, OPTIONAL, PROBED, LISTED, LOGGED = "read", "optional", "probed", "listed", "logged"
 
 _LARGEST_HASHED = 2**28  # bytes; of a larger file only some blocks are hashed
 _BLOCKS, _BLOCK = 32, 4096
@@ -41,6 +42,29 @@ class Stamp(NamedTuple):
         return self.modified >= 0 and self.changed >= 0
 
 
+@dataclass(eq=False)
+class Link:
+    """Files that serve many entries, after those that were listed earlier. Each is thus stored once."""
+
+    earlier: "Link | None"
+    stamps: list[Stamp]
+
+    def chain(self, known: Container["Link"] = ()) -> list["Link"]:
+        """Oldest first, from behind the newest that is known."""
+        links, link = [], cast("Link | None", self)
+        while link is not None and link not in known:
+            links.append(link)
+            link = link.earlier
+        return links[::-1]
+
+
+class Files(NamedTuple):
+    """Those behind one entry."""
+
+    own: Sequence[Stamp] = ()
+    shared: Link | None = None
+
+
 def of_file(path: str) -> Stamp | None:
     """Without its contents. None unless it is an ordinary file."""
     status = _status(path)
@@ -51,6 +75,14 @@ def of_probe(path: str) -> Stamp:
     """Only what is there: a file, a folder or nothing."""
     status = _status(path)
     return Stamp(path, 0, 0, status and ("folder" if stat.S_ISDIR(status.st_mode) else "file"), 0, 0, PROBED)
+
+
+def of_log(database: str) -> Stamp:
+    """Of the write-ahead log of an SQLite database. An empty one, which any reader makes, counts as none."""
+    log = of_file(database + "-wal")
+    if log is None or not log.size:
+        return Stamp(database, 0, 0, None, 0, 0, LOGGED)
+    return Stamp(database, log.size, 0, with_contents(log).contents or "", 0, 0, LOGGED)
 
 
 def of_listing(pattern: str) -> Stamp:
@@ -73,9 +105,14 @@ def some_with_contents(stamps: Iterable[Stamp]) -> Iterator[Stamp]:
         yield with_contents(stamp, whole=fits)
 
 
+def settled(stamp: Stamp) -> Stamp:
+    """With its contents, if its times are too recent to tell a second write."""
+    return stamp if stamp.is_settled else with_contents(stamp)
+
+
 def with_contents(stamp: Stamp, whole: bool | None = None) -> Stamp:
     """None are recorded if the file has changed since, so that it then counts as changed."""
-    if stamp.use in (PROBED, LISTED) or stamp.contents is not None:
+    if stamp.use in (PROBED, LISTED, LOGGED) or stamp.contents is not None:
         return stamp
     whole = stamp.size <= _LARGEST_HASHED if whole is None else whole
     contents = (_known_hash if stamp.is_settled else _hash)(stamp, whole)
@@ -91,8 +128,8 @@ def with_contents(stamp: Stamp, whole: bool | None = None) -> Stamp:
 def refreshed(stamp: Stamp) -> Stamp | None:
     """The stamp as it would be now, or None if a load would find something else. A file that it needs, and that is
     gone, has not changed."""
-    if stamp.use == PROBED:
-        return stamp if of_probe(stamp.path) == stamp else None
+    if stamp.use in (PROBED, LOGGED):
+        return stamp if (of_probe if stamp.use == PROBED else of_log)(stamp.path) == stamp else None
     if stamp.use == LISTED:
         status = _status(os.path.dirname(stamp.path) or ".")
         if status and _is_untouched(stamp, _stamp(stamp.path, status)):
@@ -103,10 +140,8 @@ def refreshed(stamp: Stamp) -> Stamp | None:
     if _is_untouched(stamp, now):
         return stamp
     has_its_time = now.modified == stamp.modified >= 0
-    if now.size != stamp.size:
+    if now.size != stamp.size or stamp.contents is None:
         return None
-    if stamp.contents is None:  # the first version of records had no inodes, and no hash of a large file
-        return with_contents(now) if has_its_time and (stamp.changed, stamp.inode) == (-1, 0) else None
     whole = not stamp.contents.startswith(_PARTLY)
     is_same = (whole or has_its_time) and (now := with_contents(now, whole)).contents == stamp.contents
     return now._replace(use=stamp.use) if is_same else None
@@ -129,14 +164,19 @@ def _stamp(path: str, status: os.stat_result) -> Stamp:
     return Stamp(path, status.st_size, modified, None, changed, status.st_ino if _keeps_inodes(status.st_dev) else 1)
 
 
-@functools.cache
 def _keeps_inodes(device: int) -> bool:
     """Or each run would read all the files of a mounted bucket again."""
+    return not file_system_of(device).startswith(_INVENT_INODES)
+
+
+@functools.cache
+def file_system_of(device: int) -> str:
+    """Its type, or nothing."""
     with contextlib.suppress(OSError), open(_MOUNTS, errors="replace") as mounts:
         for line in mounts:
             if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
-                return not line.partition(" - ")[2].startswith(_INVENT_INODES)
-    return True
+                return line.partition(" - ")[2].partition(" ")[0]
+    return ""
 
 
 def _hash(stamp: Stamp, whole: bool) -> str | None:

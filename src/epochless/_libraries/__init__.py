@@ -22,9 +22,9 @@ from epochless._libraries.library import Library
 
 _FILES = albumentations, h5py, hugging_face, monai, opencv, others, pandas, pyg, timm, torchvision, web, xarray
 ALL: dict[str, Library] = {library.package: library for file in _FILES for library in file.LIBRARIES}
-_UNKNOWN = Library("")
+UNKNOWN = Library("")
 
 
 def library_of(cls: type) -> Library:
     """One that knows nothing for a class of the user's, whatever it inherits from."""
-    return _UNKNOWN if is_users(cls) else ALL.get(package_of(cls), _UNKNOWN)
+    return UNKNOWN if is_users(cls) else ALL.get(package_of(cls), UNKNOWN)

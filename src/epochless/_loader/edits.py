@@ -1,13 +1,13 @@
 """The loader's side of change detection: a scan at each pass's first batch, at `sync()`, and for new workers."""
 
-from epochless._api.dataset import CachedDataset
-from epochless._cache.source_tracker import HANDLE
 from epochless._loader import diagnostics
+from epochless._loader.cached import access_to
 from epochless._loader.config import LoaderConfig
 from epochless._loader.execution.executor import Executor
 from epochless._system.warnings import warn
 from epochless._watch import tracker
 from epochless._watch.compare import Changes, Verdict, worker_changes
+from epochless._watch.hooks import HANDLE
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import Roots, name_to_exclude
 from epochless._watch.snapshot import Viewer
@@ -66,6 +66,4 @@ def _hides_an_edit_of_a_cache(changes: Changes, config: LoaderConfig) -> bool:
     Workers that lack the edit would fill the new store with old samples."""
     names = config.unwatched.names
     moved = (change.node.value for change in changes.attributes if change.name == HANDLE)
-    return any(
-        isinstance(cache, CachedDataset) and not names <= cache._epochless_.options.ignore.names for cache in moved
-    )
+    return any(cache is not None and not names <= cache.ignore.names for cache in map(access_to, moved))

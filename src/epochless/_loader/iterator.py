@@ -423,7 +423,10 @@ class LoaderIterator(BaseIterator):
                 return None
             assert executor is not None
             if not eager and (job := dispatcher.ready()) is not None:
-                return job
+                if plan.config.stream or not job.is_outdated:
+                    return job
+                self._out_of_sync.add(job.worker)
+                continue
             dispatcher.fill(executor, executor.prefetch_per_worker or 1)
             if dispatcher.over:
                 return None

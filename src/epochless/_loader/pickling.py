@@ -12,10 +12,6 @@ _TALLIES = "tally", "upcoming"
 _COUNTS = "batches", "updates", "restarts"
 
 
-class StateOfFormat1:
-    """What a pickle of format 1 builds: an object with those attributes."""
-
-
 def to_data(state: LoaderState) -> dict[str, Any]:
     position, resume = state.position, state.resume
     persistent, with_workers = resume.saved_with or (None, None)
@@ -42,7 +38,8 @@ def to_data(state: LoaderState) -> dict[str, Any]:
     }
 
 
-def from_data(saved: "dict[str, Any] | StateOfFormat1") -> LoaderState:
+def from_data(saved: Any) -> LoaderState:
+    """A dict, or an object with those attributes."""
     data = saved if isinstance(saved, dict) else vars(saved)
     if data.get("format", 1) > FORMAT:
         raise ValueError(f"This pickle of a DataLoader has format {data['format']}. Upgrade epochless to read it.")

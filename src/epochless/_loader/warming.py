@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from epochless._loader.cached import Access, access_to
 from epochless._loader.dataloader import DataLoader
 from epochless._loader.errors.ledger import SampleError, summary
 from epochless._system.cores import usable_cores
@@ -27,16 +28,16 @@ class _Filling:
         return len(self.cache.dataset)
 
     def __getitems__(self, indices: Sequence[int]) -> list[bool]:
-        return [self.cache._epochless_fill_(indices)] * len(indices)
+        return [_access(self.cache).fill(indices)] * len(indices)
 
     def _epochless_parts_(self) -> tuple[str, ...]:
         return ("cache",)
 
 
-def warm(cache: Any, num_workers: int | None, threads: int, progress: bool) -> list[SampleError]:
+def warm(cache: Any, num_workers: int | None, progress: bool) -> list[SampleError]:
     """Returns the samples that failed."""
     total, workers = len(cache.dataset), usable_cores() if num_workers is None else num_workers
-    size = max(1, min(_LARGEST_CHUNK, total // (8 * max(1, workers))), _LOADS_PER_THREAD * threads)
+    size = max(1, min(_LARGEST_CHUNK, total // (8 * max(1, workers))), _LOADS_PER_THREAD * _access(cache).threads)
     loader: DataLoader[Any] = DataLoader(
         _Filling(cache),  # type: ignore[arg-type]
         batch_size=size,
@@ -63,6 +64,12 @@ def warm(cache: Any, num_workers: int | None, threads: int, progress: bool) -> l
             f"or remove them, or pass max_errors= to the DataLoader.{shown}"
         )
     return errors
+
+
+def _access(cache: Any) -> Access:
+    access = access_to(cache)
+    assert access is not None
+    return access
 
 
 class _Bar(tqdm):  # type: ignore[type-arg]

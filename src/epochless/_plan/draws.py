@@ -1,56 +1,29 @@
-"""Whether using a value may draw random numbers, as far as can be told without running it."""
+"""Whether using a value may give another result each time, as far as can be told without running it."""
 
 import functools
 import inspect
+import io
 import random
-import re
 import types
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from epochless import _libraries as libraries
+from epochless._calls.chance import Chance, chance_of, generator_of
 from epochless._code import code
 from epochless._code.authors import is_users, package_of
-from epochless._code.bytecode import KEY, Scope, accesses_of
+from epochless._code.bytecode import KEY, USES, Access, Scope, accesses_of
+from epochless._libraries import library_of
 from epochless._plan import pipelines
+from epochless._system.torch_compat import BaseIterator
 from epochless._watch import kinds
-from epochless._watch.kinds import MISSING, Kind
+from epochless._watch.kinds import MISSING, Kind, attribute_of
 
-METHODS = frozenset({"uniform_", "normal_", "bernoulli_", "random_", "exponential_"})
-GENERATOR_MAKERS = frozenset({"default_rng", "RandomState", "Random", "Generator"})
+METHODS = frozenset(name for library in libraries.ALL.values() for name in library.drawing_methods)
 
-_FUNCTIONS = re.compile(
-    r"rand(n|int|perm)?(_like)?|random_.*|bernoulli|multinomial|poisson|normal|dropout.*|urandom"
-    r"|[gs]et_rng_state|(initial_|manual_)?seed"
-)
-_PRIMITIVES = METHODS | {"rand", "randn", "randint", "randperm", "random"}
-_RANDOM_NAMES = re.compile(r"Rand|Mask|Jitter|Aug|OneOf|SomeOf|Noise|Shuffle|Drop|Sampl|Perturb")
-_FIXED_BY_EXCEPTION = frozenset({"torchvision", "albumentations", "imgaug", "audiomentations"})  # most of these draw
-_RANDOM_BY_NAME = frozenset({"torchaudio", "torch_geometric", "timm", "kornia", "torchio"})
 _LONGEST_LIST = 64
-
-
-def attribute_of(owner: Any, name: str, start: type | None = None) -> Any:
-    """Without running any code. A property comes as a method. With `start`, as `super()` in that class finds it."""
-    if isinstance(owner, types.ModuleType):
-        return getattr(owner, name, MISSING) if name == "random" else vars(owner).get(name, MISSING)
-    cls = owner if isinstance(owner, type) else type(owner)
-    if start is not None:
-        bases = cls.__mro__[cls.__mro__.index(start) + 1 :] if start in cls.__mro__ else ()
-        member = next((vars(base)[name] for base in bases if name in vars(base)), MISSING)
-    elif name in (held := kinds.attributes(owner) if cls is not owner else {}):
-        return held[name]
-    elif name in (modules := held.get("_modules") or {}):
-        return modules[name]
-    else:
-        member = inspect.getattr_static(cls, name, MISSING)
-    function = code.without_descriptor(member)
-    if not isinstance(function, types.FunctionType) or isinstance(member, staticmethod):
-        return function
-    if isinstance(member, classmethod):
-        return types.MethodType(function, cls)
-    return function if owner is cls else types.MethodType(function, owner)
 
 
 def is_a_source(value: Any) -> bool:
@@ -64,29 +37,56 @@ def is_a_dataset(value: Any) -> bool:
     return reads and (is_users(cls) or any(base.__name__ == "Dataset" for base in cls.__mro__[1:]))
 
 
+def is_an_iterator(value: Any) -> bool:
+    """One whose place nothing shows. A file's is followed call by call, and a class of the user's has attributes."""
+    cls = type(value)
+    is_pythons = package_of(cls) in ("builtins", "itertools", "_csv", "csv") and not issubclass(cls, io.IOBase)
+    return hasattr(cls, "__next__") and (is_pythons or issubclass(cls, BaseIterator))
+
+
+@dataclass
+class Reach:
+    """The user's code that some code may run, and the attributes and variables that all of it names."""
+
+    functions: dict[types.FunctionType, dict[str, Any]] = field(default_factory=dict)  # with their known values
+    names: set[str] = field(default_factory=set)  # of attributes, on whatever object
+    used: set[str] = field(default_factory=set)  # from here on, only through `self`, a global or a closure
+    written: set[str] = field(default_factory=set)
+    counted: set[str] = field(default_factory=set)
+    handles: set[str] = field(default_factory=set)  # that hold a file's position, a lock or a queue
+    unfollowed: set[types.FunctionType] = field(default_factory=set)  # properties, which the hook does not see
+    draws_in_compiled_code: bool = False
+
+
 @dataclass
 class _Search:
     """The state of one question."""
 
-    pipelines_too: bool
+    pipelines_too: bool = False
+    changing: frozenset[str] = frozenset()
+    reach: Reach | None = None  # if that is wanted, the search never ends early
     seen: set[Any] = field(default_factory=set)
-    reached: list[tuple[types.FunctionType, Any]] | None = None  # if they are wanted, the search never ends early
 
 
-def may_draw(value: Any, pipelines_too: bool = False) -> bool:
-    """With `pipelines_too`, also whether it may apply a `Compose` that starts with fixed steps."""
-    return _draws(value, _Search(pipelines_too))
+def may_draw(value: Any, pipelines_too: bool = False, changing: frozenset[str] = frozenset()) -> bool:
+    """With `pipelines_too`, also whether it may apply a `Compose` that starts with fixed steps. Code that names one
+    of `changing` counts as drawing."""
+    return _draws(value, _Search(pipelines_too, changing))
 
 
-def functions_behind(value: Any) -> list[tuple[types.FunctionType, Any]]:
-    """Those of the user's that calling it may run, each with its `self`."""
-    search = _Search(False, reached=[])
-    _draws(value, search)
-    return search.reached or []
+def reach_of(value: Any, known: dict[str, Any] | None = None, reach: Reach | None = None) -> Reach:
+    """Of a value that is called, or of a function with those values of its arguments. It adds to `reach`."""
+    search = _Search(reach=(reach := reach or Reach()))
+    _draws(value, search) if known is None else _function_draws(value, known, search)
+    return reach
+
+
+def names_entropy(function: types.FunctionType) -> bool:
+    return any(chance_of(value) in (Chance.HIDDEN, Chance.MAKES) for _, value in _named(function, {}))
 
 
 def _draws(value: Any, search: _Search) -> bool:
-    return _value_draws(value, search) and search.reached is None
+    return _value_draws(value, search) and search.reach is None
 
 
 def _value_draws(value: Any, search: _Search) -> bool:
@@ -94,36 +94,38 @@ def _value_draws(value: Any, search: _Search) -> bool:
     if kinds.kind_of(type(value)) is Kind.ATOM or key in search.seen:
         return False
     search.seen.add(key)
-    if is_a_source(value) or (
-        isinstance(value, types.MethodType | types.BuiltinMethodType) and is_a_source(value.__self__)
-    ):
+    if _is_chance(value) or is_an_iterator(value):
         return True
     if type(value) in (list, tuple, dict):
         items = list(value.values() if type(value) is dict else value) if len(value) <= _LONGEST_LIST else []
-        return any(_draws(item, search) for item in items if callable(item) or type(item) in (list, tuple, dict))
+        wanted = (item for item in items if callable(item) or type(item) in (list, tuple, dict) or is_a_source(item))
+        return any(_draws(item, search) for item in wanted)
     if isinstance(value, functools.partial):
-        return _draws([value.func, *value.args, *value.keywords.values()], search)
+        return any(_draws(item, search) for item in (value.func, *value.args, *value.keywords.values()))
     if isinstance(value, types.MethodType):
         return _method_draws(value.__func__, value.__self__, search)
     if isinstance(value, type):
         return _is_of_a_library_that_draws(value) or _calls_draw(value, None, search)
-    if isinstance(value, types.FunctionType) and any(map(is_users, code.functions_in(value))):
-        return any(_function_draws(function, None, search) for function in code.functions_in(value))
-    if isinstance(value, types.FunctionType) and not _PRIMITIVES.isdisjoint(value.__code__.co_names):
-        return True  # a library's, such as `RandomCrop.get_params`
-    if inspect.isroutine(value) or hasattr(value, "__self__"):
-        return is_a_source(getattr(value, "__self__", None)) or bool(
-            _FUNCTIONS.fullmatch(getattr(value, "__name__", ""))
-        )
-    return callable(value) and _object_draws(value, search)
+    if isinstance(value, types.FunctionType):
+        if any(map(is_users, code.functions_in(value))):
+            return any(_function_draws(function, {}, search) for function in code.functions_in(value))
+        named = (each for _, each in _named(value, {}))  # a library's, such as `RandomCrop.get_params`
+        return any(_is_chance(each) and chance_of(each) is not Chance.HIDDEN for each in named)
+    return callable(value) and not inspect.isroutine(value) and _object_draws(value, search)
+
+
+def _is_chance(value: Any) -> bool:
+    return is_a_source(value) or generator_of(value) is not None or chance_of(value) not in (None, Chance.ASKS)
 
 
 def _method_draws(function: Any, receiver: Any, search: _Search) -> bool:
     if not isinstance(function, types.FunctionType):
         return False  # a memoized one, whose result is kept anyway
-    if not is_users(function) and not is_a_dataset(receiver):
+    if not any(map(is_users, code.functions_in(function))) and not is_a_dataset(receiver):
         return _is_of_a_library_that_draws(receiver if isinstance(receiver, type) else type(receiver))
-    return any(_function_draws(inner, receiver, search) for inner in code.functions_in(function))
+    if search.reach is not None and isinstance(inspect.getattr_static(receiver, function.__name__, None), property):
+        search.reach.unfollowed.add(function)
+    return any(_function_draws(inner, _as_self(inner, receiver), search) for inner in code.functions_in(function))
 
 
 def _object_draws(value: Any, search: _Search) -> bool:
@@ -135,53 +137,89 @@ def _object_draws(value: Any, search: _Search) -> bool:
         return wanted or any(_draws(step, search) for step in inside)
     if pipelines.is_fixed(value):
         return False
-    if (wrapped := kinds.instance_dict(value).get("__wrapped__")) is not None:
+    held = kinds.instance_dict(value)
+    if (wrapped := held.get("__wrapped__")) is not None:
+        if search.reach is not None and held.get("py_func") is wrapped:  # Numba has a generator of its own
+            search.reach.draws_in_compiled_code |= may_draw(wrapped)
         return _draws(wrapped, search)
+    if search.reach is not None and not is_users(cls):  # such as a `RandomApply` of the user's steps
+        _draws([item for name, item in held.items() if name[0] != "_" or name == "_modules"], search)
     return _is_of_a_library_that_draws(cls) or _calls_draw(cls, value, search)
 
 
 def _calls_draw(cls: type, instance: Any, search: _Search) -> bool:
     methods = (inspect.getattr_static(cls, name, None) for name in ("__call__", "forward"))
-    functions = (function for method in methods for function in code.functions_in(method))
-    return any(is_users(function) and _function_draws(function, instance, search) for function in functions)
+    functions = (function for method in methods for function in code.functions_in(method) if is_users(function))
+    return any(_function_draws(function, _as_self(function, instance), search) for function in functions)
+
+
+def _as_self(function: types.FunctionType, receiver: Any) -> dict[str, Any]:
+    parts = function.__code__
+    return {parts.co_varnames[0]: receiver} if receiver is not None and parts.co_argcount else {}
 
 
 def _is_of_a_library_that_draws(cls: type) -> bool:
-    if pipelines.is_fixed_class(cls):
+    if library_of(cls).is_fixed_class(cls):
         return False
-    for base in cls.__mro__:
-        package, module = package_of(base), base.__module__
-        if package in _FIXED_BY_EXCEPTION and (package != "torchvision" or ".transforms" in module):
-            return base.__name__ not in ("Compose", "ToTensorV2", "InterpolationMode", "StandardTransform")
-        if package == "monai" and base.__name__ == "RandomizableTrait":
-            return True
-        if package in _RANDOM_BY_NAME and _RANDOM_NAMES.search(base.__name__):
-            return True
-    return cls.__name__ in (*GENERATOR_MAKERS, "SystemRandom") and not is_users(cls)
+    answers = (library_of(base).draws(base) for base in cls.__mro__)
+    return next((answer for answer in answers if answer is not None), False)
 
 
-def _function_draws(function: types.FunctionType, receiver: Any, search: _Search) -> bool:
+def _function_draws(function: types.FunctionType, known: dict[str, Any], search: _Search) -> bool:
     parts, accesses = function.__code__, accesses_of(function.__code__)
-    if search.reached is not None:
-        search.reached.append((function, receiver))
-    known = dict(zip(parts.co_freevars, map(kinds.cell_value, function.__closure__ or ()), strict=True))
-    known |= kinds.defaults(function) | (
-        {parts.co_varnames[0]: receiver} if receiver is not None and parts.co_argcount else {}
-    )
-    if accesses.uses_super and "__class__" in known and receiver is not None:
-        inherited = [attribute_of(receiver, name, known["__class__"]) for name in sorted(accesses.names)]
+    named = _named(function, known)
+    if search.reach is not None:
+        _note(search.reach, function, known, named)
+    if any(not search.changing.isdisjoint(chain.names(parts)) for chain in accesses.chains if search.changing):
+        return True
+    receiver = known.get(parts.co_varnames[0]) if parts.co_argcount else None
+    if accesses.uses_super and "__class__" in parts.co_freevars and receiver is not None:
+        start = kinds.cell_value((function.__closure__ or ())[parts.co_freevars.index("__class__")])
+        inherited = [attribute_of(receiver, name, start) for name in sorted(accesses.names)]
         if any(_draws(method, search) for method in inherited if isinstance(method, types.MethodType)):
             return True
-    for chain in accesses.chains:
-        value = (function.__globals__ if chain.scope is Scope.GLOBAL else known).get(chain.name, MISSING)
+    values = (value for _, value in named if value is not receiver)
+    if any(_draws(attribute_of(value, "__getitem__") if is_a_dataset(value) else value, search) for value in values):
+        return True
+    return any(chain.steps and chain.steps[-1] in METHODS for chain in accesses.chains) and search.reach is None
+
+
+def _named(function: types.FunctionType, known: dict[str, Any]) -> list[tuple[list[str], Any]]:
+    """What its chains lead to, as far as they can be followed, each with the names on the way."""
+    parts, found = function.__code__, []
+    cells = dict(zip(parts.co_freevars, map(kinds.cell_value, function.__closure__ or ()), strict=True))
+    values = cells | kinds.defaults(function) | known
+    for chain in accesses_of(parts).chains:
+        value = (function.__globals__ if chain.scope is Scope.GLOBAL else values).get(chain.name, MISSING)
         if chain.scope is Scope.IMPORT:
             value = random if "random" in (chain.name, *chain.steps) else MISSING
         for step in chain.steps:
-            if value is MISSING or is_a_source(value) or step.startswith(KEY):
+            further = MISSING if value is MISSING or step.startswith(KEY) else attribute_of(value, step)
+            if (is_a_source(value) and chance_of(further) is None) or step.startswith(KEY) or _has_a_place(value):
                 break
-            value = attribute_of(value, step)
-        if value is MISSING or chain.name == "__class__" or value is receiver:
-            continue
-        if _draws(attribute_of(value, "__getitem__") if is_a_dataset(value) else value, search):
-            return True
-    return not METHODS.isdisjoint(accesses.names)
+            value = further
+        if value is not MISSING and chain.name != "__class__":
+            found.append((chain.names(parts), value))
+    return found
+
+
+def _has_a_place(value: Any) -> bool:
+    """Whether one use of it decides what the next gets."""
+    cls = type(value)
+    if issubclass(cls, io.IOBase):
+        return not value.closed and value.readable()
+    return package_of(cls) in ("_thread", "queue", "mmap") and cls.__name__ != "_local"
+
+
+def _note(reach: Reach, function: types.FunctionType, known: dict[str, Any], named: list[Any]) -> None:
+    parts, accesses = function.__code__, accesses_of(function.__code__)
+    reach.functions[function] = known
+    reach.names |= accesses.used
+    for chain in accesses.chains:
+        is_shared = chain.scope is not Scope.LOCAL or chain.name in known or chain.name in parts.co_freevars
+        if is_shared:
+            reach.used.update(chain.names(parts)[: None if chain.access in USES else -1])
+        if is_shared and chain.access is not Access.READS:
+            reach.written.update(chain.names(parts)[-1:])
+            reach.counted.update(chain.names(parts)[-1:] * (chain.access is Access.COUNTS))
+    reach.handles.update(name for names, value in named if _has_a_place(value) for name in names[:1])

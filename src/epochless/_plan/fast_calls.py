@@ -14,9 +14,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from epochless._code import syntax
-from epochless._code.syntax import RUNTIME
 from epochless._fast import pipeline as fast
-from epochless._plan.runtime import DEFER, STATE
+from epochless._plan.cut import CUT, DEFER, FAST, STATE
 
 _OUT_OF_ORDER = ast.For, ast.While, ast.Lambda, ast.FunctionDef, ast.ClassDef, ast.GeneratorExp
 
@@ -33,14 +32,10 @@ class FastTail:
 def rewrite(tail: list[ast.stmt], resolve: Callable[[ast.AST], Any]) -> FastTail:
     code = copy.deepcopy(tail)
     calls = [node for node in _nodes(code) if isinstance(node, ast.Call) and not node.keywords]
-    pipelines = {call: _pipeline_at(call.func, resolve) for call in calls if len(call.args) == 1}
-    sites = [
-        call
-        for call, value in pipelines.items()
-        if fast.may_be_fast(value) and not isinstance(call.args[0], ast.Starred)
-    ]
+    pipelines = {call: _pipeline_at(call.func, resolve) for call in calls if _takes_one_value(call)}
+    sites = [call for call, value in pipelines.items() if fast.may_be_fast(value)]
     resumed = [
-        call for call in calls if ast.unparse(call.func).startswith(RUNTIME) and syntax.last_name(call.func) == "resume"
+        call for call in calls if ast.unparse(call.func).startswith(CUT) and syntax.last_name(call.func) == "resume"
     ]
     named = {ast.unparse(call.func): pipelines[call] for call in sites}
     taken = {call.args[0] for call in sites if isinstance(call.args[0], ast.Name)}
@@ -51,7 +46,7 @@ def rewrite(tail: list[ast.stmt], resolve: Callable[[ast.AST], Any]) -> FastTail
     for call in sites + resumed:
         defer = syntax.parse(f"{DEFER!r} in {STATE}" if call in final else "False", call).value
         if call in sites:
-            call.func, call.args = syntax.parse(f"{RUNTIME}.call", call).value, [call.func, *call.args]
+            call.func, call.args = syntax.parse(f"{FAST}.call", call).value, [call.func, *call.args]
         call.args.append(defer)
 
     class Realise(ast.NodeTransformer):
@@ -61,9 +56,18 @@ def rewrite(tail: list[ast.stmt], resolve: Callable[[ast.AST], Any]) -> FastTail
             if node.id not in images or node in taken or not isinstance(node.ctx, ast.Load):
                 return node
             function = "image_of" if node in kept_as_they_are else "real"
-            return syntax.parse(f"{RUNTIME}.{function}(value)", node, value=node).value
+            return syntax.parse(f"{FAST}.{function}(value)", node, value=node).value
 
     return FastTail([Realise().visit(statement) for statement in code], images, named)
+
+
+def on_a_miss(whole: list[ast.stmt], pipelines: dict[str, Any]) -> list[ast.stmt]:
+    """The same calls, on real images and with real results."""
+    code = copy.deepcopy(whole)
+    for node in _nodes(code):
+        if isinstance(node, ast.Call) and _takes_one_value(node) and ast.unparse(node.func) in pipelines:
+            node.func, node.args = syntax.expression(f"{FAST}.call", node), [node.func, *node.args]
+    return code
 
 
 def _pipeline_at(node: ast.AST, resolve: Callable[[ast.AST], Any]) -> Any:
@@ -72,6 +76,10 @@ def _pipeline_at(node: ast.AST, resolve: Callable[[ast.AST], Any]) -> Any:
     if type(choices) not in (dict, list, tuple):
         return resolve(node)
     return next(filter(fast.may_be_fast, choices.values() if type(choices) is dict else choices or ()), None)
+
+
+def _takes_one_value(call: ast.Call) -> bool:
+    return len(call.args) == 1 and not call.keywords and not isinstance(call.args[0], ast.Starred)
 
 
 def _nodes(code: list[ast.stmt]) -> list[ast.AST]:

@@ -1,4 +1,4 @@
-"""Which of a dataset's attributes each half of a split names, directly or through what it calls."""
+"""Which of a dataset's attributes each half of a cut names, directly or through what it calls."""
 
 import ast
 import functools
@@ -6,23 +6,21 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from epochless._code import code
-from epochless._code import syntax
+from epochless._code import code, syntax
 from epochless._code.authors import is_users
 from epochless._code.bytecode import Access, Scope, accesses_of
 from epochless._plan import draws
-from epochless._plan.runtime import Split
+from epochless._plan.cut import CUT, Cut
 from epochless._watch import kinds
 
 
-class Halves:
-    """What the heads and the tails of one split name."""
+class Mentions:
+    """What the heads and the tails of one cut name."""
 
-    def __init__(self, dataset: Any, split: Split) -> None:
+    def __init__(self, dataset: Any, cut: Cut) -> None:
         self._held = kinds.attributes(dataset)
-        self.head = _Mentions(dataset, [(each, each.head_code) for each in split.within()])
-        self.tail = _Mentions(dataset, [(each, each.tail_code) for each in split.within()])
-        self.are_independent = not self.head.stored & self.tail.names  # a hit would not store it
+        self.head = _Mentions(dataset, [(each, each.head_code) for each in cut.within()])
+        self.tail = _Mentions(dataset, [(each, each.tail_code) for each in cut.within()])
 
     def only_in_the_tail(self) -> set[str]:
         unused = {
@@ -36,15 +34,15 @@ class Halves:
 class _Mentions:
     """The attributes that some statements name, with those of the methods and functions that they may call."""
 
-    def __init__(self, dataset: Any, blocks: list[tuple[Split, list[ast.stmt]]]) -> None:
+    def __init__(self, dataset: Any, blocks: list[tuple[Cut, list[ast.stmt]]]) -> None:
         self.names: set[str] = set()
         self.stored: set[str] = set()
         self.hands_on_self = False
         self._dataset, self._functions = dataset, set[types.FunctionType]()
-        for split, block in blocks:
-            self._read(block, split.receivers)
+        for cut, block in blocks:
+            self._read(block, frozenset(name for name, value in cut.known.items() if draws.is_a_dataset(value)))
             for name in syntax.names_in(*block):
-                self._read_function(split.function.__globals__.get(name))
+                self._read_function(cut.function.__globals__.get(name))
         done, held = set[str](), kinds.attributes(dataset)
         while new := self.names - done:
             done |= new
@@ -60,12 +58,12 @@ class _Mentions:
         nodes = [node for statement in block for node in ast.walk(statement)]
         harmless = {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
         for node in nodes:
-            if isinstance(node, ast.Call) and ast.unparse(node.func).startswith(f"{syntax.RUNTIME}.parts"):
+            if isinstance(node, ast.Call) and ast.unparse(node.func).startswith(f"{CUT}.parts"):
                 harmless |= set(map(id, node.args))  # the callee's own head is read too
             elif isinstance(node, ast.Call) and getattr(node.func, "id", "") == "len":
                 harmless |= set(map(id, node.args))
                 self.names.add("__len__")
-            elif isinstance(node, ast.Attribute) and not ast.unparse(node).startswith(f"{syntax.RUNTIME}.parts"):
+            elif isinstance(node, ast.Attribute) and not ast.unparse(node).startswith(f"{CUT}.parts"):
                 self.names.add(node.attr)
             elif isinstance(node, ast.Constant) and isinstance(node.value, str):
                 self.names.add(node.value)

@@ -7,27 +7,22 @@ its attributes. Each entry records how many steps it has been through.
 import copy
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
+from epochless._calls import observation
 from epochless._code.authors import is_users, package_of
 from epochless._codec.batch.chunked_collate import Deferred
+from epochless._fast import catalogue, pixels
 from epochless._fast import pipeline as fast
-from epochless._fast import pixels
+from epochless._libraries import library_of
+from epochless._libraries.library import Compose
 from epochless._watch import kinds
 from epochless._watch.compare import same_value
 from epochless._watch.digest import Digester
 from epochless._watch.traits import traits_of
-
-_FIXED = {
-    "torchvision": """Resize CenterCrop Pad Grayscale RGB ToTensor PILToTensor ToImage ToPILImage ToPureTensor ToDtype
-        ConvertImageDtype Normalize""",
-    "albumentations": "Resize LongestMaxSize SmallestMaxSize CenterCrop PadIfNeeded Normalize ToFloat ToTensorV2",
-    "timm": "MaybeToTensor MaybePILToTensor",
-}
-_FIXED_NAMES = {package: frozenset(names.split()) for package, names in _FIXED.items()}
 
 Call = tuple[int, tuple[Any, ...], dict[str, Any]]  # the steps that are done, and the arguments for the rest
 
@@ -36,29 +31,9 @@ class Outdated(Exception):
     """An entry has been through steps that the pipeline no longer starts with."""
 
 
-def is_fixed_class(cls: type) -> bool:
-    package = package_of(cls)
-    if is_users(cls):
-        return False
-    if package == "monai":
-        bases = {base.__name__ for base in cls.__mro__}
-        return "Transform" in bases and not bases & {
-            "RandomizableTrait",
-            "Lambda",
-            "Lambdad",
-            "TorchVision",
-            "TorchVisiond",
-        }
-    return cls.__name__ in _FIXED_NAMES.get(package, ())
-
-
 def is_fixed(step: Any) -> bool:
-    if not is_fixed_class(type(step)):
-        return False
-    if package_of(type(step)) != "albumentations":
-        return True
-    chooses = isinstance(getattr(step, "max_size", None), list | tuple) or getattr(step, "position", "") == "random"
-    return hasattr(step, "should_apply") and step.p >= 1 and not chooses  # older versions draw whatever p is
+    library = library_of(type(step))
+    return library.is_fixed_class(type(step)) and library.is_fixed_step(step)
 
 
 def steps_inside(value: Any) -> list[Any] | None:
@@ -77,16 +52,8 @@ def steps_inside(value: Any) -> list[Any] | None:
 
 def fixed_start(pipeline: Any) -> list[Any]:
     """Nothing, unless it is a `Compose` that can be resumed after them."""
-    package, steps = package_of(type(pipeline)), steps_inside(pipeline)
-    if (
-        type(pipeline).__name__ != "Compose"
-        or steps is None
-        or package not in ("torchvision", "albumentations", "monai")
-    ):
-        return []
-    if any(getattr(pipeline, name, None) for name in ("processors", "save_applied_params", "lazy", "overrides")):
-        return []
-    if package == "monai" and (pipeline.lazy is None or pipeline.unpack_items):
+    compose, steps = library_of(type(pipeline)).compose, steps_inside(pipeline)
+    if type(pipeline).__name__ != "Compose" or steps is None or compose is None or not compose.can_be_split(pipeline):
         return []
     count = next((at for at, step in enumerate(steps) if not is_fixed(step)), len(steps))
     return steps[:count]
@@ -107,50 +74,40 @@ class FixedSteps:
             )
         self.pipeline, self.name, self.steps, self.digests = pipeline, name, steps[:count], digests[:count]
         self.latest_count = count  # of the steps that the latest sample went through
-        self._package = package_of(type(pipeline))
+        self._compose = cast(Compose, library_of(type(pipeline)).compose)
+        self._has_fast_forms = catalogue.is_a_compose(type(pipeline))
         self._equal: list[Any] = self.steps  # a later pipeline's, which were found to be
 
-    def run(self, /, *args: Any, **kwargs: Any) -> Call:
-        done, size = 0, size_of((args, kwargs))
-        for at in range(len(self.steps)) if self._takes(args, kwargs) else ():
-            if self._package == "albumentations":
-                further = args, self.steps[at](**kwargs)
-            elif self._package == "monai":
-                further = (self.pipeline(*args, start=at, end=at + 1),), kwargs
-            elif len(args) > 1:
-                further = tuple(self.steps[at](*args)), kwargs
-            else:
+    def run(self, turn: Any, pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The whole pipeline, on a miss."""
+        if not self.starts(pipeline):
+            return pipeline(*args, **kwargs)
+        call = self.head(*args, **kwargs)
+        turn.reach(call)
+        return self.resume(pipeline, call if call[0] else (0, args, kwargs))
+
+    def head(self, /, *args: Any, **kwargs: Any) -> Call:
+        observation.note_given((*args, *kwargs.values()))  # a step may read a file
+        done, size, is_fast = 0, size_of((args, kwargs)), self._is_fast(args, kwargs)
+        for at in range(len(self.steps)) if self._compose.takes(self.pipeline, args, kwargs) else ():
+            if is_fast:
                 given = copy.copy(args[0]) if isinstance(args[0], Deferred) else args[0]
                 further = (fast.begin([self.steps[at]], given),), kwargs
+            else:
+                further = self._compose.step(self.pipeline, at, args, kwargs)
             if 0 < size < size_of(further):
                 break
             (args, kwargs), done, size = further, done + 1, size_of(further)
         self.latest_count = done
-        return (
-            done,
-            (fast.pack(*args),) if self._package == "torchvision" and len(args) == 1 and not kwargs else args,
-            kwargs,
-        )
+        return done, (fast.pack(*args),) if is_fast else args, kwargs
 
     def resume(self, pipeline: Any, call: Call, defer: bool = False) -> Any:
         done, args, kwargs = call
         if pipeline is None or (done and not self.starts(pipeline)):
             raise Outdated
-        if self._package == "torchvision" and len(args) == 1 and not kwargs:
+        if self._is_fast(args, kwargs):
             return fast.run(pipeline.transforms[done:] if done else [pipeline], pixels.unpack(*args), defer)
-        if not done:
-            return pipeline(*args, **kwargs)
-        rest = pipeline.transforms[done:]
-        if self._package == "albumentations":
-            shorter = copy.copy(pipeline)
-            shorter.transforms = rest
-            return shorter(**kwargs)
-        if self._package == "monai" and rest:
-            return pipeline(*args, start=done)
-        unpacks, result = len(args) > 1, args if len(args) > 1 else args[0]
-        for step in rest:
-            result = step(*result) if unpacks else step(result)
-        return result
+        return self._compose.resume(pipeline, done, args, kwargs) if done else pipeline(*args, **kwargs)
 
     def starts(self, pipeline: Any) -> bool:
         """Whether a pipeline begins with these steps."""
@@ -163,10 +120,8 @@ class FixedSteps:
             self._equal = steps
         return True
 
-    def _takes(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        if self._package == "albumentations":
-            return not args and all(isinstance(value, np.ndarray) for value in kwargs.values())
-        return not kwargs and (len(args) == 1 or (len(args) > 1 and isinstance(self.pipeline, torch.nn.Module)))
+    def _is_fast(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        return self._has_fast_forms and len(args) == 1 and not kwargs
 
 
 def _digest_of(step: Any) -> bytes:

@@ -1,4 +1,5 @@
 """One reader for each dataset in a nest: `load` gives what is cached, and `finish` makes the sample from that.
+`run` does both, as one call of the user's code.
 
 A reader holds no dataset. It is given one with each call, so it serves an edited or copied one too.
 """
@@ -8,33 +9,41 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from epochless._calls import hook
 from epochless._fast import pipeline as fast
 from epochless._fast import pixels
+from epochless._libraries.library import SplitRule
 from epochless._plan import draws, known
-from epochless._plan.known import SplitRule
+from epochless._plan.cut import DEFER, Cut, Turn
 from epochless._plan.pipelines import FixedSteps
-from epochless._plan.runtime import DEFER, RESULT, CannotKeep, Split
-from epochless._system.signals import pass_on_interruption
+from epochless._plan.reasons import Refusal
+from epochless._watch import kinds
 
 # The key of an entry that has been through some. Any other entry has been through none.
 STEPS = "epochless: fixed steps"
 
 
-class Failed(Exception):
-    """A head has raised. The user's own `__getitem__` will handle that, or raise it."""
+class NotForTheCache(Exception):
+    """Only the dataset itself can say what this sample is. None of the user's code has run."""
 
 
 class Reader:
     """Caches whole samples."""
 
     is_split = False  # whether `finish` may do anything
+    has_a_lead = False  # something runs in front of the cached part
 
-    def __init__(self, strict: Split | None = None) -> None:
-        """`strict` is the dataset's `__getitem__` without its handlers of failures, if it has any."""
-        self.split = strict
+    def __init__(self, refusal: Refusal | None = None) -> None:
+        """With `refusal`, it caches nothing, for that reason."""
+        self.refusal = refusal
 
     def load(self, dataset: Any, index: Any) -> Any:
-        return dataset[index] if self.split is None else _run_head(self.split, dataset, index).get(RESULT)
+        return hook.item(dataset, index)
+
+    def run(self, turn: Turn, dataset: Any, index: Any) -> Any:
+        value = self.load(dataset, index)
+        turn.reach(value)
+        return self.finish(dataset, index, value)
 
     def finish(self, dataset: Any, index: Any, value: Any, defer: bool = False) -> Any:
         """With `defer`, the sample goes straight into a default batch, and its fields may be `Deferred`."""
@@ -46,7 +55,7 @@ class Reader:
 
     def may_draw(self, dataset: Any) -> bool:
         return any(
-            known.transforms_batches(leaf) or draws.may_draw(draws.attribute_of(leaf, "__getitem__"))
+            known.batch_transform(leaf) or draws.may_draw(kinds.attribute_of(leaf, "__getitem__"))
             for _, leaf in self.leaves(dataset)
         )
 
@@ -58,35 +67,23 @@ class Reader:
         yield self, dataset
 
 
-class SplitReader(Reader):
+class CutReader(Reader):
     """Caches the variables at a cut through `__getitem__`."""
 
     is_split = True
-    split: Split
+
+    def __init__(self, cut: Cut) -> None:
+        super().__init__()
+        self.cut, self.has_a_lead = cut, cut.has_a_lead
 
     def load(self, dataset: Any, index: Any) -> Any:
-        return _run_head(self.split, dataset, index)
+        return self.cut.head(dataset, index)
+
+    def run(self, turn: Turn, dataset: Any, index: Any) -> Any:
+        return self.cut.run(turn, dataset, index)
 
     def finish(self, dataset: Any, index: Any, value: Any, defer: bool = False) -> Any:
-        return self.split.finish(value | {DEFER: True} if defer else value, dataset, index)
-
-
-def _run_head(split: Split, dataset: Any, index: Any) -> dict[str, Any]:
-    try:
-        state: dict[str, Any] = split.head(dataset, index)
-    except CannotKeep:
-        raise
-    except Exception as error:
-        pass_on_interruption(error)
-        raise Failed from None
-    if RESULT in state and is_no_sample(state[RESULT]):
-        raise Failed
-    return state
-
-
-def is_no_sample(value: Any) -> bool:
-    """Whether it is what datasets return for a file that they cannot read, for `collate_fn` to drop."""
-    return value is None or (type(value) is tuple and len(value) > 0 and value[0] is None)
+        return self.cut.finish(value | {DEFER: True} if defer else value, dataset, index)
 
 
 class KnownReader(Reader):
@@ -94,21 +91,33 @@ class KnownReader(Reader):
 
     is_split = True
 
-    def __init__(self, rule: SplitRule, steps: FixedSteps | None, encoded: bool, strict: Split | None) -> None:
-        super().__init__(strict)
-        self.rule, self.steps, self.encoded = rule, steps, encoded
+    def __init__(self, rule: SplitRule, steps: FixedSteps | None, encoded: bool, is_stock: bool) -> None:
+        """`is_stock`: none of the user's code takes part in loading."""
+        super().__init__()
+        self.rule, self.steps, self.encoded, self.is_stock = rule, steps, encoded, is_stock
 
     def load(self, dataset: Any, index: Any) -> Any:
         if not known.is_one_row(self.rule, index):
-            raise Failed
+            raise NotForTheCache
         sample = super().load(known.without_transforms(dataset, self.rule, self.encoded), index)
         if self.encoded and not known.can_decode(dataset, sample[0]):
-            raise Failed
+            raise NotForTheCache
+        return self.as_an_entry(dataset, sample)
+
+    def run(self, turn: Turn, dataset: Any, index: Any) -> Any:
+        try:
+            value = self.load(dataset, index)
+        except NotForTheCache:
+            return dataset[index]
+        turn.reach(value)
+        return self.finish(dataset, index, value)
+
+    def as_an_entry(self, dataset: Any, sample: Any) -> Any:
         if self.steps is None:
             is_fast = known.transforms_the_image(self.rule) and fast.may_be_fast(dataset.transform)
             return (pixels.pack(sample[0]), *sample[1:]) if is_fast else sample
         width = self.rule.width
-        done, args, _ = self.steps.run(*sample[:width])
+        done, args, _ = self.steps.head(*sample[:width])
         return {STEPS: done, "sample": (*args, *sample[width:])} if done else (*args, *sample[width:])
 
     def finish(self, dataset: Any, index: Any, value: Any, defer: bool = False) -> Any:
@@ -140,6 +149,10 @@ class NestReader(Reader):
     def load(self, dataset: Any, index: Any) -> Any:
         reader, dataset, index = self.locate(dataset, index)
         return reader.load(dataset, index)
+
+    def run(self, turn: Turn, dataset: Any, index: Any) -> Any:
+        reader, dataset, index = self.locate(dataset, index)
+        return reader.run(turn, dataset, index)
 
     def finish(self, dataset: Any, index: Any, value: Any, defer: bool = False) -> Any:
         reader, dataset, index = self.locate(dataset, index)

@@ -1,6 +1,8 @@
 """Reading, restoring and seeding random generators of every kind."""
 
+import _random
 import contextlib
+import ctypes
 import random
 import threading
 from collections.abc import Iterable, Iterator
@@ -12,6 +14,7 @@ import torch
 # The modules stand for their global generators, whose methods they have.
 GLOBAL: tuple[Any, ...] = torch.default_generator, random, np.random
 _MODULES = {id(module.random.__self__): module for module in GLOBAL[1:]}
+_HEAD = object.__basicsize__
 
 
 class _Thread(threading.local):
@@ -105,6 +108,25 @@ def preserved(generators: Iterable[Any]) -> Iterator[None]:
 def mark(generators: Iterable[Any]) -> list[Any]:
     """Their states in a form that is quick to take and to compare with `==`, and that `rewind` takes."""
     return list(map(_mark_of, generators))
+
+
+def trace(generators: Iterable[Any]) -> list[Any]:
+    """Like `mark`, but several times as quick, and good only for comparing."""
+    return [_trace_of(in_this_thread(generator)) for generator in generators]
+
+
+def _trace_of(generator: Any) -> Any:
+    if isinstance(generator, torch.Generator):
+        state = generator.get_state()
+        return ctypes.string_at(state.data_ptr(), state.numel())
+    if generator is random or generator is np.random:
+        generator = generator.random.__self__
+    if type(generator) is random.Random:  # its words lie in the object itself, behind the count of references
+        return ctypes.string_at(id(generator) + _HEAD, _random.Random.__basicsize__ - _HEAD), generator.gauss_next  # type: ignore[attr-defined]
+    if type(generator) is np.random.RandomState and type(bits := generator._bit_generator) is np.random.MT19937:
+        parts = generator, bits  # the first may hold a normal value that is waiting to be used
+        return [ctypes.string_at(id(each) + _HEAD, type(each).__basicsize__ - _HEAD) for each in parts]
+    return get_state(generator)
 
 
 def rewind(generators: Iterable[Any], marks: Iterable[Any]) -> None:

@@ -5,13 +5,12 @@ take it for an edit.
 """
 
 import contextlib
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
 from epochless._store.shm.segment import Segment
-from epochless._watch import buffers, kinds
-from epochless._watch.bindings import NEAREST, Bindings
+from epochless._watch import buffers
+from epochless._watch.bindings import Bindings
 from epochless._watch.buffers import Place
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import Path
@@ -46,18 +45,6 @@ def watching(graph: Graph, segment: Segment) -> Iterator[None]:
         segment.set_flag(FINISHED)
 
 
-def counters(graph: Graph) -> list[tuple[dict[str, Any], dict[str, Any]]]:
-    """Each object's attributes, and the numbers among them that its own code assigns, as they are now."""
-    names = graph.code.writes.assigned | graph.code.writes.perhaps_assigned
-    found = []
-    for node in graph.objects[:NEAREST]:
-        held = kinds.instance_dict(node.value)
-        values = {name: held.get(name, inspect.getattr_static(type(node.value), name, None)) for name in names}
-        if numbers := {name: value for name, value in values.items() if type(value) in (int, float)}:
-            found.append((held, numbers))
-    return found
-
-
 def _shared_contents(graph: Graph) -> dict[Path, Any]:
     locator, contents = buffers.Locator(), {}
     for node in graph.nodes.values():
@@ -68,10 +55,3 @@ def _shared_contents(graph: Graph) -> dict[Path, Any]:
         elif hasattr(type(node.value), "_epochless_contents_"):
             contents[node.path] = node.value._epochless_contents_()
     return contents
-
-
-class ProbesOfFormat1:
-    """What a pickle of format 1 builds, and nothing uses."""
-
-    def __init__(self, allow_random: bool) -> None:
-        pass

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from epochless._cache import call_sites
+from epochless._calls.observation import paths_in
 from epochless._plan.plan import Plan
 from epochless._verify import thread_safety
 from epochless._verify.holdings import Holdings
@@ -75,7 +75,7 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event not in ("open", "subprocess.Popen", "os.remove") or (files := _current.files) is None:
         return
     if event == "subprocess.Popen":
-        named = [(word, False) for word in call_sites.paths_in(arguments[1])[1:]]
+        named = [(word, False) for word in paths_in([arguments[1][1:]])]
     else:
         flags = os.O_CREAT if event == "os.remove" else arguments[2] or 0
         is_a_log = flags & os.O_APPEND

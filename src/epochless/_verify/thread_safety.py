@@ -13,11 +13,6 @@ from epochless._watch.paths import ROOT, Path, Roots
 from epochless._watch.traits import traits_of
 from epochless._watch.walk import MOST_WALKED, Node
 
-# Packages whose handles are made for use by several threads, beside the clients that `libraries` knows.
-_SHAREABLE = frozenset(
-    """_thread _weakrefset boto3 concurrent epochless fsspec google h5py lmdb logging multiprocessing queue requests
-    threading tqdm urllib weakref zipfile""".split()  # noqa: SIM905
-)
 _LARGEST_BUFFER = 2**26  # bytes
 
 
@@ -91,8 +86,7 @@ def _is_shareable(value: Any) -> bool:
     cls = type(value)
     if issubclass(cls, io.IOBase):
         return value.closed or not value.readable()
-    is_known = not _SHAREABLE.isdisjoint(map(package_of, cls.__mro__))
-    return (is_known and not hasattr(cls, "__next__")) or traits_of(cls).is_client
+    return traits_of(cls).is_client or (traits_of(cls).is_shareable and not hasattr(cls, "__next__"))
 
 
 def _lineage(path: Path | None) -> Iterator[Path]:

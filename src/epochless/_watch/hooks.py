@@ -1,10 +1,11 @@
 """The methods by which our own classes say how a scan treats them. They are looked up on the class."""
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from epochless._watch.readings import Scan
+from epochless._watch.readings import Scan
+
+HANDLE = "_epochless_"  # the attribute in which a cached dataset keeps all that is not its source's
 
 
 class Handle(Protocol):
@@ -41,7 +42,7 @@ class Wrapper(Protocol):
 class Cache(Protocol):
     """Something that keeps results, and must learn of edits before it is read again."""
 
-    def _epochless_advance_(self, scan: "Scan") -> None:
+    def _epochless_advance_(self, scan: Scan) -> None:
         """Compare the source with the last scan, and stop serving what an edit has outdated."""
 
     def _epochless_after_fork_(self, scanned: bool) -> None:

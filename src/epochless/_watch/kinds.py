@@ -8,6 +8,7 @@ import decimal
 import enum
 import fractions
 import functools
+import inspect
 import itertools
 import operator
 import pathlib
@@ -23,6 +24,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from epochless._code import code
 from epochless._code.authors import is_users, package_of
 from epochless._codec import arrays
 from epochless._system.torch_compat import BaseIterator
@@ -199,6 +201,28 @@ def attributes(value: Any) -> dict[str, Any]:
     if hasattr(cls, "_epochless_parts_"):
         return {name: found[name] for name in value._epochless_parts_() if name in found}
     return found
+
+
+def attribute_of(owner: Any, name: str, start: type | None = None) -> Any:
+    """Without running any code. A property comes as a method. With `start`, as `super()` in that class finds it."""
+    if isinstance(owner, types.ModuleType):
+        return np.random if owner is np and name == "random" else vars(owner).get(name, MISSING)
+    cls = owner if isinstance(owner, type) else type(owner)
+    if start is not None:
+        bases = cls.__mro__[cls.__mro__.index(start) + 1 :] if start in cls.__mro__ else ()
+        member = next((vars(base)[name] for base in bases if name in vars(base)), MISSING)
+    elif name in (held := attributes(owner) if cls is not owner else {}):
+        return held[name]
+    elif name in (modules := held.get("_modules") or {}):
+        return modules[name]
+    else:
+        member = inspect.getattr_static(cls, name, MISSING)
+    function = code.without_descriptor(member)
+    if not isinstance(function, types.FunctionType) or isinstance(member, staticmethod):
+        return function
+    if isinstance(member, classmethod):
+        return types.MethodType(function, cls)
+    return function if owner is cls else types.MethodType(function, owner)
 
 
 def instance_dict(value: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import pickle
 import time
 import weakref
 from multiprocessing.managers import BaseProxy
@@ -9,8 +10,10 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 from epochless._codec import arrays
+from epochless._system.signals import ignoring_failure
 from epochless._system.torch_compat import BaseIterator
 from epochless._transfer.pickler import travels_by_handle
 from epochless._watch import buffers
@@ -92,12 +95,25 @@ class Snapshot:
                 self.shared.append(node)
         elif (node.kind is Kind.GENERATOR and for_cache) or issubclass(type(value), BaseIterator):
             node.form = None
-        elif type(value) in (*weakref.ProxyTypes, ComputedGlobals) or (
-            for_cache and issubclass(type(value), BaseProxy)
-        ):
+        elif for_cache and issubclass(type(value), BaseProxy):
+            self._proxy(node)
+        elif for_cache and hasattr(type(value), "total_changes"):  # a database, which may have no file
+            with ignoring_failure():
+                node.form = node.form, value.total_changes
+        elif type(value) in (*weakref.ProxyTypes, ComputedGlobals):
             self.unreadable += [node] * (not node.inner)
         if node.reading is not None and node.reading.unreadable and not node.inner:
             self.unreadable.append(node)
+
+    def _proxy(self, node: Node) -> None:
+        """What a Manager holds for the source, unless loading fills it."""
+        if node.inner or node.path.attribute().step in self.graph.code.writes.filled:
+            return
+        with ignoring_failure():
+            node.form = xxhash.xxh3_128_digest(pickle.dumps(node.value._getvalue()))
+            self.shared.append(node)
+            return
+        self.unreadable.append(node)
 
     def _array(self, node: Node, location: Location) -> None:
         array, place = buffers.as_array(node.value), location.place

@@ -20,7 +20,7 @@ lock = threading.RLock()  # for every cache's scans: caches may reach each other
 
 def after_fork() -> None:
     global lock
-    lock, current.scanned = threading.RLock(), None
+    lock, current.scanned, current.epoch, current.basis = threading.RLock(), None, None, None
 
 
 class Tracker:
@@ -62,6 +62,25 @@ class _Scope(threading.local):
     """While our loader runs in this thread, `scanned` holds the caches that are up to date for its pass."""
 
     scanned: set[int] | None = None
+    # While it makes a batch, in a worker too:
+    epoch: int | None = None  # the same for all batches of one pass
+    basis: dict[str, int] | None = None  # the stores whose entries the batch holds, with their counts of outdatings
 
 
 current = _Scope()
+
+
+class Batch:
+    """Around the making of one. Afterwards, `basis` has what it was made from."""
+
+    __slots__ = "_epoch", "_outer", "basis"
+
+    def __init__(self, epoch: int) -> None:
+        self._epoch, self.basis = epoch, dict[str, int]()
+
+    def __enter__(self) -> None:
+        self._outer = current.epoch, current.basis
+        current.epoch, current.basis = self._epoch, self.basis
+
+    def __exit__(self, *error: object) -> None:
+        current.epoch, current.basis = self._outer

@@ -77,6 +77,10 @@ class Variable:
         found = Variable(self.kind, self.anchor, self.holders[-1], self.path, self.steps[:-1]).step(self.steps[-1])
         return MISSING if found is None else found.value
 
+    def getter(self) -> Callable[[], Any]:
+        """`current`, in a quicker form where there is only one place to look."""
+        return self.getters[-1] if len(self.getters) == len(self.steps) and self.value is not MISSING else self.current
+
     def is_of_the_class(self) -> bool:
         """Whether the last step found the value in a class, where functions become methods."""
         holder = self.holders[-1]

@@ -12,9 +12,10 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset
 
-from epochless._api.dataset import CachedDataset
+from epochless._code.code import full_name
+from epochless._libraries.torchvision import FOLDER
+from epochless._loader.cached import access_to
 from epochless._loader.ipc.messages import SUMMARY
-from epochless._plan import known
 from epochless._system.signals import ignoring_failure
 
 _LONGEST_PATH = 4096
@@ -98,14 +99,14 @@ def _path_of(value: Any) -> str | None:
 
 
 def _listed_file(dataset: Any, index: Any) -> list[str]:
-    with contextlib.suppress(LookupError, TypeError):
+    with contextlib.suppress(AttributeError, LookupError, TypeError):
         if type(dataset) is Subset:
             return _listed_file(dataset.dataset, dataset.indices[index])
         if type(dataset) is ConcatDataset and index >= 0:
             part = bisect.bisect_right(dataset.cumulative_sizes, index)
             return _listed_file(dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0))
-        if issubclass(type(dataset), CachedDataset):
-            return _listed_file(dataset.dataset, index)
-        if known.is_a_folder(dataset):
+        if (cache := access_to(dataset)) is not None:
+            return _listed_file(cache.source, index)
+        if full_name(getattr(type(dataset), "__getitem__", None)) == f"{FOLDER}.__getitem__":
             return [str(dataset.samples[index][0])]
     return []

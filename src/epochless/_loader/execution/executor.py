@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from epochless._loader.config import LoaderConfig
 from epochless._loader.ipc.messages import BatchRequest, OpenStream
 from epochless._loader.schedule.cursor import ShardState
+from epochless._store.shm import segment
 from epochless._system.stopwatch import Timing
 from epochless._watch.compare import Changes
 from epochless._watch.snapshot import Snapshot
@@ -35,6 +36,14 @@ class Job:
     failed: tuple[tuple[int, BaseException], ...] = ()  # the places that raised
     place: int | None = None  # that the worker has announced
     stand_ins: Iterator[Any] | None = None  # if it stands in for a batch without samples: those yet to be tried
+    basis: dict[str, int] | None = None  # as in `Done`
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether it holds entries of a cache in which a check has since found a wrong one."""
+        return bool(self.basis) and any(
+            (segment.counter(name, segment.OUTDATINGS) or 0) > count for name, count in (self.basis or {}).items()
+        )
 
 
 class WorkerExit(NamedTuple):

@@ -15,6 +15,7 @@ from epochless._loader.randomness.isolation import Isolation
 from epochless._system import rng
 from epochless._system.signals import is_interruption
 from epochless._system.stopwatch import TRANSPORT, Stopwatch
+from epochless._watch import tracker
 from epochless._watch.compare import Changes
 from epochless._watch.paths import Roots
 from epochless._watch.snapshot import Snapshot
@@ -83,14 +84,8 @@ class InlineExecutor:
         assert job is not None
         self._watch.start()
         try:
-            if self._seeded or self._private is not None:
-                with self._own_randomness():
-                    batch = self._fetcher.fetch(job.load)
-                if self._isolation.may_have_missed:
-                    with self._own_randomness():
-                        batch = self._fetcher.fetch(job.load)
-            else:
-                batch = self._fetcher.fetch(job.load)
+            with tracker.Batch(job.load.epoch):
+                batch = self._fetch(job)
             job.batch, job.ended, job.failed = batch, batch is END, self._fetcher.take_failed()
             if self._pins and not job.ended:
                 with TRANSPORT:
@@ -103,6 +98,16 @@ class InlineExecutor:
             job.timing = self._watch.stop()
         job.shard, job.done, self._job = self._fetcher.shard, True, None
         return []
+
+    def _fetch(self, job: Job) -> Any:
+        if not self._seeded and self._private is None:
+            return self._fetcher.fetch(job.load)
+        with self._own_randomness():
+            batch = self._fetcher.fetch(job.load)
+        if self._isolation.may_have_missed:
+            with self._own_randomness():
+                batch = self._fetcher.fetch(job.load)
+        return batch
 
     def recover(self) -> bool:
         return True

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, default_collate
 
-from epochless._api.dataset import CachedDataset
 from epochless._codec.batch import in_memory
 from epochless._codec.batch.gather import Allocate
+from epochless._loader.cached import access_to
 from epochless._loader.errors import naming
 from epochless._loader.execution.fetch import END, Fetcher
 from epochless._loader.ipc.messages import BatchRequest
-from epochless._plan.known import loads_batches, transforms_batches
 from epochless._system.signals import ignoring_failure, is_interruption, pass_on_interruption
 from epochless._system.stopwatch import COLLATING, NO_SAMPLE, Stopwatch, laps
 from epochless._system.torch_compat import default_collate_fn_map
@@ -52,10 +51,10 @@ class MapFetcher(Fetcher):
             return list(_inside(self._roots.dataset, indices)[1])
 
         dataset = _inside(self._roots.dataset, [])[0]
-        if _is_cached(dataset) and dataset._epochless_.options.threads and request.skipped is None:
-            self._watch.follows = dataset.dataset if dataset is self._roots.dataset else None
+        if (cache := access_to(dataset)) is not None and cache.threads and request.skipped is None:
+            self._watch.follows = cache.source if dataset is self._roots.dataset else None
             with ignoring_failure():  # it is raised in its turn
-                dataset._epochless_load_ahead_(located([request.indices]), lambda: located(later()))
+                cache.load_ahead(located([request.indices]), lambda: located(later()))
 
     def fetch(self, load: BatchRequest) -> Any:
         self.copy_only, self._failed = False, []
@@ -110,12 +109,11 @@ class MapFetcher(Fetcher):
 
     def _make(self, dataset: Any, indices: Any) -> Any:
         collate, watch = self._roots.collate_fn, self._watch
-        # By its real class: a user's wrapper that forwards attributes must not be bypassed.
-        is_cached = _is_cached(dataset)
-        watch.follows = dataset.dataset if is_cached and self._batched else None
+        cache = access_to(dataset)
+        watch.follows = cache.source if cache is not None and self._batched else None
         if self._batched and collate is default_collate and self._gathers():
-            if is_cached:
-                batch, self.copy_only = dataset._epochless_batch_(indices, collate, self._allocate)
+            if cache is not None:
+                batch, self.copy_only = cache.batch(indices, collate, self._allocate)
                 return batch
             batch = in_memory.batch_of(dataset, indices, self._allocate) if type(dataset) in in_memory.KINDS else None
             if batch is not None:
@@ -201,15 +199,9 @@ def _translated(index: Any, indices: Any, outer: Any) -> Any:
     return next((theirs for ours, theirs in zip(indices, outer, strict=False) if naming.key_of(ours) == key), NO_SAMPLE)
 
 
-def _is_cached(dataset: Any) -> bool:
-    return issubclass(type(dataset), CachedDataset)
-
-
 def _sees_the_batch(dataset: Any) -> bool:
     """Whether the user's code is handed several samples at once."""
-    if _is_cached(dataset):
-        return loads_batches(dataset.dataset) or transforms_batches(dataset.dataset)
-    return _loads_batches(dataset)
+    return _loads_batches(dataset) if (cache := access_to(dataset)) is None else cache.sees_the_batch()
 
 
 def _loads_batches(dataset: Any) -> bool:

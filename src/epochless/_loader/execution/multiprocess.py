@@ -121,10 +121,19 @@ class ProcessExecutor:
         job.id = self._submitted = self._submitted + 1
         freed = handle.slots.freed()
         try:
-            indices, seed, tolerant, skipped = job.load
+            indices, seed, epoch, tolerant, skipped = job.load
             encoded = not set(map(type, indices if type(indices) is list else [indices])) <= BASIC
             handle.channel.post(
-                Task(job.id, codec.encode(indices) if encoded else indices, seed, encoded, freed, tolerant, skipped)
+                Task(
+                    job.id,
+                    codec.encode(indices) if encoded else indices,
+                    seed,
+                    epoch,
+                    encoded,
+                    freed,
+                    tolerant,
+                    skipped,
+                )
             )
         except Exception as error:  # the indices cannot be pickled
             if is_interruption(error):
@@ -218,7 +227,7 @@ class ProcessExecutor:
             if message.packed is not None:
                 handle.slots.discard(message.packed)
             return
-        started = time.perf_counter()
+        started, job.basis = time.perf_counter(), message.basis
         try:
             if message.failed:
                 job.failed = tuple((place, failure.rebuild()) for place, failure in message.failed)

@@ -1,11 +1,11 @@
 """Packing edits for running workers."""
 
-from epochless._cache.source_tracker import HANDLE
 from epochless._system.signals import ignoring_failure
 from epochless._transfer.payload import PayloadSpans, SharedPayload
 from epochless._transfer.pickler import can_ship
 from epochless._watch import patch
 from epochless._watch.compare import Changes
+from epochless._watch.hooks import HANDLE
 from epochless._watch.paths import Path
 from epochless._watch.snapshot import Snapshot
 from epochless._watch.variables import Anchor

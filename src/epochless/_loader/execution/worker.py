@@ -44,7 +44,7 @@ from epochless._system.signals import ignoring_failure
 from epochless._system.stopwatch import TRANSPORT, Stopwatch
 from epochless._system.torch_compat import collate_tensor_fn, default_collate_fn_map, set_worker_info
 from epochless._system.warnings import forward_warnings, warn
-from epochless._watch import patch
+from epochless._watch import patch, tracker
 from epochless._watch.baseline import WorkerBaseline
 from epochless._watch.paths import Excluded, Roots
 
@@ -131,7 +131,7 @@ def _die_with_the_trainer(lifeline: socket.socket) -> None:
 
 def _request_of(task: Task) -> BatchRequest:
     return BatchRequest(
-        codec.decode(task.indices) if task.encoded else task.indices, task.seed, task.tolerant, task.skipped
+        codec.decode(task.indices) if task.encoded else task.indices, task.seed, task.epoch, task.tolerant, task.skipped
     )
 
 
@@ -189,15 +189,16 @@ class _Worker:
         return not self._channel.closed
 
     def _work(self, task: Task) -> Done:
-        fetcher, self._task_id = self._fetcher, task.id
+        fetcher, self._task_id, making = self._fetcher, task.id, tracker.Batch(task.epoch)
         self._watch.start()
         try:
             error, self._unopened = self._broken or self._unopened, None
             if error is not None:
                 raise error
             request = _request_of(task)
-            fetcher.expect(request, self._waiting_indices)
-            batch = fetcher.fetch(request)
+            with making:
+                fetcher.expect(request, self._waiting_indices)
+                batch = fetcher.fetch(request)
             with TRANSPORT:
                 packed = None if batch is END else self._slots.pack(batch)
         except Exception as error:
@@ -213,7 +214,7 @@ class _Worker:
             is_sized = self._config.batched and hasattr(request.indices, "__len__")
             with ignoring_failure():  # it is only advice
                 self._private_caches.after_batch(len(request.indices) if is_sized else self._config.batch_size or 1)
-        return Done(task.id, packed, None, fetcher.shard, copy_only, timing, failed)
+        return Done(task.id, packed, None, fetcher.shard, copy_only, timing, failed, making.basis or None)
 
     def _announce(self, place: int | None) -> None:
         self._send(Loading(self._task_id, place))

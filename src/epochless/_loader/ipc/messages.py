@@ -17,6 +17,7 @@ class BatchRequest(NamedTuple):
 
     indices: Any
     seed: int | None
+    epoch: int  # tells this pass from every other in the program
     tolerant: bool = False  # leave out the samples that raise
     skipped: tuple[int, ...] | None = None  # if set, leave out these places too, and announce each sample
 
@@ -36,6 +37,7 @@ class Task(NamedTuple):
     id: int
     indices: Any
     seed: int | None
+    epoch: int
     encoded: bool  # the indices went through the codec: pickle would send a tensor index's whole storage
     freed: list[int]  # slots that the trainer is done with; ~slot for one that must not be used again
     tolerant: bool = False
@@ -133,6 +135,7 @@ class Done(NamedTuple):
     copy_only: bool = False  # a small batch that was only copied from the cache
     timing: Timing | None = None
     failed: tuple[tuple[int, Failure], ...] = ()  # the places that were left out
+    basis: dict[str, int] | None = None  # the caches' stores that it was made from, with their counts of outdatings
 
 
 class Ready(NamedTuple):

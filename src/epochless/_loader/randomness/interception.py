@@ -17,11 +17,10 @@ from torch.overrides import TorchFunctionMode
 
 from epochless._code.authors import is_users_module
 from epochless._code.bytecode import KEY, Scope, accesses_of
-from epochless._plan.draws import attribute_of
 from epochless._system import rng
 from epochless._system.signals import ignoring_failure
 from epochless._watch import kinds
-from epochless._watch.kinds import MISSING
+from epochless._watch.kinds import MISSING, attribute_of
 
 Borrow = Callable[[Any], None]
 

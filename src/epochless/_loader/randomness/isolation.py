@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from epochless._cache.tracing import install
 from epochless._loader import diagnostics
 from epochless._loader.randomness import threads
 from epochless._loader.randomness.interception import OtherDraws, TorchDraws
@@ -89,11 +88,11 @@ class Isolation:
                 self._borrow(generator)
             try:
                 if profiles:
-                    install(sys.setprofile, self._other_draws)
+                    _set_profile(self._other_draws)
                 yield
             finally:
                 if profiles:
-                    install(sys.setprofile, None)
+                    _set_profile(None)
         self._blocks += 1
         if rng.mark(_OPEN_TO_COMPILED_CODE) != marks and before == list(map(threads.progress, rivals)):
             self._draws_unseen = self._must_profile = True
@@ -131,6 +130,16 @@ class Isolation:
         if not self._warned:
             self._warned = True
             warn(message)
+
+
+def _set_profile(hook: Any) -> None:
+    """Python 3.11 refuses, once, while another thread is in the audit hook of the same call."""
+    while True:
+        try:
+            return sys.setprofile(hook)
+        except RuntimeError as error:
+            if "is being installed" not in str(error):
+                raise
 
 
 def _one_like(generator: Any) -> Any:

@@ -4,6 +4,7 @@
 """
 
 import collections
+import itertools
 import math
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -18,12 +19,14 @@ from epochless._loader.seeding import derive_seed
 
 _DEEPEST = 16  # copy-only jobs in all: many workers keep up anyway, and each job holds a slot
 
+_epochs = itertools.count()
+
 
 class Dispatcher:
     """Hands one pass's jobs to an executor, and says which is next to be delivered."""
 
     def __init__(self, config: LoaderConfig, cursor: Cursor) -> None:
-        self.config, self.cursor = config, cursor
+        self.config, self.cursor, self._epoch = config, cursor, next(_epochs)
 
     @property
     def jobs(self) -> list[Job]:
@@ -150,8 +153,8 @@ class MapDispatcher(Dispatcher):
     def _request(self, position: int, indices: Any) -> BatchRequest:
         config = self.config
         if not config.max_errors:
-            return BatchRequest(indices, self._seed(position))
-        return BatchRequest(indices, self._seed(position), True, config.suspects.skipped(config, indices))
+            return BatchRequest(indices, self._seed(position), self._epoch)
+        return BatchRequest(indices, self._seed(position), self._epoch, True, config.suspects.skipped(config, indices))
 
     def _least_busy(self, size: int, position: int) -> int:
         busy = collections.Counter(job.worker for job in self._jobs.values() if not job.done)
@@ -245,7 +248,7 @@ class StreamDispatcher(Dispatcher):
             while len(queue) < prefetch_per_worker + (
                 leaving is not None and leaving.worker == worker
             ) and not self._end_in_sight(worker):
-                queue.append(Job(worker, BatchRequest(None, None)))
+                queue.append(Job(worker, BatchRequest(None, None, self._epoch)))
                 executor.submit(queue[-1])
         executor.flush()
 

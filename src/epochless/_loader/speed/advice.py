@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from torch.utils.data import Subset
 
-from epochless._api.dataset import CachedDataset
 from epochless._codec.batch import in_memory
+from epochless._loader.cached import access_to
 from epochless._loader.config import LoaderConfig
 from epochless._loader.speed.account import Account
 from epochless._loader.speed.auto import Auto
@@ -36,7 +36,7 @@ class Setup:
         dataset = config.dataset
         while type(dataset) is Subset:
             dataset = dataset.dataset
-        threads = dataset._epochless_.options.threads if issubclass(type(dataset), CachedDataset) else None
+        threads = None if (cache := access_to(dataset)) is None else cache.threads
         kinds = type(dataset) in in_memory.KINDS, type(config.workers) is Auto
         return cls(workers, usable_cores(), config.persistent or by_steps, config.stream, threads, *kinds)
 

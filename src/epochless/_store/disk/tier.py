@@ -112,6 +112,12 @@ class Disk:
                 "Repair that and repeat the call, or change version=."
             ) from error
 
+    def discard(self, keys: Sequence[bytes]) -> None:
+        """For entries that any reader can tell are outdated, so that it does no harm if they stay."""
+        if keys and not self._writing.active:
+            with self._tolerating(self._writing):
+                self._index.erase(keys)
+
     def _checksum(self, key: bytes, value: bytes) -> int:
         # One bit is dropped because SQLite's integers are signed.
         return xxh3_64_intdigest(value, xxh3_64_intdigest(self._identity + key)) >> 1

@@ -8,15 +8,15 @@ A cell is 0, the offset of a value, or minus the ticket of whoever is loading it
 clean-up: it is void as soon as its ticket's lock is free, whether the holder finished, raised or died.
 
 Values are copied outside the lock and published last, and no offset is ever used twice. Space that is
-given back reads as zeros, so GENERATION rises first and a reader confirms it after copying.
+given back reads as zeros, so GENERATION rises first and a reader confirms it after copying. A writer
+confirms INVALIDATIONS instead, which does not rise when an entry is only replaced.
 """
 
 import contextlib
 import errno
-import itertools
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,20 +28,31 @@ from epochless._store.shm.budget import Budget, Refusal
 from epochless._store.shm.hash_table import CELL, Table
 from epochless._store.shm.segment import (
     BYTES,
+    CHECKS,
     DATA_END,
+    DIFFERENCES,
     DIRTY,
     ENTRIES,
     FULL,
     GENERATION,
+    HAS_FILES,
     HEADER,
     HITS,
     INDEXING,
+    INVALIDATIONS,
+    MAKERS,
     MISSES,
+    NOT_STORED,
+    OUTDATINGS,
+    PASSED,
     PAUSED,
+    PLAIN,
     RETIRED,
     SERIAL,
     TAIL,
     USED,
+    VOUCHED,
+    VOUCHED_END,
     Segment,
     locked,
 )
@@ -60,6 +71,8 @@ _FREE_CELLS = 2**20  # likewise: those of 131,072 samples
 _BY_CELLS, _BY_HASH = 1, 2
 _READ_AHEAD = 2**17  # bytes past the last value that a gather may read, so the file must reach that far
 _GROWTH = 2**22
+_MOST_WASTE = 2**24
+_MOST_REASONS = 8
 _MANY = 32  # keys from which NumPy is faster than a loop
 _LENGTH = struct.Struct("<q")
 _PADDING = bytes(LINE)
@@ -71,6 +84,7 @@ class Claim:
 
     ticket: int = 0
     generation: int = 0
+    invalidations: int = 0
     found: dict[Key, int] = field(default_factory=dict)
     mine: list[Key] = field(default_factory=list)
     awaited: list[Key] = field(default_factory=list)
@@ -130,12 +144,48 @@ class MemoryStore:
         return True
 
     @locked
-    def count_misses(self, misses: int) -> None:
-        self._words[MISSES] += misses
+    def count(self, counts: Mapping[int, int]) -> None:
+        for word, count in counts.items():
+            self._words[word] += count
+
+    def counter(self, word: int) -> int:
+        return self._words[word]
 
     @locked
     def reset_counts(self) -> None:
-        self._words[HITS] = self._words[MISSES] = 0
+        for word in HITS, MISSES, CHECKS, *range(NOT_STORED, NOT_STORED + _MOST_REASONS):
+            self._words[word] = 0
+
+    @property
+    def invalidations(self) -> int:
+        return self._words[INVALIDATIONS]
+
+    @property
+    def has_files(self) -> bool:
+        return bool(self._words[HAS_FILES])
+
+    def note_files(self) -> None:
+        self._words[HAS_FILES] = 1
+
+    def is_vouched_for(self, cells: Any) -> bool:
+        return bool((cells[cells.argmax()] if isinstance(cells, np.ndarray) else max(cells)) < self._words[VOUCHED_END])
+
+    @locked
+    def note_a_difference(self, invalidations: int) -> int:
+        """How many there have been. Several processes may find the same one, between the same two invalidations."""
+        words = self._words
+        words[DIFFERENCES] += words[INVALIDATIONS] == invalidations
+        words[OUTDATINGS] += 1
+        self.clear()
+        return words[DIFFERENCES]
+
+    @locked
+    def stop_caching(self, reason: int, remark: str) -> bool:
+        """True for the first to do so."""
+        if is_first := not self._words[PLAIN]:
+            self.segment.remark, self._words[PLAIN] = remark, reason
+            self._words[OUTDATINGS] += 1
+        return is_first
 
     def window(self) -> Bytes | None:
         """The data file, mapped far enough for every offset that this thread has been given. None if `unmapped`."""
@@ -168,7 +218,7 @@ class MemoryStore:
     def claim(self, claim: Claim, keys: Sequence[Key], patient: bool) -> None:
         """Sort distinct keys into those that are here, those to load now and those that another is loading."""
         words = self._words
-        claim.generation = words[GENERATION]
+        claim.generation, claim.invalidations = words[GENERATION], words[INVALIDATIONS]
         claim.ticket = words[SERIAL] = words[SERIAL] + 1
         self.segment.hold_ticket(claim.ticket)
         if len(keys) >= _MANY and set(map(type, keys)) == {int} and not (words[RETIRED] or self._hashes_all):
@@ -206,7 +256,7 @@ class MemoryStore:
 
     @property
     def admitting(self) -> bool:
-        return not (self._words[RETIRED] or self._words[PAUSED] or self.budget.limit == 0)
+        return not (self._words[RETIRED] or self._words[PAUSED] or self._words[PLAIN] or self.budget.limit == 0)
 
     @property
     def full(self) -> bool:
@@ -220,37 +270,54 @@ class MemoryStore:
     def retired(self) -> bool:
         return bool(self._words[RETIRED])
 
-    def publish(self, claim: Claim, items: Sequence[tuple[Key, Buffer]]) -> bool:
-        """Store loaded values. False if there was no room for some."""
-        if not self.admitting:
-            return True
-        sizes = [_footprint(len(value)) for _, value in items]
+    def publish(self, claim: Claim, items: Sequence[tuple[Key, Sequence[Buffer]]], makers: int = 0) -> int:
+        """Store loaded values, each given in parts. Returns for how many there was room."""
+        written = self._write([parts for _, parts in items])
+        if written is None:
+            return 0
+        start, end, places = written
+        entries = [(key, *place) for (key, _), place in zip(items, places, strict=True) if place is not None]
+        if not self._commit(claim, entries, start, end, makers):
+            self._failed(self._table.failure)
+            return 0
+        return len(entries)
+
+    def add_note(self, data: bytes) -> int | None:
+        """A value without a key, which lasts until the store is cleared. Returns its offset, if there was room."""
+        written = self._write([[data]])
+        return written and written[2][0] and written[2][0][0]
+
+    def has_note(self, offset: int) -> bool:
+        return offset > self._words[TAIL]
+
+    def _write(self, values: list[Sequence[Buffer]]) -> tuple[int, int, list[tuple[int, int] | None]] | None:
+        """Where they start and end, and the offset and footprint of each that had room."""
+        lengths = [sum(map(len, parts)) for parts in values]
+        sizes = list(map(_footprint, lengths))
         try:
             start, admitted = self._reserve(sizes)
         except OSError as error:
             return self._failed(error.errno)
-        parts: list[Buffer] = []
-        entries, end = [], start
-        for (key, value), size in itertools.compress(zip(items, sizes, strict=True), admitted):
-            parts += _LENGTH.pack(len(value)), value, _PADDING[: size - 8 - len(value)]
-            entries.append((key, end + 8, size))
-            end += size
+        written: list[Buffer] = []
+        places, end = list[tuple[int, int] | None](), start
+        for parts, length, size, has_room in zip(values, lengths, sizes, admitted, strict=True):
+            places.append((end + 8, size) if has_room else None)
+            if has_room:
+                written += _LENGTH.pack(length), *parts, _PADDING[: size - 8 - length]
+                end += size
         try:
-            system.write_at(self.segment.data, parts, start)
+            system.write_at(self.segment.data, written, start)
         except OSError as error:  # a full disk under the temporary file
             self.segment.with_lock(self._free, start, end)
             return self._failed(error.errno)
-        if not self._commit(claim, entries, start, end):
-            return self._failed(self._table.failure)
-        return all(admitted)
+        return start, end, places
 
     @locked
-    def _failed(self, code: int | None) -> bool:
+    def _failed(self, code: int | None) -> None:
         self._failure, self._words[FULL] = code, 1
-        return False
 
     def refusal(self) -> Refusal:
-        """Why `publish` has just returned False."""
+        """Why `publish` has just refused a value."""
         return Refusal.of(self._failure) if self._failure else self.budget.refusal(self.segment, self._wanted)
 
     @locked
@@ -276,12 +343,13 @@ class MemoryStore:
         return start, admitted
 
     @locked
-    def _commit(self, claim: Claim, entries: list[Entry], start: int, end: int) -> bool:
+    def _commit(self, claim: Claim, entries: list[Entry], start: int, end: int, makers: int) -> bool:
         words = self._words
-        if words[GENERATION] != claim.generation:  # invalidated meanwhile: the values may be out of date
+        if words[INVALIDATIONS] != claim.invalidations:  # invalidated meanwhile: the values may be out of date
             self._free(start, end)
             return True
         indexed = True
+        words[MAKERS] |= makers
         words[DIRTY] += 1
         for key, offset, size in entries:
             if self._cell(key) <= 0 and self._set_cell(key, offset):
@@ -295,6 +363,21 @@ class MemoryStore:
 
     @locked
     def discard(self, keys: Sequence[Key]) -> None:
+        self._words[INVALIDATIONS] += 1
+        self._remove(keys)
+        if not self._words[ENTRIES]:
+            self.clear()
+
+    @locked
+    def drop(self, cells: Mapping[Key, int]) -> None:
+        """Entries whose files have changed, unless they have been replaced. Loads under way are still stored."""
+        words = self._words
+        self._remove([key for key, cell in cells.items() if self._cell(key) == cell])
+        words[FULL] = 0
+        if words[USED] > 2 * words[BYTES] + _MOST_WASTE:  # small values share their pages, which stay
+            self.clear()
+
+    def _remove(self, keys: Sequence[Key]) -> None:
         words = self._words
         words[GENERATION] += 1
         words[DIRTY] += 1
@@ -314,14 +397,14 @@ class MemoryStore:
         words[DIRTY] -= 1
         for start, end in runs:
             self._free(start, end)
-        if not words[ENTRIES]:
-            self.clear()
 
     @locked
     def clear(self) -> None:
         words = self._words
         words[GENERATION] += 1
+        words[INVALIDATIONS] += 1
         words[DIRTY] += 1
+        words[PASSED] = words[MAKERS] = words[VOUCHED] = words[VOUCHED_END] = 0
         self._table.clear()
         if system.FALLBACK or not system.punch(self.segment.index, HEADER, self._cells_end):
             self._cells[:] = 0

@@ -1,7 +1,7 @@
 """A segment: two nameless files that processes share, and the lock that orders their access.
 
-    index file   | header words | title | flags |  the store's own index ...
-                 0              256     512     4096
+    index file   | header words | title | remark | flags |  the store's own index ...
+                 0              512     768      1280    4096
     data file    | values ...
 
 A file of zeros is a valid empty segment, so nobody ever sees one half made. Locks are POSIX locks on
@@ -21,7 +21,7 @@ import secrets
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
@@ -33,7 +33,7 @@ from epochless._system import posix as system
 from epochless._system import ulimits
 from epochless._system.warnings import warn
 
-LAYOUT = "2"  # part of each name, so that releases with different layouts never meet
+LAYOUT = "3"  # part of each name, so that releases with different layouts never meet
 
 (
     ENTRIES,
@@ -53,9 +53,21 @@ LAYOUT = "2"  # part of each name, so that releases with different layouts never
     PAUSED,
     FULL,  # the last value offered found no room
     INDEXING,  # how a cache finds an index, once its first user has decided that
-) = range(17)
-_TITLE = slice(256, 512)
-_FLAGS = range(64, 512)  # in words
+    INVALIDATIONS,  # rises when loads that are under way may have been outdated too
+    OUTDATINGS,  # rises when entries that were served turn out to be wrong
+    HAS_FILES,  # some entry has stamps
+    VOUCHED_END,  # in this epoch, the owner has seen to the stamps of the entries in front of this offset
+    PLAIN,  # why nothing is cached any more
+    CHECKS,
+    PASSED,  # checks, since the store was last emptied
+    DIFFERENCES,
+    MAKERS,  # a bit for each process that has published
+    VOUCHED,  # of those, the ones that another has checked an entry of
+    NEXT_CHECK,  # in microseconds of the monotonic clock, if checks are so slow that processes take turns
+    NOT_STORED,  # the first of a counter for each reason
+) = range(29)
+_TITLE, _REMARK = slice(512, 768), slice(768, 1280)
+_FLAGS = range(160, 512)  # in words
 HEADER = 4096
 
 _MUTEX, _USERS, _TICKETS = range(3)
@@ -104,7 +116,7 @@ class Segment:
     def attach(cls, name: str, holder: int) -> "Segment | None":
         """The segment of that name, or None if no process holds it any more. `holder` is asked first."""
         with _opening:
-            if segment := _open.get(name):
+            if (segment := _open.get(name)) or not name.startswith(f"{LAYOUT}-"):
                 return segment
             for pid, _ in discovery.find(name + ".data", [holder]):
                 if (index := discovery.acquire(name + ".index", pid)) is None:
@@ -208,12 +220,26 @@ class Segment:
 
     @property
     def title(self) -> str:
-        return self._header[_TITLE].tobytes().rstrip(b"\0").decode(errors="ignore")
+        return self._text(_TITLE)
 
     @title.setter
     def title(self, text: str) -> None:
-        size = _TITLE.stop - _TITLE.start
-        self._header[_TITLE] = np.frombuffer(text.encode(errors="replace")[:size].ljust(size, b"\0"), np.uint8)
+        self._set_text(_TITLE, text)
+
+    @property
+    def remark(self) -> str:
+        return self._text(_REMARK)
+
+    @remark.setter
+    def remark(self, text: str) -> None:
+        self._set_text(_REMARK, text)
+
+    def _text(self, place: slice) -> str:
+        return self._header[place].tobytes().rstrip(b"\0").decode(errors="ignore")
+
+    def _set_text(self, place: slice, text: str) -> None:
+        size = place.stop - place.start
+        self._header[place] = np.frombuffer(text.encode(errors="replace")[:size].ljust(size, b"\0"), np.uint8)
 
     def set_flag(self, text: str) -> bool:
         """Set a flag for all processes. True for the first to set it."""
@@ -222,10 +248,9 @@ class Segment:
     def has_flag(self, text: str) -> bool:
         return not self.with_lock(self._flag, _flag_word(text), False)
 
-    def copy_flags(self, other: "Segment", but: Iterable[str] = ()) -> None:
+    def copy_flags(self, other: "Segment") -> None:
         for word in other.with_lock(lambda: [other.words[slot] for slot in _FLAGS if other.words[slot]]):
-            if word not in map(_flag_word, but):
-                self.with_lock(self._flag, word, True)
+            self.with_lock(self._flag, word, True)
 
     def _flag(self, word: int, write: bool) -> bool:
         for slot in _FLAGS:
@@ -242,6 +267,12 @@ class Segment:
         self.deferred = []
         self._tickets: dict[int, int] = {}
         self.joined = False
+
+
+def counter(name: str, word: int) -> int | None:
+    """Of a segment that this process has open."""
+    segment = _open.get(name)
+    return None if segment is None else int(segment.words[word])
 
 
 def attach_segment(name: str, holder: int, is_held: bool = False) -> Segment | None:

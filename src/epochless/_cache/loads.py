@@ -1,0 +1,260 @@
+"""The origin of a cached dataset's values: each load runs under the observer, which says whether it may be stored."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from epochless import _codec as codec
+from epochless._cache import diagnostics
+from epochless._cache.origin import PLAIN, Differs, Loaded, Origin
+from epochless._cache.owner import CacheOwner
+from epochless._cache.threaded import ThreadedLoads
+from epochless._cache.tiered import TieredCache
+from epochless._calls import hook
+from epochless._calls.observation import Unreachable, is_ordinary
+from epochless._codec import images
+from epochless._files.kept import KeptFiles
+from epochless._plan.cut import RESULT, Turn
+from epochless._plan.plan import Plan
+from epochless._plan.readers import CutReader, KnownReader, NotForTheCache
+from epochless._plan.reasons import Reason, Refusal
+from epochless._store.shm.cache_store import Key
+from epochless._system.posix import Buffer
+from epochless._system.signals import ignoring_failure, is_interruption, pass_on_interruption
+from epochless._system.stopwatch import LOADING, lapped, laps
+from epochless._verify import equality, probes, variables
+from epochless._verify.observer import Observer, Trial
+from epochless._watch.paths import Excluded
+
+_PROBED = 8  # misses in each process around which it looks for what the source does to itself
+
+
+class Session:
+    """What one process keeps for its loads from one source, for one store and one plan."""
+
+    def __init__(
+        self, source: Any, plan: Plan, tiered: TieredCache, kept: KeptFiles, ignore: Excluded, threads: int
+    ) -> None:
+        self.tiered, self.pid, self.probes = tiered, os.getpid(), 0
+        self.observer = Observer(source, plan, kept, tiered.shared_files, tiered.label, tiered.warn_once)
+        self.observer.ignore(ignore)
+        self.threads = ThreadedLoads(tiered, threads) if threads > 1 else None
+
+    def follow(self, plan: Plan) -> None:
+        if plan is not self.observer.plan:
+            self.observer.follow(plan)
+
+    def serves(self, tiered: TieredCache, source: Any) -> bool:
+        return tiered is self.tiered and self.pid == os.getpid() and source is self.observer.source
+
+
+class Loads(Origin):
+    """For one read."""
+
+    def __init__(
+        self,
+        session: Session,
+        plan: Plan,
+        owner: CacheOwner | None,
+        index_of: dict[Key, Any] | None,
+        together: bool,
+        allow_random: bool,
+    ) -> None:
+        """With `together`, misses go to the source's `__getitems__`."""
+        self._session, self._observer, self._source = session, session.observer, session.observer.source
+        self._plan, self._owner, self._index_of, self._allow_random = plan, owner, index_of, allow_random
+        self.is_checked, self.checks_batches, self.is_ahead = not allow_random, together, False
+        self._made: dict[Key, Loaded] = {}  # along with an earlier key
+        self._in_waves: set[Key] = set()
+        self.finish: Callable[[Key, Any], Any] | None = None
+        if plan.folders is not None and session.tiered.storage.keeps_files:
+            self.file_of, self.records_files = self._file_of, not plan.folders.reads_only_its_files
+
+    def index(self, key: Key) -> Any:
+        return key if self._index_of is None else self._index_of[key]
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        with self._owner.source.loading() if self._owner else contextlib.nullcontext():
+            yield
+
+    def prepare(self) -> None:
+        self._observer.holdings  # noqa: B018
+
+    def load(self, key: Key, later: Sequence[Key]) -> Loaded:
+        threads = self._session.threads
+        if self._owner is not None and self._session.tiered.storage.portable:
+            self._owner.unverified.append(key)
+        if key not in self._made and self._session.tiered.refusal is not None:
+            return Loaded(PLAIN, refusal=self._session.tiered.refusal)
+        if key not in self._made and self.checks_batches:
+            self._together([key, *later], False)
+        elif key not in self._in_waves and later and threads is not None and threads.are_ready:
+            self._wave(threads, [key, *later])
+        if key in self._made:
+            return self._made.pop(key)
+        if self.is_ahead:  # loading it alone could draw out of turn
+            return Loaded(PLAIN)
+        with threads.probing(self._source, self._plan) if threads else contextlib.nullcontext():
+            return self._alone(key, False)
+
+    def check(self, key: Key, later: Sequence[Key]) -> Loaded | None:
+        try:
+            if key not in self._made and self.checks_batches:
+                self._together(list(dict.fromkeys([key, *later])), True)
+            return self._made.pop(key) if key in self._made else self._alone(key, True)
+        except Unreachable:
+            return None
+
+    def has_loaded(self, key: Key) -> bool:
+        return key in self._made
+
+    def difference(self, key: Key, entry: Buffer, fresh: bytes) -> str | None:
+        with ignoring_failure():
+            if equality.are_equal(*(self.unpacked(codec.decode(each)) for each in (entry, fresh))):
+                return None
+        return f"sample {self.index(key)!r} is not what it was"
+
+    def unfinished(self, key: Key, value: Any) -> None:
+        """Its transforms would have drawn before the error."""
+        if self.finish is not None:
+            self.finish(key, value)
+
+    def refused(self, refusal: Refusal) -> None:
+        tiered = self._session.tiered
+        if (message := diagnostics.not_stored(self._plan, self._source, refusal)) is not None:
+            tiered.warn_once(refusal.reason.value, message)
+
+    def unpacked(self, value: Any) -> Any:
+        """Raises Outdated."""
+        if not self._plan.cuts_code:
+            return value
+        return variables.unpack(value, lambda reference: self._observer.holdings.find(self._source, reference))
+
+    def as_an_entry(self, key: Key, sample: Any) -> Any:
+        reader, dataset, _ = self._plan.reader.locate(self._source, self.index(key))
+        return reader.as_an_entry(dataset, sample) if isinstance(reader, KnownReader) else sample
+
+    def _file_of(self, key: Key) -> tuple[str, Any] | None:
+        folders = self._plan.folders
+        return None if folders is None else folders.file_of(self._source, self.index(key))
+
+    def _alone(self, key: Key, is_a_check: bool) -> Loaded:
+        loaded = Loaded(PLAIN)
+        with self._probing(is_a_check), LOADING:
+            for index in laps(self._source, [self.index(key)]):
+                loaded = self._one(index, self.deliver is not None, is_a_check)
+        return loaded
+
+    def _probing(self, is_a_check: bool) -> contextlib.AbstractContextManager[None]:
+        session, segment = self._session, self._session.tiered.segment
+        if session.probes >= _PROBED or (is_a_check and segment.has_flag(probes.FINISHED)):
+            return contextlib.nullcontext()
+        session.probes += 1
+        return probes.watching(self._observer.holdings.graph, segment)
+
+    def _one(self, index: Any, is_in_turn: bool, is_a_check: bool = False, is_alone: bool = True) -> Loaded:
+        reader, dataset, index = self._plan.reader.locate(self._source, index)
+        if reader.refusal is not None:
+            return Loaded(PLAIN, refusal=reader.refusal)
+        loaded, has_a_tail = (
+            Loaded(PLAIN, is_finished=is_in_turn and isinstance(reader, CutReader)),
+            isinstance(reader, CutReader),
+        )
+        may_end = is_a_check and not reader.has_a_lead  # which would run again
+        with self._observer.trial(may_end, is_alone) as trial:
+
+            def reached(value: Any) -> None:
+                trial.end(has_a_tail)
+                self._judge(loaded, trial, value, has_a_tail)
+
+            try:
+                if not (loaded.is_finished and reader.has_a_lead):
+                    trial.begin()
+                if loaded.is_finished:
+                    loaded.value = reader.run(Turn(trial.begin, reached), dataset, index)
+                else:
+                    reached(value := reader.load(dataset, index))
+                    loaded.value = PLAIN if has_a_tail else value
+            except NotForTheCache:
+                return Loaded(PLAIN, refusal=Refusal(Reason.FAILED))
+            except Exception as error:
+                self._after_an_error(trial, error, may_end and loaded.data is None and loaded.refusal is None)
+                raise
+            trial.end(has_a_tail)
+        if loaded.is_finished:
+            trial.judge_the_tail()
+            loaded.refusal = (
+                self._counted(trial.refusal) or loaded.refusal or (None if loaded.data else Refusal(Reason.FAILED))
+            )
+            loaded.data = None if loaded.refusal else loaded.data
+        return loaded
+
+    def _after_an_error(self, trial: Trial, error: Exception, ends_a_check: bool) -> None:
+        trial.end()
+        if (refusal := self._counted(trial.refusal)) is not None and refusal.is_for_all:
+            self._session.tiered.give_up(refusal)
+        elif ends_a_check and not is_interruption(error):
+            is_the_origins = trial.observation.has_failed or not is_ordinary(error)
+            raise Unreachable if is_the_origins else Differs from error
+
+    def _judge(self, loaded: Loaded, trial: Trial, value: Any, is_a_cut: bool) -> None:
+        """It encodes at once: the tail may edit the value, and the source may reuse its memory."""
+        loaded.files, loaded.asked_which_process = trial.files, trial.observation.asked_which_process
+        loaded.refusal = self._counted(trial.refusal)
+        if loaded.refusal is None and not _is_whole(value.get(RESULT, value) if is_a_cut else value):
+            loaded.refusal = Refusal(Reason.FAILED)
+        try:
+            if loaded.refusal is None:
+                loaded.data = codec.encode(trial.entry_of(value) if is_a_cut else value)
+        except Exception as error:
+            pass_on_interruption(error)
+            what = "" if isinstance(error, variables.CannotKeep) else f"a {type(value).__name__} cannot be stored: "
+            loaded.refusal = Refusal(Reason.UNSTORABLE, f"{what}{error}")
+
+    def _counted(self, refusal: Refusal | None) -> Refusal | None:
+        """`allow_random` is the user's word that one result of each load will do."""
+        is_allowed = self._allow_random and refusal is not None and refusal.reason in (Reason.RANDOM, Reason.STATE)
+        return None if is_allowed else refusal
+
+    def _together(self, keys: list[Key], is_a_check: bool) -> None:
+        """The files of the call count for all of its samples."""
+        indices = list(map(self.index, keys))
+        with self._probing(is_a_check), LOADING, self._observer.trial(is_a_check) as trial:
+            try:
+                trial.begin()
+                samples = samples_together(self._source, indices, hook.call)
+            except Exception as error:
+                self._after_an_error(trial, error, is_a_check)
+                raise
+        for key, sample in zip(keys, samples, strict=True):
+            self._judge(self._made.setdefault(key, Loaded(sample)), trial, sample, False)
+
+    def _wave(self, threads: ThreadedLoads, keys: list[Key]) -> None:
+        self._in_waves.update(keys)
+        load = lapped(self._source, functools.partial(self._one, is_in_turn=False, is_alone=False))
+        with LOADING:
+            loaded = threads.wave(self._observer, list(map(self.index, keys)), load)
+        self._made |= {keys[position]: each for position, each in loaded.items()}
+
+
+def samples_together(source: Any, indices: list[Any], call: Any = None) -> list[Any]:
+    samples = source.__getitems__(indices) if call is None else call(source.__getitems__, indices)
+    if not isinstance(samples, list | np.ndarray | torch.Tensor) or len(samples) != len(indices):
+        raise TypeError(
+            f"{type(source).__name__}.__getitems__ returned a {type(samples).__name__}, not a list with one "
+            "sample for each index, so its samples cannot be cached one by one. Return such a list, and collate "
+            "in collate_fn."
+        )
+    return list(samples)
+
+
+def _is_whole(value: Any) -> bool:
+    """Datasets give None for a file that they cannot read, for `collate_fn` to drop."""
+    is_none = value is None or (type(value) is tuple and len(value) > 0 and value[0] is None)
+    return not is_none and all(map(images.can_be_loaded, images.unloaded_in(value)))

@@ -1,0 +1,341 @@
+"""What rewritten code calls. The hook is given the real callee, and sorts it:
+
+followed    the user's code, a dataset's methods and containers of steps: a rewritten copy runs in its place
+known       it draws, makes a generator, asks about a path, or hands a function to a thread
+harmless    the rest of Python's own library, whose reads the audit hook reports
+opaque      all else: the paths that it is given count as read, and it must neither raise nor give a bad answer
+"""
+
+import ast
+import asyncio
+import collections
+import contextlib
+import copy
+import functools
+import inspect
+import os
+import pathlib
+import sys
+import threading
+import types
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
+from typing import Any
+
+import torch
+
+from epochless._calls import observation, rewrite
+from epochless._calls.chance import Chance, chance_of, generator_of
+from epochless._calls.observation import Call, Observation, current, paths_in
+from epochless._code import source
+from epochless._code.authors import is_users, package_of
+from epochless._watch import kinds
+
+_QUIET_AFTER = 2000  # harmless calls at one place in a loop, after which it is compiled without the hook
+_MOST_STEPS = 64
+
+# Whether each also depends on more than what is there.
+_PROBES = dict.fromkeys((os.path.exists, os.path.lexists, os.path.isfile, os.path.isdir, os.access), False)
+_PROBES |= dict.fromkeys((pathlib.Path.exists, pathlib.Path.is_file, pathlib.Path.is_dir), False)
+_PROBES |= dict.fromkeys((os.stat, os.lstat, os.path.getsize, os.path.getmtime, pathlib.Path.stat), True)
+# The place of the function that each is given.
+_HAND_OVER: dict[Any, int] = {map: 0, filter: 0, asyncio.to_thread: 0, asyncio.BaseEventLoop.run_in_executor: 1}
+_POOLS = ThreadPoolExecutor, ThreadPool
+_STARTS_PROCESSES = "concurrent", "multiprocessing"
+
+Statements = tuple[ast.arguments, list[ast.stmt]]
+
+
+class Sites:
+    """The places in one function at which it reports, and its rewritten code."""
+
+    def __init__(self, statements: Statements | None = None, constants: dict[str, Any] | None = None) -> None:
+        self._statements, self._constants = statements, {**(constants or {}), rewrite.CALLS: self}
+        self._code: types.CodeType | None = None
+        self._quiet: set[int] = set()
+        self._harmless: dict[int, int] = {}  # for places in loops that have seen nothing else
+
+    def copy_of(self, function: types.FunctionType) -> types.FunctionType:
+        if (code := self._code) is None:
+            assert self._statements is not None
+            arguments, body = copy.deepcopy(self._statements)
+            body, in_loops = rewrite.hooked(function, body, set(self._quiet))
+            self._harmless = dict.fromkeys(in_loops - self._quiet, 0)
+            code = self._code = source.compiled(function, arguments, body, self._constants)
+        return source.bound(code, function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a lambda that rewritten code has made, and that is sent to another process."""
+        return Sites, ()
+
+    def call(self, site: int, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """What makes the call, without a frame of its own."""
+        if not callable(callee):
+            return callee  # so that Python says so
+        if (load := current()) is not None:
+            made = _prepared(load, (id(self), site), callee, args, kwargs)
+            if site in self._harmless:
+                self._count(site, made is None)
+            if made is not None:
+                return made
+        return functools.partial(callee, *args, **kwargs)
+
+    def done(self, site: int, result: Any) -> Any:
+        if (load := current()) is not None and load.calls:
+            load.finish((id(self), site), result)
+        return result
+
+    def at(self, site: int, table: Any) -> Any:
+        if (load := current()) is None:
+            return table
+        is_held = id(table) in load.held.tables
+        read = functools.partial(_take, load, table) if is_held else _reader_of(table)
+        if site in self._harmless:
+            self._count(site, read is None)
+        return table if read is None else _Indexed(read)
+
+    def into(self, site: int, table: Any) -> Any:
+        if (load := current()) is not None:
+            if id(table) in load.held.tables:
+                load.stored_into.append(table)
+            if site in self._harmless:
+                self._count(site, id(table) not in load.held.tables)
+        return table
+
+    def over(self, items: Any) -> Any:
+        if (load := current()) is not None and id(items) in load.held.files:
+            load.touch(items)
+        return items
+
+    def tolerates(self) -> None:
+        if (load := current()) is not None:
+            load.files.goes_on_without = True
+
+    def caught(self) -> None:
+        if (load := current()) is not None:
+            load.caught(sys.exc_info()[1])
+
+    def _count(self, site: int, is_harmless: bool) -> None:
+        count = self._harmless.pop(site, 0) + 1
+        if is_harmless and count < _QUIET_AFTER:
+            self._harmless[site] = count
+        elif is_harmless and self._statements is not None:
+            self._quiet.add(site)
+            self._code = None
+
+
+class _Indexed:
+    """Its items come from a function, which Python then calls without a frame in between."""
+
+    __slots__ = ("__getitem__",)
+
+    def __init__(self, read: Callable[[Any], Any]) -> None:
+        self.__getitem__ = read
+
+
+_ANYWHERE = Sites()
+
+
+def call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A call of ours, as rewritten code would make it."""
+    site = id(args)  # which no other call under way has
+    return _ANYWHERE.done(site, _ANYWHERE.call(site, callee, *args, **kwargs)())
+
+
+def item(table: Any, key: Any) -> Any:
+    return _ANYWHERE.at(0, table)[key]
+
+
+def can_follow(function: types.FunctionType) -> bool:
+    """It also compiles the copy, which workers that are forked later then have."""
+    return _copy_of(function) is not None
+
+
+def _take(load: Observation, table: Any, key: Any, *default: Any, read: Any = None) -> Any:
+    found = table[key] if read is None else read(key, *default)
+    if (watch := load.held.take(table, key, found)) is not None:
+        load.taken.append(watch)
+    return found
+
+
+def _reader_of(table: Any) -> Any:
+    read = _indexer(type(table))
+    return None if read is None or (twin := _copy_of(read)) is None else types.MethodType(twin, table)
+
+
+@kinds.per_class
+def _indexer(cls: type) -> Any:
+    read = inspect.getattr_static(cls, "__getitem__", None)
+    is_followed = type(read) is types.FunctionType and (is_users(read) or _is_a_dataset(cls))
+    return read if is_followed and package_of(read) != "epochless" else None
+
+
+@kinds.per_class
+def _is_a_dataset(cls: type) -> bool:
+    return issubclass(cls, torch.utils.data.Dataset)
+
+
+def _prepared(load: Observation, site: tuple[int, int], callee: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """None for a harmless call."""
+    while type(callee) is functools.partial:
+        callee, args, kwargs = callee.func, (*callee.args, *args), callee.keywords | kwargs
+    owner = callee.__self__ if type(callee) in (types.MethodType, types.BuiltinMethodType) else None
+    if type(owner) in _PLAIN:
+        is_a_lookup = type(owner) is dict and id(owner) in load.held.tables and callee.__name__ == "get" and args
+        return functools.partial(_take, load, owner, *args, read=callee) if is_a_lookup else None
+    if (chance := chance_of(callee)) is Chance.MAKES:
+        seeds = [*args, *kwargs.values()]
+        load.begin(site, Call(callee, False, bool(seeds) and seeds[0] is not None))
+    elif chance is not None:
+        load.note_chance(chance, callee, args)
+    elif generator_of(callee) is not None:
+        load.use(owner, callee.__name__, args)
+    elif (twin := _followed(callee)) is not None:
+        return functools.partial(twin, *args, **kwargs)
+    _note_arguments(load, callee, owner, args, kwargs)
+    if chance is None and (changed := _unfollowed(load, site, callee, owner, args, kwargs)) is not False:
+        return None if changed is None else functools.partial(callee, *changed, **kwargs)
+    return functools.partial(callee, *args, **kwargs)
+
+
+_PLAIN = frozenset({str, bytes, list, dict, set, tuple, int, float, collections.deque})
+
+
+def _note_arguments(load: Observation, callee: Any, owner: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    files = load.held.files
+    if files and id(owner) in files:
+        load.touch(owner, callee.__name__, args)
+    for value in *args, *kwargs.values():
+        if kinds.kind_of(type(value)) is kinds.Kind.GENERATOR:
+            load.use(value)
+        elif files and id(value) in files:
+            load.touch(value)
+
+
+def _unfollowed(load: Observation, site: tuple[int, int], callee: Any, owner: Any, args: Any, kwargs: Any) -> Any:
+    """Other arguments for it, False to leave them, or None if it is harmless."""
+    function = callee.__func__ if type(callee) is types.MethodType else callee
+    package = _package_behind(function, owner)
+    if package == "epochless":
+        return False
+    if package in sys.stdlib_module_names and type(function).__hash__ is not None:
+        if function in _PROBES:
+            load.files.note_probe(args[0] if function is callee and args else owner, _PROBES[function])
+            return False
+        if (at := 0 if isinstance(owner, _POOLS) else _HAND_OVER.get(function, len(args))) < len(args):
+            return (*args[:at], _for(load, args[at]), *args[at + 1 :]) if callable(args[at]) else False
+        if function is threading.Thread.start:
+            _start_for(load, owner)
+        load.files.goes_on_without |= function is contextlib.suppress
+        if package not in _STARTS_PROCESSES:
+            return None
+    paths = paths_in((*args, *kwargs.values()))
+    if paths:
+        load.files.note_given(paths)
+        load.begin(site, Call(callee, True))
+    return False if paths else None
+
+
+def _package_behind(function: Any, owner: Any) -> str:
+    """A function under `lru_cache` has its own module's name, and a compiled method has none."""
+    if type(function) is types.BuiltinMethodType and not isinstance(owner, types.ModuleType | None):
+        return package_of(owner if isinstance(owner, type) else type(owner))
+    if type(function) is types.FunctionType and is_users(function):
+        return ""
+    return "" if (package := package_of(function)) in ("__main__", "test") else package
+
+
+def _for(load: Observation, work: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with observation.observing(load):
+            return call(work, *args, **kwargs)
+
+    return run
+
+
+def _start_for(load: Observation, thread: threading.Thread) -> None:
+    held, run = vars(thread), _for(load, thread.run)
+    if callable(held.get("_target")):
+        held["_target"] = functools.partial(call, held["_target"])
+    if "run" not in held:
+        held["run"] = lambda: (held.pop("run"), run())
+
+
+def _followed(callee: Any) -> Any:
+    """What to call in its place, or None."""
+    cls = type(callee)
+    if cls is types.FunctionType:
+        return _copy_of(callee) if _is_worth_following(callee, None) else None
+    if cls is types.MethodType:
+        function, owner = callee.__func__, callee.__self__
+    elif issubclass(cls, torch.nn.Module) and cls.__call__ is torch.nn.Module.__call__:
+        return _followed(callee.forward) if _only_forwards(callee) else None
+    else:
+        function, owner = _caller(cls), callee
+    if type(function) is not types.FunctionType or not _is_worth_following(function, owner):
+        return None
+    return None if (twin := _copy_of(function)) is None else types.MethodType(twin, owner)
+
+
+@kinds.per_class
+def _caller(cls: type) -> Any:
+    return inspect.getattr_static(cls, "__call__", None)
+
+
+def _only_forwards(module: torch.nn.Module) -> bool:
+    """Whether calling it does no more than call `forward`: it has no hook, and is not compiled."""
+    tables = {**vars(torch.nn.modules.module), **vars(module)}
+    hooks = (value for name, value in tables.items() if name.endswith("_hooks") and "ward" in name)
+    return not any(hooks) and vars(module).get("_compiled_call_impl") is None
+
+
+def _is_worth_following(function: types.FunctionType, owner: Any) -> bool:
+    """A library's function is, where it may lead to the user's code or to a reader that the user has named."""
+    if is_users(function):
+        return True
+    if package_of(function) == "epochless" or isinstance(owner, type):
+        return False
+    if (wrapped := vars(function).get("__wrapped__")) is not None and owner is None:
+        return type(wrapped) is types.FunctionType and _is_worth_following(wrapped, None)
+    if wrapped is not None and type(wrapped) is types.FunctionType and is_users(wrapped):
+        return True
+    return _is_a_dataset(type(owner)) or (callable(owner) and _holds_steps(owner))
+
+
+def _holds_steps(container: Any, depth: int = 3) -> bool:
+    """Whether it holds a callable of the user's or a compiled one, as a `Compose` may."""
+    held = kinds.instance_dict(container)
+    values = [value for name, value in held.items() if name[0] != "_"] + list(held.get("_modules", {}).values())
+    steps = (step for value in values for step in (value[:_MOST_STEPS] if type(value) in (list, tuple) else [value]))
+    for step in filter(callable, steps):
+        step = step.func if type(step) is functools.partial else step
+        cls = type(step)
+        if cls is types.BuiltinFunctionType or is_users(step if isinstance(step, types.FunctionType) else cls):
+            return True
+        if cls is types.MethodType or (depth and not isinstance(step, type) and _holds_steps(step, depth - 1)):
+            return True
+    return False
+
+
+def _copy_of(function: types.FunctionType) -> types.FunctionType | None:
+    """None also for a function that rewritten code has defined, which reports already."""
+    code = function.__code__
+    if (known := _copies.get(id(code))) is None:
+        tree = source.definition_of(function, {})
+        known = _copies[id(code)] = code, None if tree is None else sites_of(function, tree.args, tree.body, {})
+    return None if known[1] is None else known[1].copy_of(function)
+
+
+def sites_of(function: types.FunctionType, arguments: Any, body: list[Any], constants: dict[str, Any]) -> Sites:
+    """One object for equal statements: the collector cannot free the cycle between it and its code."""
+    key = (
+        function.__code__,
+        function.__code__.co_filename,
+        *(ast.dump(each, False, True) for each in (arguments, *body)),
+    )
+    return _sites.setdefault(key, Sites((arguments, body), constants))
+
+
+_copies: dict[int, tuple[types.CodeType, Sites | None]] = {}  # the code keeps its address taken
+_sites: dict[Any, Sites] = {}

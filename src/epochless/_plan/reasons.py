@@ -1,0 +1,23 @@
+"""Why a load was not stored. `stats().not_stored` counts them by these words."""
+
+import enum
+from typing import NamedTuple
+
+
+class Reason(enum.Enum):
+    """The order is that of their counters in shared memory."""
+
+    RANDOM = "random"  # it drew random numbers, or read the clock
+    STATE = "state"  # it left something behind that later loading code can read
+    FAILED = "failed"  # a read failed, and the sample stands in for it
+    UNSTORABLE = "unstorable"  # a copy would not behave as the value does
+    CHANGED = "changed"  # loading again has given other values more than once
+    FULL = "full"  # no tier had room
+
+
+class Refusal(NamedTuple):
+    """The verdict on a load that may not be stored."""
+
+    reason: Reason
+    detail: str = ""  # in the user's names
+    is_for_all: bool = False  # other loads may depend on it too, so none may be stored
