@@ -11,6 +11,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import traceback
 import urllib.request
 from pathlib import Path
 
@@ -19,12 +20,20 @@ import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from epochless import EpochlessWarning, memoize
+from epochless._cache.rounds import Round
 
 ROOT = Path(__file__).parent.parent
 
 
+def in_a_check():
+    """Whether this load is a hit that the cache is comparing with its entry."""
+    callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_code is Round._check.__code__ for frame in callers)
+
+
 class Log:
-    """Counts events across processes, in a file, so that nothing under test does the counting."""
+    """Counts events across processes, in a file, so that nothing under test does the counting. How many checks there
+    are depends on the clock, so it leaves them out. They have their own tests."""
 
     def __init__(self, path):
         self.path = str(path)
@@ -32,7 +41,7 @@ class Log:
 
     def add(self, event):
         with open(self.path, "a") as file:
-            file.write(f"{event}\n")
+            file.write("" if in_a_check() else f"{event}\n")
 
     def events(self):
         return Path(self.path).read_text().splitlines()

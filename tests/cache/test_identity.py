@@ -115,7 +115,7 @@ class Busy(Images):
         self.loads += 1
         self.shared[index] += 1
         self.table[index] = 1
-        self.handle = self.handle or open(self.log.path)  # noqa: SIM115
+        self.handle = self.handle or open(__file__)  # noqa: SIM115
         return super().__getitem__(index)
 
 
@@ -123,7 +123,8 @@ class Busy(Images):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_bookkeeping_is_no_part_of_the_identity(workers, loader_class, log):
     source = Busy(10, log)
-    loader = loader_class(cached(source, ignore="note"), 2, **with_workers(workers))
+    cache = cached(source, ignore="note")
+    loader = loader_class(cache, 2, **with_workers(workers))
     for epoch in range(3):
         list(loader)
         source.note, source.loads = f"pass {epoch}", 0
@@ -131,7 +132,7 @@ def test_bookkeeping_is_no_part_of_the_identity(workers, loader_class, log):
     assert log.counts() == once_each(10)
     source[0]
     list(loader)
-    assert list(source.shared) == [2] + [1] * 9
+    assert (cache.stats().misses, sum(source.shared)) == (10, 11 + cache.stats().checks)
 
 
 @edits_expected

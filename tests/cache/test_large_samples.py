@@ -116,7 +116,11 @@ def test_a_crop_does_not_keep_its_image_until_the_batch_is_done():
         alive.append(sum(image() is not None for image in images))
         return crop(sample)
 
-    list(DataLoader(cached(Photos(), after=after), COUNT))
+    cache = cached(Photos(), after=after)
+    cache.warm(0, progress=False)
+    for _ in range(2):  # the first has a new store's checks
+        alive.clear()
+        list(DataLoader(cache, COUNT))
     assert max(alive) < COUNT / 2
 
 
@@ -140,7 +144,7 @@ class Unreadable:
         return int, ("not a number",)
 
 
-@pytest.mark.parametrize("odd", [Unreadable(), (number for number in ())], ids=["unreadable", "unstorable"])
+@pytest.mark.parametrize("odd", [Unreadable(), memoryview(b"")], ids=["unreadable", "unstorable"])
 def test_one_odd_sample_among_large_ones(odd):
     cache = cached(Photos(lambda sample: (sample[0], odd if sample[1] == 9 else sample[1])), ignore="after")
     with pytest.warns(EpochlessWarning, match="cannot be"):

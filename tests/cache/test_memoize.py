@@ -80,7 +80,7 @@ def test_recursion_and_clearing():
     assert (fibonacci(60), fibonacci.cache_info().misses) == (1548008755920, 61)
     assert (fibonacci.__name__, fibonacci.__doc__, fibonacci.__wrapped__(1)) == ("fibonacci", "Doc.", 1)
     fibonacci.cache_clear()
-    assert vars(fibonacci.cache_info()) == {"hits": 0, "misses": 0, "entries": 0, "bytes": 0}
+    assert vars(fibonacci.cache_info()) == {"hits": 0, "misses": 0, "entries": 0, "bytes": 0, "checks": 0}
     assert (fibonacci(2), fibonacci.cache_info().misses) == (1, 3)
 
 

@@ -14,7 +14,7 @@ import pytest
 from support import ROOT, Images, once_each, run_python
 
 from epochless import EpochlessWarning, cached, memoize
-from epochless._cache import tiered
+from epochless._cache import rounds
 from epochless._store.shm.segment import Segment
 
 fork = multiprocessing.get_context("fork")
@@ -88,7 +88,7 @@ def test_a_waiter_takes_over_from_a_killed_loader(stuck_loader):
 
 
 def test_after_a_long_wait_a_waiter_warns_and_loads(stuck_loader, monkeypatch):
-    monkeypatch.setattr(tiered, "PATIENCE", 0.1)
+    monkeypatch.setattr(rounds, "PATIENCE", 0.1)
     with pytest.warns(EpochlessWarning, match="may be stuck"):
         assert stuck_loader[0]() == "mine"
 

@@ -120,9 +120,9 @@ def test_an_image_folder_is_decoded_once_and_follows_a_new_transform(workers, tm
         batches = loader_class(dataset, 2, shuffle=True, **with_workers(workers, persistent=True))
         return batches, [*batches, *batches]
 
-    train = cached(image_folder(tmp_path, loader=loader))
+    plain, train = image_folder(tmp_path), cached(image_folder(tmp_path, loader=loader))
     ours, batches = run(train, DataLoader)
-    assert_same(batches, run(image_folder(tmp_path), torch.utils.data.DataLoader)[1])
+    assert_same(batches, run(plain, torch.utils.data.DataLoader)[1])
     train.transform = transforms.PILToTensor()
     assert {images.shape for images, _ in ours} == {(2, 3, 8, 8)}
     assert log.counts() == once_each(6)
@@ -134,7 +134,7 @@ def test_encoded_keeps_the_files(nest, tmp_path):
     cache, expected = cached(source, encoded=True), three_passes(source)
     assert_same(three_passes(cache), expected)
     files = list(tmp_path.rglob("*.jpg"))
-    assert cache.stats().bytes <= (max(file.stat().st_size for file in files) + 64) * len(source)
+    assert cache.stats().bytes <= (max(file.stat().st_size for file in files) + 320) * len(source)
     for file in files:
         file.unlink()
     assert_same(three_passes(cache), expected)

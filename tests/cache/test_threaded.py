@@ -282,13 +282,9 @@ class Alarmed(Numbers):
         (Tar, "share one TarFile"),
         (Database, "share one Connection"),
         (CurrentShard, "assign `number`"),
-        (Buffer, "all write to .*buffer"),
-        (Parameters, "all write to .*query"),
-        (GlobalParameters, "all write to .*QUERY"),
         (Headers, "all write to .*headers"),
         (TemporaryFile, "all write to the file .*numbers.tmp"),
         (ConvertedByAProgram, "all write to the file .*numbers.tmp"),
-        (SeedsItself, "seed a generator"),
         (Alarmed, "fail outside the main thread"),
     ],
 )
@@ -304,6 +300,15 @@ def test_a_source_that_threads_would_break_is_loaded_serially(cls, why, tmp_path
     assert sum("threads=" in str(warning.message) for warning in caught) == 1
     assert cache.stats().entries == 48
     assert "one at a time" in cache.explain()
+
+
+@pytest.mark.parametrize("cls", [Buffer, Parameters, GlobalParameters, SeedsItself])
+@pytest.mark.filterwarnings("ignore:.*(threads=|changed)")
+def test_a_source_whose_loads_reach_each_other_is_not_cached_at_all(cls, tmp_path):
+    expected, cache = plain(cls(tmp_path))[0], cached(cls(tmp_path), threads=8)
+    with pytest.warns(EpochlessWarning, match="served uncached"):
+        assert_same([list(torch.utils.data.DataLoader(cache, 16))], expected[:1])
+    assert cache.stats().entries == 0
 
 
 class PerThread(Numbers):

@@ -212,6 +212,12 @@ def in_a_subset(root, transform):
     return Applies(Subset(datasets.ImageFolder(root / "images"), list(range(COUNT))[::-1]), transform)
 
 
+def tries(root, transform):
+    """From files that no test hides, since it gives another sample for a missing one."""
+    own = root.with_name("always there")
+    return Tries(own if own.exists() else write_files(own), transform)
+
+
 # The maker, the name of the transform, and makers of two transforms that differ only in random steps.
 STYLES = {
     "DataFrame": (Frame, "tfms", flips, jitters),
@@ -225,7 +231,7 @@ STYLES = {
     "inline crop": (Waveform, "length", lambda: 50, lambda: 30),
     "script level": (ScriptLevel, "script_transform", flips, jitters),
     "with": (WithOpen, "transform", flips, jitters),
-    "try": (Tries, "transform", flips, jitters),
+    "try": (tries, "transform", flips, jitters),
     "MONAI": (monai_dataset, "transform", monai_steps, lambda: monai_steps(6)),
     "PyG": (graphs, "transform", jitter_points, lambda: jitter_points(5.0)),
 }

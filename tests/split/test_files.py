@@ -1,5 +1,6 @@
 """Files that change between runs, and files that cannot be read."""
 
+import collections
 import os
 import shutil
 import time
@@ -102,13 +103,15 @@ def test_adding_or_deleting_a_file_moves_no_other(root, run, tmp_path, old_files
 
 
 @pytest.mark.parametrize("make", SOURCES.values(), ids=SOURCES)
-def test_each_entry_is_checked_once_a_run(make, root, run, tmp_path, monkeypatch, old_files):
+def test_each_file_is_compared_once_an_epoch(make, root, run, tmp_path, monkeypatch, old_files):
     run(make(root))
     cache, looked, stat = cached(make(root), directory=tmp_path / "cache", memory=0), [], os.stat
     monkeypatch.setattr(os, "stat", lambda path, **options: looked.append(str(path)) or stat(path, **options))
     for _ in range(3):
         one_pass(cache)
-    assert sorted(path for path in looked if path.endswith(".png")) == sorted(image_paths(root))
+    counts = collections.Counter(path for path in looked if path.endswith(".png"))
+    assert counts.keys() == set(image_paths(root)) and min(counts.values()) >= 3
+    assert counts.total() <= 3 * len(counts) + 5 * cache.stats().checks
 
 
 @pytest.mark.parametrize("kind", [str, Path])

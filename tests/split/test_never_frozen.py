@@ -119,7 +119,7 @@ def test_a_sample_that_seeds_its_own_draws_is_cached():
     assert cache.stats().hits == 50
 
 
-def test_a_load_in_a_background_thread_is_not_blamed_for_the_main_threads_draw():
+def test_a_load_during_the_main_threads_draw_is_not_blamed_but_waits_for_another_try():
     class Waits(Arrays):
         def __getitem__(self, index):
             loading.set(), drawn.wait()
@@ -130,12 +130,14 @@ def test_a_load_in_a_background_thread_is_not_blamed_for_the_main_threads_draw()
     with ThreadPoolExecutor(1) as pool:
         read = pool.submit(cache.__getitem__, 3)
         loading.wait(), torch.rand(()), drawn.set()
-        assert (read.result(), cache.stats().entries) == (3, 1)
+        assert (read.result(), cache.stats().entries) == (3, 0)
+    assert (cache[3], cache.stats().entries) == (3, 1)
 
 
 def test_a_hugging_face_row_does_not_depend_on_the_rows_loaded_with_it():
     datasets = pytest.importorskip("datasets")
     rows = datasets.Dataset.from_dict({"v": [1, None, 2**24 + 1, 4]}).with_format("torch")
     cache = cached(rows)
-    list(DataLoader(cache, 3, collate_fn=list))
+    with pytest.warns(EpochlessWarning, match="depends on its batch"):
+        assert_same(next(iter(DataLoader(cache, 3, collate_fn=list))), rows.__getitems__([0, 1, 2]))
     assert_same([cache[0], cache[2]], [rows[0], rows[2]])

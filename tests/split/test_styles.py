@@ -64,7 +64,7 @@ def test_running_workers_follow_a_new_transform_and_keep_the_cache(method, root)
 
 
 @every_style
-def test_each_file_is_decoded_once_but_for_the_check_of_the_split(style, root, monkeypatch):
+def test_each_file_is_decoded_once_but_for_checks(style, root, monkeypatch):
     reads = collections.Counter()
 
     def counted(read):
@@ -74,7 +74,8 @@ def test_each_file_is_decoded_once_but_for_the_check_of_the_split(style, root, m
         monkeypatch.setattr(module, name, counted(getattr(module, name)))
     make, _, first, _ = STYLES[style]
     cache = cached(make(root, first()))
+    reads.clear()
     for _ in range(3):
         list(DataLoader(cache, 4, collate_fn=listed))
     files = len(reads) // COUNT  # for each sample
-    assert files and sum(reads.values()) <= (COUNT + 2) * files
+    assert files and sum(reads.values()) == (COUNT + cache.stats().checks) * files

@@ -266,27 +266,16 @@ LATE = {
 
 
 @pytest.mark.parametrize(("read", "transform"), LATE.values(), ids=LATE)
-def test_a_reader_that_only_a_late_sample_uses(read, transform, root, run, monkeypatch):
+def test_a_reader_that_only_a_late_sample_uses(read, transform, root, run):
     def load(self, index):
         return read(self, self.paths[index]) if index == CHANGED else np.array(Image.open(self.paths[index]))
 
     def make(root):
         return Wrapper(reading(load)(root, transform=transform))
 
-    monkeypatch.setattr("epochless._files.attribution._TRIALS", 2)
     assert run(make) == COUNT
     replace(root)
     assert run(make) == 1
-
-
-def test_code_that_reads_only_through_python_is_not_traced_for_long(root, monkeypatch):
-    def load(self, index):
-        return [sys.gettrace() or sys.getprofile(), Path(self.paths[index]).read_bytes()][0] is not None
-
-    monkeypatch.setattr("epochless._files.attribution._TRIALS", 2)
-    with hooked():
-        cache = cached(reading(load)(root), directory=root / "cache")
-        assert [cache[index] for index in range(4)] == [True, True, False, False]
 
 
 def test_the_files_of_a_batch_count_for_that_batch(root, run):
@@ -308,71 +297,23 @@ def hooked(*names):
             getattr(sys, "set" + name)(hook)
 
 
-@pytest.mark.parametrize(
-    ("taken", "name"),
-    [("trace", name) for name in ("wrapper", "map", "comprehension", "itself in a Compose", "submit", "partial")]
-    + [("profile", "wrapper")],
-)
-def test_under_a_debugger_or_a_profiler(taken, name, root, run):
-    with hooked(taken):
+@pytest.mark.parametrize("name", ["wrapper", "map", "comprehension", "itself in a Compose", "submit", "partial"])
+def test_under_a_debugger_and_a_profiler(name, root, run):
+    with hooked("trace", "profile"):
         hooks = sys.gettrace(), sys.getprofile()
         assert (run(READERS[name]), (sys.gettrace(), sys.getprofile())) == (COUNT, hooks)
     replace(root)
     assert run(READERS[name]) == 1
 
 
-def test_a_debugger_that_has_replaced_settrace_is_left_alone(root, run, monkeypatch):
-    monkeypatch.setattr(sys, "settrace", settrace := mock.Mock())
-    assert run(READERS["wrapper"]) == COUNT
-    replace(root)
-    assert (run(READERS["wrapper"]), settrace.call_count) == (1, 0)
-
-
-def test_a_load_while_another_thread_installs_its_tracer(root):
-    def program():
-        inside, done = threading.Event(), threading.Event()
-        other = threading.Thread(target=sys.settrace, args=[None])
-
-        def hold(event, _):
-            if event == "sys.settrace" and threading.current_thread() is other:
-                inside.set()
-                done.wait()
-
-        with hooked():
-            sys.addaudithook(hold)
-            other.start()
-            inside.wait()
-            try:
-                return cached(OpenCV(root), directory=root / "cache")[0], sys.gettrace()
-            finally:
-                done.set()
-                other.join()
-
-    assert_same(in_child(program), (OpenCV(root)[0], None))
-
-
-def test_under_a_debugger_and_a_profiler_it_warns(run):
-    with hooked("trace", "profile"), pytest.warns(EpochlessWarning, match="both a debugger and a profiler"):
-        run(READERS["wrapper"])
-
-
-def test_a_debugger_that_starts_during_a_load_stays_on_and_it_warns(root):
-    def load(self, index):
-        sys.settrace(passing_on(lambda *_: None))
-        return cv2.imread(self.paths[index])
-
-    with hooked(), pytest.warns(EpochlessWarning, match="starts during a load"):
-        cached(Wrapper(reading(load)(root)), directory=root / "cache")[0]
-        assert sys.gettrace().__name__ == "wrapper"
-
-
-def test_a_path_that_cannot_be_worked_out_warns_even_beside_one_that_can(run):
+def test_a_path_that_only_running_the_code_gives(root, run):
     def load(self, index):
         image = cv2.imread(self.paths[0])
         return image + cv2.imread(next(iter(self.paths[index:])))
 
-    with pytest.warns(EpochlessWarning, match="cannot tell which file imread"):
-        run(lambda root: Wrapper(reading(load)(root)))
+    assert run(reading(load)) == COUNT
+    replace(root)
+    assert run(reading(load)) == 1
 
 
 def test_a_path_is_worked_out_without_running_the_users_code_again(root):
@@ -392,35 +333,6 @@ def test_a_path_is_worked_out_without_running_the_users_code_again(root):
 
     one_pass(cached(Wrapper(Counting(root)), directory=root / "cache"))
     assert Counting.calls == 2 * COUNT
-
-
-def test_tracing_does_not_undo_what_a_thread_assigns_meanwhile(root):
-    class Slow(os.PathLike):
-        """A path that is first looked at just while the thread finishes."""
-
-        def __init__(self, thread, go):
-            self.thread, self.go = thread, go
-
-        def __fspath__(self):
-            self.go.set()
-            self.thread.join()
-            return __file__
-
-    def load(self, index):
-        label, go = None, threading.Event()
-
-        def work():
-            nonlocal label
-            go.wait()
-            label = index
-
-        thread = threading.Thread(target=work)
-        thread.start()
-        path = Slow(thread, go)
-        os.access(path, os.R_OK)
-        return [label]
-
-    assert cached(Wrapper(reading(load)(root)), directory=root / "cache")[3] == [3]
 
 
 def label_if(exists):
@@ -569,12 +481,11 @@ def test_a_shared_store_that_was_filled_beforehand_warns(root):
         cached(source, directory=root / "cache", ignore=["shards"])[1]
 
 
-def test_without_room_to_tell_the_other_workers_of_a_file_it_warns(root, monkeypatch):
+def test_without_room_to_tell_the_other_workers_of_a_file_nothing_is_stored(root, monkeypatch):
     np.save(root / "all.npy", np.arange(COUNT))
     cache = cached(SharedShards(root, SharedDict()), directory=root / "cache", ignore=["shards"])
     monkeypatch.setattr("epochless._files.shared.SharedFiles.add", mock.Mock(side_effect=FullError(None)))
-    with pytest.warns(EpochlessWarning, match="cannot tell the other workers"):
-        assert cache[1] == 1
+    assert (cache[1], cache.stats().not_stored) == (1, {"full": 1})
 
 
 @pytest.mark.parametrize("fault", ["refused", "evicted", "silent"])

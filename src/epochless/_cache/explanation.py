@@ -46,7 +46,7 @@ def _level(plan: Plan, stats: CacheStats) -> str:
     if plan.first_draw is not None and not plan.reader.is_split and not stats.entries:
         return "Level: plain for each load that draws, because nothing costly comes before its first draw."
     seen = "were seen to be" if stats.entries else "are stored if they are seen to be"
-    return f"Level: cut, because loads {seen} free of draws, lasting changes and failures up to [cache]."
+    return f"Level: cut, because loads {seen} free of draws, lasting changes and failures up to the cache."
 
 
 def _fast_steps(read: Read) -> Iterator[str]:

@@ -12,7 +12,6 @@ import collections
 import contextlib
 import copy
 import functools
-import inspect
 import os
 import pathlib
 import sys
@@ -160,15 +159,17 @@ def _take(load: Observation, table: Any, key: Any, *default: Any, read: Any = No
 
 
 def _reader_of(table: Any) -> Any:
-    read = _indexer(type(table))
-    return None if read is None or (twin := _copy_of(read)) is None else types.MethodType(twin, table)
+    read = _method(type(table), "__getitem__")
+    if read is None or not (is_users(read) or _is_a_dataset(type(table))) or package_of(read) == "epochless":
+        return None
+    return None if (twin := _copy_of(read)) is None else types.MethodType(twin, table)
 
 
-@kinds.per_class
-def _indexer(cls: type) -> Any:
-    read = inspect.getattr_static(cls, "__getitem__", None)
-    is_followed = type(read) is types.FunctionType and (is_users(read) or _is_a_dataset(cls))
-    return read if is_followed and package_of(read) != "epochless" else None
+def _method(cls: type, name: str) -> Any:
+    """None unless it is a plain function. It is looked up each time, since a program may replace it."""
+    if type(found := getattr(cls, name, None)) is not types.FunctionType:
+        return None
+    return found if next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None) is found else None
 
 
 @kinds.per_class
@@ -272,15 +273,10 @@ def _followed(callee: Any) -> Any:
     elif issubclass(cls, torch.nn.Module) and cls.__call__ is torch.nn.Module.__call__:
         return _followed(callee.forward) if _only_forwards(callee) else None
     else:
-        function, owner = _caller(cls), callee
+        function, owner = _method(cls, "__call__"), callee
     if type(function) is not types.FunctionType or not _is_worth_following(function, owner):
         return None
     return None if (twin := _copy_of(function)) is None else types.MethodType(twin, owner)
-
-
-@kinds.per_class
-def _caller(cls: type) -> Any:
-    return inspect.getattr_static(cls, "__call__", None)
 
 
 def _only_forwards(module: torch.nn.Module) -> bool:

@@ -93,10 +93,6 @@ def _head(cut: Cut, notes_paths: bool) -> list[str]:
         node.value = expression(f"{CUT}.answered(it)", node, it=node.value)  # type: ignore[attr-defined]
     for node in list(filter(_gives_none, own_nodes(head))):
         _replace(node, expression(f"{CUT}.required(it)", node, it=copy.copy(node)))
-    for node in () if is_users(function) else list(own_nodes(head)):
-        for branch in (node.body, node.orelse) if isinstance(node, ast.If) else ():
-            if branch and isinstance(branch[-1], ast.Return):
-                branch[:] = [parse("raise LookupError", node)]
     return list(map(ast.dump, head))
 
 

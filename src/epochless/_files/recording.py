@@ -8,6 +8,7 @@ import contextlib
 import contextvars
 import fcntl
 import functools
+import glob
 import os
 import re
 import shlex
@@ -48,7 +49,8 @@ class Recording:
 
     def stamps(self) -> list[Stamp]:
         """Without what the load has made itself, or removed again, such as a folder of extracted frames."""
-        found = (stamp for stamp in list(self.found.values()) if stamp.path not in self.written)
+        made = self.written | (self.appended - self._opened)
+        found = (stamp for stamp in list(self.found.values()) if stamp.path not in made)
         return [stamp for stamp in found if not _has_been_removed(stamp)]
 
     def add(self, stamp: Stamp) -> None:
@@ -196,6 +198,8 @@ def _pattern_of(load: Recording, event: str, path: str, arguments: tuple[Any, ..
     folder, names = os.path.split(pattern)
     if event.endswith("rglob") or "**" in names or not names or set(folder) & set("*?["):
         load.globs_deeply = True
+        for each in glob.glob(folder, root_dir=within or None, recursive=True) if set(folder) & set("*?[") else ():
+            load.add(stamps.of_listing(os.path.join(within, each, names)))  # a plain name is only asked for
         names, folder = "*", os.path.dirname(pattern.replace("?", "*").replace("[", "*").partition("*")[0])
     return os.path.join(within, folder, names)
 

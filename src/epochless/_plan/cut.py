@@ -177,7 +177,7 @@ class Turn:
         return value
 
     def strays(self) -> None:
-        """Into a handler that is no part of the head."""
+        """Into a handler or a branch that is no part of the head."""
         self._is_off_its_path = True
 
 

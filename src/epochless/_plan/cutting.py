@@ -19,6 +19,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from epochless._code import syntax
+from epochless._code.authors import is_users
 from epochless._code.syntax import changed, expression, parse
 from epochless._plan import draws, fast_calls, pipelines
 from epochless._plan.cut import CUT, RESULT, STATE, TURN, Block, Cut
@@ -86,7 +87,18 @@ class Cutter(Varying):
         self._cut.skipped += statements
         self._declarations += filter(self._can_be_made_again, statements)
         head, whole = copy.deepcopy(statements), copy.deepcopy(statements)
-        for ours, theirs in list(zip(syntax.own_nodes(head), syntax.own_nodes(whole), strict=True)):
+        pairs = list(zip(syntax.own_nodes(head), syntax.own_nodes(whole), strict=True))
+        branches = [
+            (getattr(ours, name), getattr(theirs, name))
+            for ours, theirs in pairs
+            if isinstance(ours, ast.If)
+            for name in ("body", "orelse")
+        ]
+        for mine, original in () if is_users(self._function) else [(head, whole), *branches]:
+            if mine and isinstance(mine[-1], ast.Return):  # MONAI and PyG give a part of the dataset for a slice
+                mine[:] = [parse("raise LookupError", mine[-1])]
+                original.insert(0, parse(f"{TURN}.strays()", original[0]))
+        for ours, theirs in pairs:
             if isinstance(ours, ast.ExceptHandler) and isinstance(theirs, ast.ExceptHandler) and self._varies(theirs):
                 ours.body, theirs.body = [parse("raise", ours)], [parse(f"{TURN}.strays()", ours), *theirs.body]
             elif isinstance(ours, ast.Return) and isinstance(theirs, ast.Return):

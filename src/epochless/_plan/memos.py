@@ -1,4 +1,6 @@
-"""Finding the attributes in which code keeps its latest shard or handle.
+"""Finding the attributes that loads replace, and that carry nothing from one sample to the next.
+
+Code may use one as a variable, or keep its latest shard or handle there:
 
     if number != self.number:
         self.number, self.shard = number, np.load(...)
@@ -8,9 +10,10 @@ Whichever way such a test goes, the same follows. So replacing those attributes 
 
 import ast
 import types
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from epochless._code import source, syntax
+from epochless._code.bytecode import accesses_of
 
 
 def names_in(function: types.FunctionType, sources: source.Sources) -> Iterator[str]:
@@ -20,6 +23,27 @@ def names_in(function: types.FunctionType, sources: source.Sources) -> Iterator[
             assigned = dict(_assignments(node))
             if _is_settled_by(node.test, assigned):
                 yield from (target.rpartition(".")[2] for target in assigned)
+
+
+def scratch_in(functions: Collection[types.FunctionType], sources: source.Sources) -> Iterator[str]:
+    """The attributes that only one function names, and that it always assigns first, as if they were variables."""
+    for function in functions:
+        if (tree := source.definition_of(function, sources)) is None:
+            continue
+        elsewhere = {name for other in functions if other is not function for name in accesses_of(other.__code__).names}
+        seen: set[str] = set()
+        for statement in tree.body:
+            targets = statement.targets if isinstance(statement, ast.Assign) else []
+            stored = [each for target in targets for each in getattr(target, "elts", [target])]
+            seen |= {node.attr for node in _attributes_in(statement) if node not in stored}
+            for target in (each for each in stored if isinstance(each, ast.Attribute)):
+                spellings = {ast.unparse(node) for node in _attributes_in(tree) if node.attr == target.attr}
+                if target.attr not in seen | elsewhere and len(spellings) == 1 and isinstance(target.value, ast.Name):
+                    yield target.attr
+
+
+def _attributes_in(tree: ast.AST) -> Iterator[ast.Attribute]:
+    return (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
 
 
 def _only_keeps(branch: ast.If, function: ast.FunctionDef) -> bool:

@@ -68,6 +68,7 @@ class Plan:
     used_by_tail: frozenset[str]
     named_by_tail: frozenset[str]  # attributes of whatever object
     memos: frozenset[str]  # those that the head replaces only when it needs another value of them
+    scratch: frozenset[str]  # those that the head assigns before it reads them
     bindings: Bindings | None  # of the fixed steps
 
     @property
@@ -132,6 +133,7 @@ def make_plan(
         used_by_tail=frozenset(tail.used),
         named_by_tail=frozenset(tail.names),
         memos=frozenset(name for each in (*followed, *found.heads) for name in memos.names_in(each, planner.sources)),
+        scratch=frozenset(memos.scratch_in({*followed, *found.heads}, planner.sources)),
         bindings=Bindings(Graph(Roots(steps=steps), follows_code=False)) if steps else None,
     )
 

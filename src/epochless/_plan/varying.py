@@ -141,6 +141,8 @@ class Varying:
             return isinstance(node.target, ast.Attribute) and self._resolve(node.target.value) is not MISSING
         if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
             return isinstance(node, ast.Attribute) and self._resolve(node.value) is not MISSING
+        if self._indexed(node) is not None:
+            return False
         return not isinstance(node, ast.stmt) or isinstance(node, ast.Assign | ast.AnnAssign | ast.If | ast.Pass)
 
     def _reports(self, node: ast.expr) -> bool:

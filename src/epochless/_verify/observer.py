@@ -10,6 +10,7 @@ Nothing is ever rewound or run again: a load that is refused has simply run as i
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -78,7 +79,9 @@ class Observer:
     def begin(self) -> Refusal | None:
         """What has changed since the last load was changed by none, unless another is under way."""
         if self._loads:
-            refusal = self.judge(self.holdings.watch.changes(), True)[0]
+            refusal, has_stored = self.judge(self.holdings.watch.changes(), True)
+            if has_stored:
+                self.kept.note_stored()
         else:
             refusal, changes = None, self.holdings.watch.changes()
             if any(self._keeps(change) for change in changes):
@@ -106,13 +109,19 @@ class Observer:
                 is_harmful = name in plan.used_by_head and not is_kept
             else:
                 is_read = holdings.is_used(name) or not change.is_users
-                is_harmful = name in plan.used_by_tail or (is_read and not is_kept and not change.is_a_fill)
+                is_harmful = name in plan.used_by_tail or (
+                    is_read and not (is_kept or change.is_a_fill or name in plan.scratch)
+                )
             harmful = harmful or (name if is_harmful else None)
         refusal = None if harmful is None else Refusal(Reason.STATE, f"its loads change `{harmful}` and read it", True)
+        if harmful and harmful not in holdings.written and threading.current_thread() is not threading.main_thread():
+            refusal = Refusal(Reason.CHANGED)  # the program has edited it meanwhile, as the next scan will find
         unjudged = (each.name for each in changes if plan is None or each.name in self.ignored)
         return refusal, any(map(self._keeps, changes)) or any(map(holdings.is_used, unjudged))
 
     def _keeps(self, change: Change) -> bool:
+        if self.plan is not None and change.name in self.plan.scratch:
+            return False
         is_a_memo = change.is_a_fill or (self.plan is not None and change.name in self.plan.memos)
         return is_a_memo and (not change.is_users or self.holdings.is_used(change.name))
 
