@@ -29,6 +29,7 @@ stress: .venv/installed-core
 	$(BIN)/python scripts/stress_cache.py --kills 1000
 	$(BIN)/python scripts/stress_loader.py --kills 200
 	SCENARIOS=1000 $(BIN)/python -m pytest -n $(JOBS) tests/loader/test_parity.py -k same_batches
+	BODIES=10000 $(BIN)/python -m pytest -n $(JOBS) tests/split/test_generated.py
 	GRAPHS=100 $(BIN)/python -m pytest -n $(JOBS) tests/watch/test_graphs.py
 	PIPELINES=5000 $(BIN)/python -m pytest -n $(JOBS) tests/fast/test_differential.py
 

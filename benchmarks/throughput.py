@@ -6,6 +6,8 @@ import time
 from . import contenders, workloads
 from .timing import effort, rounds, time_pass
 
+_CHECKS = 16  # samples that a cache may load again to compare them, beside a twentieth of all
+
 
 def passes(workload, contender, workers, scale):
     work, chosen = workloads.make(workload, scale), contenders.prepare(contender)
@@ -13,10 +15,12 @@ def passes(workload, contender, workers, scale):
     with chosen.open(work, workers) as loader:
         time_pass(loader)
         first = time.perf_counter() - start
-        workloads.loaded[0] = 0
-        warm = [time_pass(loader) for _ in rounds(effort(1, scale))]
-        if chosen.caches and workloads.loaded[0]:
-            raise AssertionError("a warm pass read from the source")
+        warm = []
+        for _ in rounds(effort(1, scale)):
+            workloads.loaded[:] = bytes(len(workloads.loaded))
+            warm.append(time_pass(loader))
+            if chosen.caches and workloads.loaded[:].count(1) > _CHECKS + len(work) // 20:
+                raise AssertionError("a warm pass read from the source")
         work.check(loader)
     return {
         "samples": len(work),

@@ -18,8 +18,8 @@ from .timing import fields
 NAMES = ("small", "large", "variable", "tokens")
 CROP = 224
 
-# Set by every load from a file, in forked workers too. It shows from outside whether a cache really holds its samples.
-loaded = mmap.mmap(-1, 1)
+# Marked by every load from a file, in forked workers too. It shows from outside what a cache really holds.
+loaded = mmap.mmap(-1, 2**16)
 
 
 class Source(Dataset):
@@ -43,7 +43,7 @@ class Jpegs(Source):
         return len(self.paths)
 
     def load(self, index):
-        loaded[0] = 1
+        loaded[index % 2**16] = 1
         with Image.open(self.paths[index]) as image:
             return np.array(image.convert("RGB"))
 
@@ -61,7 +61,7 @@ class Documents(Source):
         return len(self.paths)
 
     def load(self, index):
-        loaded[0] = 1
+        loaded[index % 2**16] = 1
         with open(self.paths[index], encoding="utf-8") as file:
             words = re.findall(r"\w+|[^\w\s]", file.read().lower())
         return np.array([index, *(self.vocabulary[word] for word in words)], self.dtype)

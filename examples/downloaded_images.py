@@ -52,9 +52,9 @@ def main():
         with DataLoader(dataset, batch_size=8, shuffle=True, num_workers=2) as loader:
             for epoch in range(3):
                 levels = {level for images in loader for level in images[:, 0, 0, 0].tolist()}
-                print(f"pass {epoch}: {len(levels)} different images, {len(requests_served)} requests so far")
+                print(f"pass {epoch}: {len(levels)} different images, {dataset.stats().misses} misses so far")
         server.shutdown()
-    print(dataset.stats())
+    print(f"{len(requests_served)} requests in all, of which {dataset.stats().checks} checked what the cache holds")
 
 
 if __name__ == "__main__":

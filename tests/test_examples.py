@@ -25,7 +25,7 @@ EXPECTED = {
         "the workers put 120 samples in the SharedDict, 100 to 933 long",
     ],
     "fixed_size_samples": [f"pass {epoch}: 512 samples delivered, 512 loaded so far" for epoch in range(3)],
-    "downloaded_images": [f"pass {epoch}: 40 different images, 40 requests so far" for epoch in range(3)],
+    "downloaded_images": [f"pass {epoch}: 40 different images, 40 misses so far" for epoch in range(3)],
     "live_edits": [
         "at the start: [0, 0, 0, 0, 0, 0]",
         "after dataset.labels = ...: [1, 1, 1, 1, 1, 1]",

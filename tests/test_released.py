@@ -2,9 +2,6 @@
 
 import json
 import pickle
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import cloudpickle
@@ -12,57 +9,34 @@ import pytest
 import released_programs as programs
 import torch
 from released_programs import LOADERS, SOURCES, UNCUT, Calls, plain, read_all
+from released_samples import copy_of, where, written_by  # noqa: F401
 from servers import SECRET, Cluster, redis_server  # noqa: F401
-from support import ROOT, assert_same, count_ours, environment
+from support import assert_same, count_ours
 
 from epochless import CachedDataset, DataLoader, EpochlessWarning, SharedDict, SharedList, cached, memoize
 from epochless import _codec as codec
 
-STORED = ROOT / "tests" / "samples" / "release-1"
 READ_A_GLOBAL = "reads a global", "memoize reads a global"
 
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
-    """An identity holds bytecode, so on another Python or torchvision the release itself writes new samples."""
-    if json.loads((STORED / "environment.json").read_text()) == programs.environment():
-        return STORED
-    code, folder = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("written")
-    archive = subprocess.run(["git", "-C", ROOT, "archive", programs.RELEASE, "src"], capture_output=True)
-    if archive.returncode:
-        pytest.skip("the stored samples are of another Python or torchvision, and git does not have the release")
-    subprocess.run(["tar", "-x", "-C", code], input=archive.stdout, check=True)
-    command = [sys.executable, "-c", "import released_programs as p; p.write(); p.write_uncut()"]
-    subprocess.run(command, cwd=folder, env=environment(PYTHONPATH=f"{code}/src:{ROOT}/tests"), check=True)
-    return folder
+    return written_by(programs, "release-1", "p.write(); p.write_uncut()", tmp_path_factory)
 
 
 @pytest.fixture
 def samples(written, tmp_path, monkeypatch):
-    folder = shutil.copytree(written, tmp_path / "samples")
-    for path in folder, *folder.rglob("*"):
-        path.chmod(0o700)
-    monkeypatch.chdir(folder)
-    return folder
-
-
-@pytest.fixture(params=["directory", "remote"])
-def where(request, samples):
-    if request.param == "directory":
-        return {"directory": "folder"}
-    server = request.getfixturevalue("redis_server")
-    for name, value in json.loads(Path("server.json").read_text()).items():
-        server.command("SET", name, bytes.fromhex(value))
-    return {"remote": server.url}
+    return copy_of(written, tmp_path, monkeypatch)
 
 
 def loads_of(source, expected):
     Path("loads").write_text("")
     assert_same(read_all(source), expected)
-    return len(Path("loads").read_text())
+    counted = len(Path("loads").read_text())
+    return counted and counted - (source.stats().checks if isinstance(source, CachedDataset) else 0)
 
 
-def test_every_entry_still_hits(where):
+def test_every_entry_still_hits(where):  # noqa: F811
     for name, make in SOURCES.items():
         if name in READ_A_GLOBAL:
             continue
@@ -89,7 +63,7 @@ def test_whole_samples_of_a_dataset_that_could_be_cut_still_hit(name, samples):
 
 
 @pytest.mark.parametrize("name", READ_A_GLOBAL)
-def test_entries_that_do_not_record_their_globals_are_checked_once_and_then_hit(name, where, monkeypatch):
+def test_entries_that_do_not_record_their_globals_are_checked_once_and_then_hit(name, where, monkeypatch):  # noqa: F811
     def run():
         return loads_of(SOURCES[name](cached, memoize, **where), read_all(SOURCES[name](plain, plain)))
 

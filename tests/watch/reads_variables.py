@@ -90,3 +90,10 @@ class Remembering:
         if index not in memo:
             memo[index] = index + SIZE
         return memo[index], len(MEMO)
+
+
+class OnlyRemembering(Remembering):
+    """Its samples do not tell how much it remembers."""
+
+    def __getitem__(self, index):
+        return super().__getitem__(index)[0], 0

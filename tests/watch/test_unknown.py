@@ -68,12 +68,15 @@ def test_a_cache_names_it_once(add):
     list(DataLoader(cached(dataset, ignore=["records"])))
 
 
-def test_so_it_does_a_managers_dict_that_loading_only_reads():
+def test_a_managers_dict_that_loading_only_reads_is_watched():
     with multiprocessing.get_context("fork").Manager() as manager:
         dataset = Images(1)
         dataset.labels = manager.dict({0: 0})
-        with pytest.warns(EpochlessWarning, match="labels holds a DictProxy"):
-            list(DataLoader(cached(dataset)))
+        loader = DataLoader(cached(dataset))
+        list(loader)
+        dataset.labels[0] = 5
+        with pytest.warns(EpochlessWarning, match="labels changed"):
+            assert next(iter(loader))[1] == 5
 
 
 def test_handles_count_by_identity_without_a_warning():

@@ -98,9 +98,10 @@ def test_rebinding_is_seen_at_the_next_read_with_a_remedy_that_works(name):
     with pytest.warns(EpochlessWarning, match="starts again empty") as caught:
         assert cache[0] == Configured()[0] != before
     ignored = cached(Configured(), ignore=str(caught[0].message).partition('ignore=["')[2].partition('"')[0])
-    before = ignored[0]
+    ignored[0]
     EDITS[name](0)
-    assert name == "another module's" or (len(ignored), ignored[0]) == (4, before)  # that one is read in two ways
+    with pytest.warns(EpochlessWarning, match="A check has found" if name != "another module's" else "starts again"):
+        assert (len(ignored), ignored[0]) == (4, Configured()[0])  # the name was ignored, though it does matter
 
 
 def test_what_loading_does_not_read_is_no_edit(log, tmp_path, monkeypatch):
@@ -132,7 +133,7 @@ def test_a_global_that_loading_fills_or_counts_is_no_edit_and_is_not_sent(method
 
 def test_nor_does_it_cost_a_cache_or_its_folder(tmp_path):
     for misses in 4, 0:
-        cache = cached(Remembering(), directory=tmp_path / "cache")
+        cache = cached(script.OnlyRemembering(), directory=tmp_path / "cache")
         for _ in range(3):
             list(DataLoader(cache, 2))
             cache.dataset[len(script.MEMO)]
@@ -141,7 +142,7 @@ def test_nor_does_it_cost_a_cache_or_its_folder(tmp_path):
 
 @edits_expected
 def test_replacing_an_entry_of_such_a_global_is_an_edit(tmp_path):
-    cache = cached(Remembering(), directory=tmp_path / "cache")
+    cache = cached(script.OnlyRemembering(), directory=tmp_path / "cache")
     for _ in range(2):
         assert [value for value, _ in DataLoader(cache, None)] == [0, 1, 2, 3]
     script.MEMO[1] = 50
@@ -199,11 +200,16 @@ STYLES = {
     "a name that is new": ("def f():\n try: return v\n except NameError: return 1", "f()", "v = 2"),
     "a setter that loading never calls": ("v = 1\ndef grow():\n global v\n v += 1", "v", "grow()"),
 }
-WRITTEN_BY_THE_FIRST_CALL = "one of its defaults", "a lazy closure"  # which the other readers take for an edit
+WRITTEN_BY_THE_FIRST_CALL = (
+    "a table with defaults",
+    "one of its defaults",
+    "a lazy closure",
+)  # which the other readers take for an edit
 DATASET = "\nclass D:\n def __len__(self): return 2\n def __getitem__(self, index): return {0}\ndef load(): return {0}"
 
 
 @edits_expected
+@pytest.mark.filterwarnings("ignore:.*its loads change `t`")
 @pytest.mark.parametrize("style", STYLES)
 def test_ways_to_write_a_setting(style, tmp_path, monkeypatch):
     definitions, expression, edit = STYLES[style]
@@ -245,6 +251,13 @@ WRITES = {
     "a helper's list": ("log = ['start']\ndef note(into): into.append(1)", "note(log)"),
     "an iterator": ("import itertools\nticket = itertools.count()", "next(ticket)"),
 }
+MAY_BE_READ = (
+    "a helper's argument",
+    "a set of what has failed",
+    "a count that is read",
+    "a helper's list",
+    "an iterator",
+)
 
 
 @pytest.mark.parametrize("style", WRITES)
@@ -252,9 +265,10 @@ def test_ways_in_which_loading_writes(style):
     definitions, statement = WRITES[style]
     dataset = "\nclass D:\n loads, memo = 0, {}\n def __len__(self): return 6\n def __getitem__(self, index):\n  "
     cache = cached(module_of(f"{definitions}{dataset}{statement}\n  return index").D())
-    for _ in range(3):
-        assert torch.cat(list(DataLoader(cache, 2))).tolist() == list(range(6))
-    assert cache.stats().misses == 6
+    with pytest.warns(EpochlessWarning, match="served uncached") if style in MAY_BE_READ else contextlib.nullcontext():
+        for _ in range(3):
+            assert torch.cat(list(DataLoader(cache, 2))).tolist() == list(range(6))
+    assert cache.stats().misses == (18 if style in MAY_BE_READ else 6)
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])

@@ -26,7 +26,7 @@ from epochless._plan.reasons import Reason, Refusal
 from epochless._store.shm.cache_store import Key
 from epochless._system.posix import Buffer
 from epochless._system.signals import ignoring_failure, is_interruption, pass_on_interruption
-from epochless._system.stopwatch import LOADING, lapped, laps
+from epochless._system.stopwatch import LOADING, TRANSFORMS, lapped, laps
 from epochless._verify import equality, probes, variables
 from epochless._verify.observer import Observer, Trial
 from epochless._watch.paths import Excluded
@@ -167,11 +167,13 @@ class Loads(Origin):
             isinstance(reader, CutReader),
         )
         may_end = is_a_check and not reader.has_a_lead  # which would run again
-        with self._observer.trial(may_end, is_alone) as trial:
+        with self._observer.trial(may_end, is_alone) as trial, contextlib.ExitStack() as tail:
 
             def reached(value: Any) -> None:
                 trial.end(has_a_tail)
                 self._judge(loaded, trial, value, has_a_tail)
+                if loaded.is_finished:
+                    tail.enter_context(TRANSFORMS)
 
             try:
                 if not (loaded.is_finished and reader.has_a_lead):

@@ -20,7 +20,7 @@ def earlier_tiers(found: Identity, source: SourceTracker, plan: Plan, options: O
         return []
     label = type(source.roots.dataset).__name__
     if plan.cuts_code:
-        return [format_2.EntriesOfFormat2(options.storage, format_2.identity_of(found, plan, options.storage), label)]
+        return [format_2.EntriesOfFormat2(options.storage, format_2.identity_of(found, plan), label)]
     before = format_1.identity_of(found, source, scan)
     if before is None or before == found.on_disk:
         return []

@@ -63,16 +63,15 @@ class EntriesOfFormat2:
         self._far.forget(keys, None)
 
 
-def identity_of(found: Identity, plan: Plan, storage: Storage) -> bytes:
-    notes_paths = storage.tiers is not None and storage.tiers.directory is not None
+def identity_of(found: Identity, plan: Plan) -> bytes:
     salt = [
-        (place, shape.digests) if isinstance(shape, FixedSteps) else (place, shape.kept, _head(shape, notes_paths))
+        (place, shape.digests) if isinstance(shape, FixedSteps) else (place, shape.kept, _head(shape))
         for place, shape in plan.shapes
     ]
     return digest((found.of_samples, digest(salt)))
 
 
-def _head(cut: Cut, notes_paths: bool) -> list[str]:
+def _head(cut: Cut) -> list[str]:
     head, function = copy.deepcopy(cut.head_code), cut.function
     steps = {f"{CUT}.parts[{at}].head" for at, part in enumerate(cut.parts) if isinstance(part, FixedSteps)}
     for call in _calls(head):
@@ -81,9 +80,9 @@ def _head(cut: Cut, notes_paths: bool) -> list[str]:
         elif callee == f"{CUT}.skips":
             _replace(call, call.args[0])
     for call in _calls(head):
-        if _was_rewritten(_resolve(call.func, function, cut.known), notes_paths, 1):
+        if _was_rewritten(_resolve(call.func, function, cut.known), 1):
             call.func = expression(f"{CUT}.strictly(it)", call, it=call.func)
-    for call in _reads_in(head) if notes_paths else ():
+    for call in _reads_in(head):
         call.args[0] = expression(f"{CUT}.path(it)", call, it=call.args[0])
     for handler in list(_hiding_handlers(head, function)):
         handler.body = [parse("raise", handler)]
@@ -96,7 +95,7 @@ def _head(cut: Cut, notes_paths: bool) -> list[str]:
     return list(map(ast.dump, head))
 
 
-def _was_rewritten(callee: Any, notes_paths: bool, depth: int) -> bool:
+def _was_rewritten(callee: Any, depth: int) -> bool:
     """A helper of the user's that hides a failure, reads a file, or calls such a helper."""
     function = callee.__func__ if isinstance(callee, types.MethodType) else callee
     if depth > _DEEPEST_HELPER or not (isinstance(function, types.FunctionType) and is_users(function)):
@@ -110,10 +109,8 @@ def _was_rewritten(callee: Any, notes_paths: bool, depth: int) -> bool:
         or any(map(_asks_for_a_status, nodes))
         or any(_hiding_handlers(tree.body, function))
         or any(_branches_without_the_file(tree.body))
-        or (notes_paths and _reads_in(tree.body))
-        or any(
-            _was_rewritten(_resolve(each.func, function, known), notes_paths, depth + 1) for each in _calls(tree.body)
-        )
+        or _reads_in(tree.body)
+        or any(_was_rewritten(_resolve(each.func, function, known), depth + 1) for each in _calls(tree.body))
     )
 
 

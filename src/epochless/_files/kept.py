@@ -80,9 +80,11 @@ class KeptFiles:
             self._open_before = recording.open_in_this_process()
         self._keep_open(keeper.open_files())
         stores = keeper.shared_stores()  # before the list is looked at, which is written first
-        is_unlisted = bool(stores) and (shared is None or shared.is_empty())
+        is_unlisted = bool(stores) and (shared is None or not shared.is_in_use())
         if any(each.is_filled or each.length == 0 or not is_unlisted for each in stores):
             self._shared = shared
+            if shared is not None:
+                shared.start_to_use()
         unexplained = [each.name for each in stores if each.is_filled and each.length and is_unlisted]
         if unexplained:
             warn_once(

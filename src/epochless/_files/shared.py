@@ -4,6 +4,7 @@ A worker may use what another has put there while that one is still loading. So 
 memory before it is read, and every process counts the whole list for its own samples.
 """
 
+import contextlib
 import json
 
 import xxhash
@@ -11,7 +12,7 @@ import xxhash
 from epochless._files import stamps
 from epochless._files.stamps import Stamp
 from epochless._store.shm.budget import Budget
-from epochless._store.shm.dict_store import MutableStore
+from epochless._store.shm.dict_store import FullError, MutableStore
 from epochless._store.shm.segment import Segment
 
 
@@ -23,8 +24,13 @@ class SharedFiles:
         self._taken = self._end = 0
         self._listed: set[Stamp] = set()
 
-    def is_empty(self) -> bool:
-        return not self._store.contains(_key(0))
+    def is_in_use(self) -> bool:
+        return self._store.contains(_key(-1))
+
+    def start_to_use(self) -> None:
+        """Before this process's first load."""
+        with contextlib.suppress(FullError):  # as `add` will find too
+            self._store.put(_key(-1), b"", b"", False)
 
     def add(self, stamp: Stamp) -> None:
         """Raises FullError."""

@@ -49,6 +49,7 @@ class Cut:
     resume_code: Block = field(default_factory=list)  # the tail as it is run
     parts: list[Any] = field(default_factory=list)  # the cuts, readers and fixed steps that the cut lies in
     known: dict[str, Any] = field(default_factory=dict)  # the values that arguments were planned with
+    callees: list[tuple[Callable[[], Any], Any]] = field(default_factory=list)  # how each is looked up, and its result
     kept: tuple[str, ...] = ()
     compared: frozenset[str] = frozenset()  # of those, the ones that the tail tests with `is`
     has_a_lead: bool = False  # statements in front of the head that run on every read

@@ -12,14 +12,16 @@ indexed. Nothing is moved: all that the head holds is evaluated before all that 
 
 import ast
 import copy
+import functools
 import inspect
 import itertools
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from epochless._code import syntax
-from epochless._code.authors import is_users
+from epochless._code.authors import is_users, package_of
 from epochless._code.syntax import changed, expression, parse
 from epochless._plan import draws, fast_calls, pipelines
 from epochless._plan.cut import CUT, RESULT, STATE, TURN, Block, Cut
@@ -272,6 +274,8 @@ class Cutter(Varying):
             if owner is None or self._resolve(owner) is not callee.__self__:
                 return None
             callee, args = callee.__func__, [owner, *args]
+        elif isinstance(call.func, ast.Attribute) and self._has_worked(call):
+            return None  # a transform, which may be replaced without the loss of what comes before it
         keywords: dict[Any, ast.expr] = {keyword.arg: keyword.value for keyword in call.keywords}
         if self._depth >= _DEEPEST_CALL or None in keywords or any(isinstance(arg, ast.Starred) for arg in args):
             return None
@@ -281,9 +285,18 @@ class Cutter(Varying):
             return None
         references = {name: node for name, node in bound.items() if self._is_a_reference(node)}
         known = {name: self._resolve(node) for name, node in references.items()}
-        if (inner := Cutter(callee, known, self._planner, self._depth + 1).cut()) is None:
+        inner = Cutter(callee, known, self._planner, self._depth + 1).cut()
+        if inner is None or not inner.tail_code:
             return None
         return lambda head: self._in_a_function(call, inner, args, list(references.values()), head)
+
+    def _has_worked(self, call: ast.Call) -> bool:
+        """Whether anything outside Python's own library has been called before it, and it is held by an object."""
+        if isinstance(self._resolve(getattr(call.func, "value", call.func)), types.ModuleType | type):
+            return False
+        nodes = syntax.own_nodes([*self._cut.skipped, *call.args, *call.keywords])
+        callees = (self._resolve(node.func) for node in nodes if isinstance(node, ast.Call))
+        return any(each is not MISSING and package_of(each) not in sys.stdlib_module_names for each in callees)
 
     def _is_a_reference(self, node: Any) -> bool:
         """Whether an argument is a transform or an object of the dataset's, which the tail is given again."""
@@ -292,6 +305,7 @@ class Cutter(Varying):
 
     def _in_a_function(self, call: ast.Call, inner: Cut, args: list[Any], references: list[Any], head: Block) -> Any:
         part, name, nothing = self._add(inner), self._new_name(), expression("None", call)
+        self._cut.callees.append((functools.partial(self._resolve, call.func), self._resolve(call.func)))
 
         def called(method: str, first: list[ast.expr], is_given: Any) -> ast.expr:
             given = [each if is_given(each) else nothing for each in args]

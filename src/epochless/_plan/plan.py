@@ -2,7 +2,7 @@
 
 import ast
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,6 +69,7 @@ class Plan:
     named_by_tail: frozenset[str]  # attributes of whatever object
     memos: frozenset[str]  # those that the head replaces only when it needs another value of them
     scratch: frozenset[str]  # those that the head assigns before it reads them
+    callees: tuple[tuple[Callable[[], Any], Any], ...]  # of all its cuts
     bindings: Bindings | None  # of the fixed steps
 
     @property
@@ -80,7 +81,9 @@ class Plan:
         return [(type(reader), reader.refusal) for reader in self.leaves]
 
     def is_current(self) -> bool:
-        """The cheap check before each read, of the fixed steps."""
+        """The cheap check before each read, of the functions that a cut lies in, and of the fixed steps."""
+        if self.callees and any(look_up() != callee for look_up, callee in self.callees):
+            return False
         if self.bindings is None:
             return True
         return self.bindings.unchanged() and all(each.starts(each.pipeline) for each in self.steps)
@@ -134,6 +137,7 @@ def make_plan(
         named_by_tail=frozenset(tail.names),
         memos=frozenset(name for each in (*followed, *found.heads) for name in memos.names_in(each, planner.sources)),
         scratch=frozenset(memos.scratch_in({*followed, *found.heads}, planner.sources)),
+        callees=tuple(each for _, shape in found.shapes if isinstance(shape, Cut) for each in shape.callees),
         bindings=Bindings(Graph(Roots(steps=steps), follows_code=False)) if steps else None,
     )
 

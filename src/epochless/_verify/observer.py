@@ -114,8 +114,9 @@ class Observer:
                 )
             harmful = harmful or (name if is_harmful else None)
         refusal = None if harmful is None else Refusal(Reason.STATE, f"its loads change `{harmful}` and read it", True)
-        if harmful and harmful not in holdings.written and threading.current_thread() is not threading.main_thread():
-            refusal = Refusal(Reason.CHANGED)  # the program has edited it meanwhile, as the next scan will find
+        if harmful and harmful not in holdings.written and threading.active_count() > 1:
+            # If another thread has edited it, the next scan starts a new store, and there is nothing to warn of.
+            refusal = Refusal(Reason.CHANGED, f"`{harmful}` has changed during a load", True)
         unjudged = (each.name for each in changes if plan is None or each.name in self.ignored)
         return refusal, any(map(self._keeps, changes)) or any(map(holdings.is_used, unjudged))
 

@@ -186,7 +186,9 @@ class Watch:
         if owner is not None:
             traits, cls = traits_of(type(owner)), type(owner)
             before = {key: old.get(key, _in_the_class(cls, key)) for key in keys if key not in traits.inner_state}
-            return [each for key, item in before.items() for each in _rebinding(key, item, now.get(key), traits.users)]
+            found = [each for key, item in before.items() for each in _rebinding(key, item, now.get(key), traits.users)]
+            is_a_step = callable(owner) or draws.is_a_dataset(owner)
+            return [each for each in found if each.is_users or each.is_a_fill or is_a_step]
         new = [now[key] for key in keys if key in now and not kinds.same_atom(now[key], old.get(key, MISSING))]
         is_new = all(old.get(key) is None for key in keys if key in now)
         is_a_fill = bool(new) and is_new and (name in self._memo_names or not any(map(_is_frozen, new)))
@@ -200,7 +202,7 @@ def follow(value: Any, steps: Iterable[Any]) -> Any:
 
 
 def _rebinding(name: str, old: Any, new: Any, is_users: bool) -> list[Change]:
-    """A library's object may keep what it likes, but for a counter or a toggle."""
+    """A library's object may keep what it likes, but for a transform's counter or toggle."""
     if old is new or kinds.same_atom(old, new):
         return []
     is_a_fill = kinds.is_placeholder(old) or (kinds.mutable_base(old) is not None and not old)
