@@ -96,13 +96,14 @@ class CacheOwner:
             self._verify(source, scan)
         old, edits, warnings = self.tiered, self.source.edits, []
         if old is None or edits or old.store.retired:
+            was_plain = old is not None and old.refusal is not None
             lost, self._variables = self._leave(), None
             self._edited_this_pass |= bool(edits) and lost.hits + lost.misses > 0
             new = self.open(source, scan)
             self.source.edits = []
             if old is not None:
                 new.segment.copy_flags(old.segment)
-            warnings = self._of_edits(edits, new.label, bool(lost.entries or lost.misses))
+            warnings = self._of_edits(edits, new.label, bool(lost.entries or lost.misses) and not was_plain)
         assert self.tiered is not None
         # After edits in two passes running, entries would only be thrown away before their first use.
         self.tiered.store.pause(self._edited_last_pass and self._edited_this_pass)

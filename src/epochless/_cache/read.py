@@ -186,8 +186,11 @@ class Read:
             assert self._loads is not None
             with contextlib.suppress(Outdated):
                 return self.plan.reader.finish(self.source, index, self._loads.unpacked(value), self._defer)
-        with LOADING:
+        with self._loading(), LOADING:
             return self.source[index]
+
+    def _loading(self) -> contextlib.AbstractContextManager[None]:
+        return self.owner.source.loading() if self.owner else contextlib.nullcontext()
 
     def _deliver(self, key: Key, value: Any) -> Any:
         assert self._loads is not None
@@ -223,7 +226,7 @@ class Read:
                 f"{self.tiered.label} was indexed with something that is not one key, such as a slice or a list. "
                 "Such reads are not cached.",
             )
-        with self.owner.source.loading() if self.owner else contextlib.nullcontext(), LOADING:
+        with self._loading(), LOADING:
             if self.batched and indices and getattr(self.source, "__getitems__", None):
                 return self._after(samples_together(self.source, indices), indices)
             if self.after is None:

@@ -44,6 +44,7 @@ class Observer:
         self.lazy: set[str] = set()  # the attributes and variables that loads were seen to fill
         self._holdings: Holdings | None = None
         self._loads = 0  # under way
+        self._had_company = False  # other threads, when the latest began
 
     def ignore(self, excluded: Excluded) -> None:
         self.ignored = frozenset(name[-1] for name in excluded.names)
@@ -89,6 +90,7 @@ class Observer:
             if any(change.is_direct and _can_change(change.value) for change in changes):
                 self._holdings = None
         self._loads += 1
+        self._had_company = threading.active_count() > 1
         return refusal
 
     def end(self) -> None:
@@ -114,7 +116,7 @@ class Observer:
                 )
             harmful = harmful or (name if is_harmful else None)
         refusal = None if harmful is None else Refusal(Reason.STATE, f"its loads change `{harmful}` and read it", True)
-        if harmful and harmful not in holdings.written and threading.active_count() > 1:
+        if harmful and harmful not in holdings.written and self._had_company:
             # If another thread has edited it, the next scan starts a new store, and there is nothing to warn of.
             refusal = Refusal(Reason.CHANGED, f"`{harmful}` has changed during a load", True)
         unjudged = (each.name for each in changes if plan is None or each.name in self.ignored)
