@@ -361,7 +361,7 @@ def _read(cache: CachedDataset, batched: bool) -> Read:
         with tracker.lock:
             if (session := handle.session) is None or not session.serves(tiered, source):
                 kept = _kept.get(cache) or _kept.setdefault(cache, KeptFiles(options.storage.portable))
-                session = handle.session = Session(source, plan, tiered, kept, options.ignore, options.threads)
+                session = handle.session = Session(source, plan, tiered, kept, options)
     if session is not None:
         session.follow(plan)
     return Read(source, plan, tiered, session, owner, cache.after, options, batched, torch_hooks.epoch())

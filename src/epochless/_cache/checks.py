@@ -38,7 +38,7 @@ class Checks:
         self._epochs = collections.deque[Hashable](maxlen=8)  # several loaders may take turns
         self._pid, self._reads = 0, 0
         self._trusted: int | None = None  # the number of invalidations at its latest check of this epoch
-        self._next, self._maker, self.invalidations_at_start = 0.0, 0, 0
+        self._next, self._maker = 0.0, 0
 
     def follow(self, epoch: Hashable | None, reads: int) -> bool:
         """Before each read. True at the start of an epoch. Without a loader, that is after as many reads as samples."""
@@ -74,16 +74,18 @@ class Checks:
 
     def start(self) -> float:
         """Others do not start a slow one meanwhile."""
-        self.invalidations_at_start = self._words[INVALIDATIONS]
         if self._words[NEXT_CHECK]:
             self._words[NEXT_CHECK] = int((time.monotonic() + 20 * _SLOW) * 1e6)
         return time.monotonic()
 
-    def passed(self, started: float, maker: int) -> None:
+    def passed(self, started: float, maker: int, invalidations: int) -> None:
+        """`invalidations` are those at which the entry was read."""
         now, words = time.monotonic(), self._words
-        self._trusted, self._next = words[INVALIDATIONS], now + (now - started) / _SHARE
+        self._trusted, self._next = invalidations, now + (now - started) / _SHARE
 
         def note() -> None:
+            if words[INVALIDATIONS] != invalidations:
+                return
             words[PASSED] += 1
             words[VOUCHED] |= (maker != self._maker) << maker
             words[NEXT_CHECK] = int((now + 20 * (now - started)) * 1e6) if now - started >= _SLOW else 0

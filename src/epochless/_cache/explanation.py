@@ -43,6 +43,9 @@ def explain(read: Read, stats: CacheStats, options: Options) -> str:
 
 
 def _level(plan: Plan, stats: CacheStats) -> str:
+    if stats.misses and not stats.entries and sum(stats.not_stored.values()) >= stats.misses:
+        reason = max(stats.not_stored, key=stats.not_stored.__getitem__)
+        return f"Level: plain so far, because no load could be stored: {_BECAUSE[Reason(reason)]}."
     if plan.first_draw is not None and not plan.reader.is_split and not stats.entries:
         return "Level: plain for each load that draws, because nothing costly comes before its first draw."
     seen = "were seen to be" if stats.entries else "are stored if they are seen to be"

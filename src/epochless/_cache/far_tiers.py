@@ -77,7 +77,9 @@ class FarTiers:
     def forget(self, keys: Sequence[Key] | None, origin: Origin | None) -> None:
         for tier in self.earlier:
             tier.forget(keys)
-        names = None if keys is None else list(self._names(list(keys), origin)[0].values())
+        self.forget_names(None if keys is None else list(self._names(list(keys), origin)[0].values()))
+
+    def forget_names(self, names: list[bytes] | None) -> None:
         self._tiers.forget(names and [name + end for end in (b"", FILES) for name in names])
         self._records.forget_links()
 

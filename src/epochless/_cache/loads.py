@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from epochless import _codec as codec
 from epochless._cache import diagnostics
+from epochless._cache.options import Options
 from epochless._cache.origin import PLAIN, Differs, Loaded, Origin
 from epochless._cache.owner import CacheOwner
 from epochless._cache.threaded import ThreadedLoads
@@ -29,7 +31,6 @@ from epochless._system.signals import ignoring_failure, is_interruption, pass_on
 from epochless._system.stopwatch import LOADING, TRANSFORMS, lapped, laps
 from epochless._verify import equality, probes, variables
 from epochless._verify.observer import Observer, Trial
-from epochless._watch.paths import Excluded
 
 _PROBED = 8  # misses in each process around which it looks for what the source does to itself
 
@@ -37,13 +38,12 @@ _PROBED = 8  # misses in each process around which it looks for what the source 
 class Session:
     """What one process keeps for its loads from one source, for one store and one plan."""
 
-    def __init__(
-        self, source: Any, plan: Plan, tiered: TieredCache, kept: KeptFiles, ignore: Excluded, threads: int
-    ) -> None:
+    def __init__(self, source: Any, plan: Plan, tiered: TieredCache, kept: KeptFiles, options: Options) -> None:
         self.tiered, self.pid, self.probes = tiered, os.getpid(), 0
         self.observer = Observer(source, plan, kept, tiered.shared_files, tiered.label, tiered.warn_once)
-        self.observer.ignore(ignore)
-        self.threads = ThreadedLoads(tiered, threads) if threads > 1 else None
+        self.observer.ignored = frozenset(name[-1] for name in options.ignore.names)
+        self.observer.may_draw = options.allow_random
+        self.threads = ThreadedLoads(tiered, options.threads) if options.threads > 1 else None
 
     def follow(self, plan: Plan) -> None:
         if plan is not self.observer.plan:
@@ -55,6 +55,8 @@ class Session:
 
 class Loads(Origin):
     """For one read."""
+
+    is_a_dataset = True
 
     def __init__(
         self,
@@ -69,7 +71,7 @@ class Loads(Origin):
         self._session, self._observer, self._source = session, session.observer, session.observer.source
         self._plan, self._owner, self._index_of, self._allow_random = plan, owner, index_of, allow_random
         self.is_checked, self.checks_batches, self.is_ahead = not allow_random, together, False
-        self._made: dict[Key, Loaded] = {}  # along with an earlier key
+        self._made: dict[Key, tuple[Loaded, int]] = {}  # along with an earlier key, at that number of invalidations
         self._in_waves: set[Key] = set()
         self.finish: Callable[[Key, Any], Any] | None = None
         if plan.folders is not None and session.tiered.storage.keeps_files:
@@ -89,7 +91,7 @@ class Loads(Origin):
     def load(self, key: Key, later: Sequence[Key]) -> Loaded:
         threads = self._session.threads
         if self._owner is not None and self._session.tiered.storage.portable:
-            self._owner.unverified.append(key)
+            self._owner.unverified[key] = self.file_of and self.file_of(key)
         if key not in self._made and self._session.tiered.refusal is not None:
             return Loaded(PLAIN, refusal=self._session.tiered.refusal)
         if key not in self._made and self.checks_batches:
@@ -97,7 +99,7 @@ class Loads(Origin):
         elif key not in self._in_waves and later and threads is not None and threads.are_ready:
             self._wave(threads, [key, *later])
         if key in self._made:
-            return self._made.pop(key)
+            return self._take(key)
         if self.is_ahead:  # loading it alone could draw out of turn
             return Loaded(PLAIN)
         with threads.probing(self._source, self._plan) if threads else contextlib.nullcontext():
@@ -107,7 +109,7 @@ class Loads(Origin):
         try:
             if key not in self._made and self.checks_batches:
                 self._together(list(dict.fromkeys([key, *later])), True)
-            return self._made.pop(key) if key in self._made else self._alone(key, True)
+            return self._take(key) if key in self._made else self._alone(key, True)
         except Unreachable:
             return None
 
@@ -140,6 +142,12 @@ class Loads(Origin):
         reader, dataset, _ = self._plan.reader.locate(self._source, self.index(key))
         return reader.as_an_entry(dataset, sample) if isinstance(reader, KnownReader) else sample
 
+    def _take(self, key: Key) -> Loaded:
+        loaded, invalidations = self._made.pop(key)
+        if loaded.data is not None and invalidations != self._session.tiered.store.invalidations:
+            loaded.data, loaded.refusal = None, Refusal(Reason.CHANGED)
+        return loaded
+
     def _file_of(self, key: Key) -> tuple[str, Any] | None:
         folders = self._plan.folders
         return None if folders is None else folders.file_of(self._source, self.index(key))
@@ -171,7 +179,7 @@ class Loads(Origin):
 
             def reached(value: Any) -> None:
                 trial.end(has_a_tail)
-                self._judge(loaded, trial, value, has_a_tail)
+                self._judge(loaded, trial, value, has_a_tail, is_a_check)
                 if loaded.is_finished:
                     tail.enter_context(TRANSFORMS)
 
@@ -205,9 +213,11 @@ class Loads(Origin):
             is_the_origins = trial.observation.has_failed or not is_ordinary(error)
             raise Unreachable if is_the_origins else Differs from error
 
-    def _judge(self, loaded: Loaded, trial: Trial, value: Any, is_a_cut: bool) -> None:
+    def _judge(self, loaded: Loaded, trial: Trial, value: Any, is_a_cut: bool, is_a_check: bool) -> None:
         """It encodes at once: the tail may edit the value, and the source may reuse its memory."""
         loaded.files, loaded.asked_which_process = trial.files, trial.observation.asked_which_process
+        if is_a_check and trial.refusal == Refusal(Reason.RANDOM) and threading.active_count() > 1:
+            trial.refusal = None  # another thread may have moved the generator, so the values decide
         loaded.refusal = self._counted(trial.refusal)
         if loaded.refusal is None and not _is_whole(value.get(RESULT, value) if is_a_cut else value):
             loaded.refusal = Refusal(Reason.FAILED)
@@ -226,27 +236,29 @@ class Loads(Origin):
 
     def _together(self, keys: list[Key], is_a_check: bool) -> None:
         """The files of the call count for all of its samples."""
-        indices = list(map(self.index, keys))
+        indices, invalidations = list(map(self.index, keys)), self._session.tiered.store.invalidations
         with self._probing(is_a_check), LOADING, self._observer.trial(is_a_check) as trial:
             try:
                 trial.begin()
-                samples = samples_together(self._source, indices, hook.call)
+                samples = samples_together(self._source, indices)
             except Exception as error:
                 self._after_an_error(trial, error, is_a_check)
                 raise
         for key, sample in zip(keys, samples, strict=True):
-            self._judge(self._made.setdefault(key, Loaded(sample)), trial, sample, False)
+            loaded = self._made.setdefault(key, (Loaded(sample), invalidations))[0]
+            self._judge(loaded, trial, sample, False, is_a_check)
 
     def _wave(self, threads: ThreadedLoads, keys: list[Key]) -> None:
         self._in_waves.update(keys)
+        invalidations = self._session.tiered.store.invalidations
         load = lapped(self._source, functools.partial(self._one, is_in_turn=False, is_alone=False))
         with LOADING:
             loaded = threads.wave(self._observer, list(map(self.index, keys)), load)
-        self._made |= {keys[position]: each for position, each in loaded.items()}
+        self._made |= {keys[position]: (each, invalidations) for position, each in loaded.items()}
 
 
-def samples_together(source: Any, indices: list[Any], call: Any = None) -> list[Any]:
-    samples = source.__getitems__(indices) if call is None else call(source.__getitems__, indices)
+def samples_together(source: Any, indices: list[Any]) -> list[Any]:
+    samples = hook.call(source.__getitems__, indices)
     if not isinstance(samples, list | np.ndarray | torch.Tensor) or len(samples) != len(indices):
         raise TypeError(
             f"{type(source).__name__}.__getitems__ returned a {type(samples).__name__}, not a list with one "

@@ -40,7 +40,7 @@ class Differs(Exception):
 class Origin:
     """A subclass gives `load`."""
 
-    is_checked = False
+    is_checked = is_a_dataset = False
     checks_batches = False  # a check loads all the rest of the read
     has_no_tail = False  # nothing runs behind the cache
     # Turns a value into its sample. If there is one, each sample is finished before the next is loaded.

@@ -10,6 +10,7 @@ from torch.utils.data import get_worker_info
 from epochless._cache import description, diagnostics, identity
 from epochless._cache.far_tiers import Earlier
 from epochless._cache.options import Options, open_segment
+from epochless._cache.origin import Origin
 from epochless._cache.source_tracker import Edit, SourceTracker
 from epochless._cache.stats import CacheStats
 from epochless._cache.tiered import TieredCache
@@ -44,7 +45,8 @@ class CacheOwner:
         self.retired_stats = retired_stats  # of earlier stores
         self._find_earlier = find_earlier
         self._shared = tiered.shared_files.segment if tiered and tiered.shared_files else None
-        self.unverified: list[Key] = []  # loaded here since the last scan, if other runs will see them
+        self.unverified: dict[Key, Any] = {}  # loaded here since the last scan, if other runs will see them
+        # Each has what `Origin.file_of` gave then.
         self._pid = os.getpid()
         self._misses_at_scan = 0
         self._reads_at_pass_start = 0
@@ -156,7 +158,7 @@ class CacheOwner:
 
     def after_fork(self, scanned: bool) -> None:
         """If the parent did not scan for this fork, the child does so before its first read."""
-        self._pid, self.unverified = os.getpid(), []
+        self._pid, self.unverified = os.getpid(), {}
         self.source.after_fork()
         self.acts_in_workers = not scanned
         self.source.needs_scan |= not scanned
@@ -172,8 +174,10 @@ class CacheOwner:
         if misses != self._misses_at_scan and any(edit.shared for edit in edits):
             tiered.invalidate(None)
         elif self.unverified and any(edit.in_place for edit in edits):
-            tiered.invalidate(self.unverified)
-        self.unverified, self._misses_at_scan = [], misses
+            origin = Origin()
+            origin.file_of = self.unverified.get
+            tiered.invalidate(list(self.unverified), origin)
+        self.unverified, self._misses_at_scan = {}, misses
 
     def _count_pass(self, tiered: TieredCache, new_pass: bool) -> None:
         stats = self.stats()

@@ -2,6 +2,7 @@
 
 import array
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from epochless._cache.options import Options
 from epochless._cache.origin import PLAIN, Loaded
 from epochless._cache.owner import CacheOwner
 from epochless._cache.tiered import Finished, Gather, Gathered, SampleChunks, TieredCache, Values
+from epochless._calls import hook, observation
 from epochless._codec.batch.chunked_collate import collate_chunks
 from epochless._codec.batch.gather import Allocate
 from epochless._fast import catalogue
@@ -32,6 +34,7 @@ from epochless._system.signals import pass_on_interruption
 from epochless._system.stopwatch import CACHE, COLLATING, LOADING, TRANSFORMS, count_cached, laps
 from epochless._watch import tracker
 
+_FEW = 8  # loads that stand for an epoch of a source without a length
 _VECTORISED_FROM = 8  # indices; fewer are looked up faster one by one
 
 
@@ -114,9 +117,11 @@ class Read:
 
     def _samples(self, indices: Sequence[Any], allocate: Allocate | None) -> Values:
         """With `allocate`, their default batch instead if it can be gathered directly."""
-        indices, keys = self._keys(indices)
         tiered = self.tiered
-        if tiered is None or keys is None or not indices or not self._begin(tiered, len(indices)):
+        if tiered is None or not self._begin(tiered, len(indices)) or self._is_left_to_an_outer_cache():
+            return self._uncached(list(indices), False)
+        indices, keys = self._keys(indices)
+        if keys is None or not indices:
             return self._uncached(indices, keys is None)
         if self.plan.reader.is_split:
             catalogue.refresh()
@@ -137,6 +142,10 @@ class Read:
                 return self._after(for_the_batch(rows), indices)
         return self._finished(values, indices) if isinstance(values, list) else self._finished_chunks(values, indices)
 
+    def _is_left_to_an_outer_cache(self) -> bool:
+        """One that is loading must see all that runs, and what runs behind this cache it would not."""
+        return observation.current() is not None and not (self.after is None and self.plan.reader.is_idle(self.source))
+
     def _begin(self, tiered: TieredCache, reads: int) -> bool:
         """False at the plain level, to which a source drops whose every load has drawn for an epoch."""
         assert self.session is not None
@@ -147,7 +156,13 @@ class Read:
             if refusals[0] is not None and all(refusals):
                 tiered.give_up(refusals[0])
                 self._origin([], []).refused(refusals[0])
-            elif stats.not_stored.get(Reason.RANDOM.value) == stats.misses >= tiered.store.dense > stats.hits == 0:
+            elif (
+                stats.not_stored.get(Reason.RANDOM.value)
+                == stats.misses
+                >= (tiered.store.dense or _FEW)
+                > stats.hits
+                == 0
+            ):
                 tiered.give_up(Refusal(Reason.RANDOM, "every load has drawn random numbers"))
         if (refusal := tiered.refusal) is not None:
             tiered.store.count({MISSES: reads, rounds.counter_of(refusal.reason): reads})
@@ -179,7 +194,8 @@ class Read:
         sample = value.sample if type(value) is Finished else self._finish(index, value)
         if self.after is None:
             return sample
-        return self.after(sample, index) if self.options.with_index else self.after(sample)
+        after = self.after if observation.current() is None else functools.partial(hook.call, self.after)
+        return after(sample, index) if self.options.with_index else after(sample)
 
     def _finish(self, index: Any, value: Any) -> Any:
         if value is not PLAIN:
@@ -187,7 +203,7 @@ class Read:
             with contextlib.suppress(Outdated):
                 return self.plan.reader.finish(self.source, index, self._loads.unpacked(value), self._defer)
         with self._loading(), LOADING:
-            return self.source[index]
+            return _item(self.source, index)
 
     def _loading(self) -> contextlib.AbstractContextManager[None]:
         return self.owner.source.loading() if self.owner else contextlib.nullcontext()
@@ -230,11 +246,11 @@ class Read:
             if self.batched and indices and getattr(self.source, "__getitems__", None):
                 return self._after(samples_together(self.source, indices), indices)
             if self.after is None:
-                return [self.source[index] for index in laps(self.source, indices)]
+                return [_item(self.source, index) for index in laps(self.source, indices)]
             return [self._deliver_plain(index) for index in laps(self.source, indices)]
 
     def _deliver_plain(self, index: Any) -> Any:
-        sample = self.source[index]
+        sample = _item(self.source, index)
         with TRANSFORMS:
             return self._sample(index, Finished(sample))
 
@@ -271,6 +287,11 @@ class Read:
 
 
 _NO_VALUES = frozenset({Finished, type(PLAIN)})
+
+
+def _item(source: Any, index: Any) -> Any:
+    """Through the hook, if another cache is loading."""
+    return source[index] if observation.current() is None else hook.item(source, index)
 
 
 def _as_a_list(keys: Any) -> list[Key]:

@@ -1,10 +1,12 @@
 """Reading keys one after another, where some are misses or checks. Each load runs once, and in its turn.
 
 A *round* claims the keys that are left, and goes on until it comes to one that somebody else is loading. It publishes
-and releases its claims before it waits for that one, so no two readers wait for each other.
+and releases its claims before it waits for that one, so no two readers wait for each other. A dataset's tail runs
+inside a round, and may read a cached dataset, as mixup does. Such a read waits for no one.
 """
 
 import collections
+import contextvars
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -15,17 +17,21 @@ from epochless._cache.checks import Checks
 from epochless._cache.entries import Entries, Entry
 from epochless._cache.far_tiers import FarTiers
 from epochless._cache.origin import Differs, Loaded, Origin
+from epochless._calls import observation
 from epochless._files import recording, stamps
 from epochless._plan.reasons import Reason, Refusal
 from epochless._store.backoff import WarnOnce
 from epochless._store.shm.cache_store import Claim, Key, MemoryStore
-from epochless._store.shm.segment import CHECKS, HITS, MISSES, NOT_STORED
+from epochless._store.shm.segment import CHECKS, HITS, MISSES, NOT_STORED, OUTDATINGS
 from epochless._system.posix import Buffer
 
 PATIENCE = 120.0  # seconds without progress after which a waiter loads the key too
 _LONGEST_NAP = 0.02
 _PUBLISH_EVERY = 0.05  # seconds: slow loads are published one by one, since others may be waiting
 _TRIES = 3  # to read an entry between two invalidations
+_PROVE_NOTHING = Reason.FAILED, Reason.FULL, Reason.CHANGED  # as the verdict on a check
+
+_reading = contextvars.ContextVar[tuple[MemoryStore, ...]]("reading", default=())  # the stores with a round here
 
 Item = Buffer | Loaded  # a hit's value, or a load
 
@@ -41,10 +47,10 @@ class Tiered(Protocol):
     warn_once: WarnOnce
     ahead: set[Key]
 
-    def differed(self, what: str) -> None: ...
+    def differed(self, what: str, invalidations: int) -> None: ...
     def give_up(self, refusal: Refusal) -> None: ...
     def note_full(self) -> None: ...
-    def trusts(self) -> None: ...
+    def trusts(self, outdatings: int) -> None: ...
 
 
 def read_in_turn(
@@ -56,9 +62,11 @@ def read_in_turn(
         for key in keys:
             take(key, origin.load(key, ()))
         return
+    outer = _reading.get()
+    may_wait = not (outer and origin.is_a_dataset and (cache.store in outer or observation.current() is None))
     while done < len(keys):
-        is_patient = time.monotonic() - since < PATIENCE
-        if not is_patient:
+        is_patient = may_wait and time.monotonic() - since < PATIENCE
+        if may_wait and not is_patient:
             cache.warn_once(
                 "stuck",
                 f"Another process or thread has been loading a value from {cache.label} for {PATIENCE:.0f} s "
@@ -67,6 +75,7 @@ def read_in_turn(
         rest, start = keys[done : done + 1 if stalls else None], done
         turn = Round(cache, origin, is_patient, must_check)
         try:
+            _reading.set((*outer, cache.store))
             turn.open(rest)
             for at, key in enumerate(rest):
                 if (item := turn.item(key, rest, at, stalls >= _TRIES)) is None:
@@ -74,9 +83,10 @@ def read_in_turn(
                 take(key, item)
                 done += 1
         finally:
+            _reading.set(outer)
             turn.close()
         if done > start:
-            nap, since, stalls = 0.0001, time.monotonic(), 0
+            nap, since, stalls = 0.0001, time.monotonic() if is_patient else since, 0
         else:
             stalls += 1
             time.sleep(nap := min(nap * 1.5, _LONGEST_NAP))
@@ -105,7 +115,7 @@ class Round:
         self._awaited: set[Key] = set()
         self._ready: list[tuple[Key, Entry]] = []
         self._published = time.monotonic()
-        self._counts = collections.Counter[int]()
+        self._counts, self._outdatings = collections.Counter[int](), self._store.counter(OUTDATINGS)
 
     def open(self, keys: Sequence[Key]) -> None:
         store, claim, keys = self._store, self._claim, list(dict.fromkeys(keys))
@@ -148,7 +158,7 @@ class Round:
         if self._is_to_be_checked(key, entry) and (fresh := self._check(key, entry, keys[at + 1 :])) is not None:
             return fresh
         self._counts[HITS] += 1
-        self._cache.trusts()
+        self._cache.trusts(self._outdatings)
         return entry.value
 
     def load_all(self) -> list[Key]:
@@ -210,21 +220,23 @@ class Round:
         try:
             fresh = origin.check(key, later) if is_there else None
         except Differs as differs:
-            cache.differed(f"loading it now raises {differs.__cause__!r}")
+            cache.differed(f"loading it now raises {differs.__cause__!r}", self._claim.invalidations)
             raise differs.__cause__ or differs from None
         self._counts[CHECKS] += fresh is not None
-        if fresh is None or (fresh.refusal is not None and fresh.refusal.reason is Reason.FAILED):
+        if fresh is None or (
+            fresh.refusal is not None and fresh.refusal.reason in _PROVE_NOTHING and not fresh.refusal.is_for_all
+        ):
             what = None
         elif fresh.data is None:
             what = "it may no longer be stored"
         else:
             what = None if fresh.data == entry.value else origin.difference(key, entry.value, fresh.data)
         if what is None:
-            cache.checks.passed(started, entry.maker)
+            cache.checks.passed(started, entry.maker, self._claim.invalidations)
             self._counts[HITS] += fresh is not None
         elif fresh is not None:
             self._note_a_miss(fresh.refusal)
-            cache.differed(what)
+            cache.differed(what, self._claim.invalidations)
         return fresh
 
     def _publish(self) -> None:
@@ -233,6 +245,8 @@ class Round:
         if self._far is not None and store.invalidations == self._claim.invalidations and not store.paused:
             named = [(self._names[key], bytes(entry.value), entry.files) for key, entry in ready if key in self._names]
             self._far.save(named, self._origin.records_files)
+            if named and store.invalidations != self._claim.invalidations:  # which may have come just before that
+                self._far.forget_names([name for name, _, _ in named])
         refused = self._admit(ready)
         self._counts[counter_of(Reason.FULL)] += refused * (self._far is None)
 

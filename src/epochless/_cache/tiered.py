@@ -104,20 +104,21 @@ class TieredCache:
 
     def _read(self, keys: Any, origin: Origin, gather: Gather | None, may_check: bool, hits: int) -> Values:
         for _ in range(0 if self.segment.lock_held_here or recording.current() else _TRIES):
+            outdatings = self.store.counter(OUTDATINGS)
             generation, cells = self.store.find(keys)
             if (rows := self._rows(keys, cells)) is None or (may_check and self._wants_checks(rows)):
                 break
             if may_check and self.checks.is_due():
                 return self._around_a_check(_listed(keys), origin, gather)
             if not (gather and gather.takes_large) and len(keys) > 1 and len(rows.first()) >= _LARGE:
-                return self._in_chunks(_listed(keys), rows.each(), generation, origin)
+                return self._in_chunks(_listed(keys), rows.each(), generation, outdatings, origin)
             try:
                 result = _build(rows, gather)
             except Exception as error:  # an invalidation may have zeroed an entry, or reading it alone tells why
                 pass_on_interruption(error)
                 break
             if self.store.confirm(generation, hits):
-                self.trusts()
+                self.trusts(outdatings)
                 return result
         return self._in_turn(_listed(keys), origin, gather)
 
@@ -175,21 +176,24 @@ class TieredCache:
     def _gathered(self, keys: list[Key], gather: Gather) -> Gathered | None:
         """Of keys of which one has been counted already."""
         array = np.array(keys) if type(keys[0]) is int and self.store.dense and set(map(type, keys)) == {int} else keys
+        outdatings = self.store.counter(OUTDATINGS)
         generation, cells = self.store.find(array)
         with ignoring_failure():
             if (rows := self._rows(keys, cells)) is not None and (gather.takes_large or len(rows.first()) < _LARGE):
                 batch = gather(rows)
                 if batch is not None and self.store.confirm(generation, len(keys) - 1):
-                    self.trusts()
+                    self.trusts(outdatings)
                     return Gathered(batch, warm=True)
         return None
 
-    def _in_chunks(self, keys: list[Key], rows: Sequence[Any], generation: int, origin: Origin) -> SampleChunks:
+    def _in_chunks(
+        self, keys: list[Key], rows: Sequence[Any], generation: int, outdatings: int, origin: Origin
+    ) -> SampleChunks:
         def decoded(start: int, end: int) -> list[Any]:
             with ignoring_failure():  # reading them alone tells what is wrong
                 values = list(map(codec.decode, rows[start:end]))
                 if self.store.confirm(generation, len(values)):
-                    self.trusts()
+                    self.trusts(outdatings)
                     return values
             return [value for key in keys[start:end] for value in self._alone(key, origin)]
 
@@ -250,23 +254,24 @@ class TieredCache:
         """Whether one of them is missing from memory, which has room."""
         return self.store.admitting and not self.store.full and min(self.store.find(keys)[1], default=1) <= 0
 
-    def trusts(self) -> None:
-        """The batch in hand holds an entry that was not checked, so it is made again if the entries turn out wrong."""
+    def trusts(self, outdatings: int) -> None:
+        """The batch in hand holds an entry that was not checked, so it is made again if the entries turn out wrong.
+        `outdatings` were counted before the entry was found."""
         if (basis := tracker.current.basis) is not None:
-            basis.setdefault(self.segment.name, self.store.counter(OUTDATINGS))
+            basis.setdefault(self.segment.name, outdatings)
 
-    def differed(self, what: str) -> None:
+    def differed(self, what: str, invalidations: int) -> None:
         """A check has found an entry that the source would no longer give."""
-        if self.refusal is not None:
+        if self.refusal is not None or (count := self.store.note_a_difference(invalidations)) is None:
             return
-        is_again = self.store.note_a_difference(self.checks.invalidations_at_start) > 1
-        if is_again:
-            self.give_up(Refusal(Reason.CHANGED, f"its samples keep changing ({what})", True))
-        else:
-            try:
+        try:
+            if count > 1:
+                self.give_up(Refusal(Reason.CHANGED, f"its samples keep changing ({what})", True))
+            else:
                 self.invalidate(None)
-            except OSError:  # so they would be read again
-                self.give_up(Refusal(Reason.CHANGED, f"its samples have changed ({what})", True))
+        except OSError:  # so they would be read again
+            self.give_up(Refusal(Reason.CHANGED, f"its samples have changed ({what})", True))
+        self.store.settle()
         self.warn_once("differed", diagnostics.differed(self.label, what))
 
     def give_up(self, refusal: Refusal) -> None:

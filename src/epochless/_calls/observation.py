@@ -133,8 +133,11 @@ class Observation:
         if self._ends_at_a_failure and self.files.thread == threading.get_ident():
             raise Unreachable
 
-    def take_over(self, inner: "Observation", files: Files) -> None:
-        """What the load of a cache inside this one has done. Its draws show in the generators."""
+    def take_over(self, inner: "Observation", files: Files, may_draw: bool) -> None:
+        """What the load of a cache inside this one has done."""
+        if not may_draw:
+            self.draw = self.draw or inner.draw
+            self.asked_which_process |= inner.asked_which_process
         self.has_failed |= inner.has_failed
         self.files.add_all(files)
 

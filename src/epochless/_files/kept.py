@@ -103,16 +103,19 @@ class KeptFiles:
     def start(self, load: Recording) -> None:
         load.on_file, self._under_way[load] = None if self._shared is None else self._share, False
 
+    def abandon(self, load: Recording) -> None:
+        self._under_way.pop(load, None)
+
     def note_stored(self) -> None:
         """Any load that is under way may have done it."""
-        self._under_way = dict.fromkeys(self._under_way, True)
+        self._under_way = dict.fromkeys(list(self._under_way), True)
 
     def finish(self, load: Recording, keeper: Keeper, has_stored: bool) -> bool:
         """Also after a load that has failed. False if other processes could not be told of its files."""
         self._written |= load.written | load.appended
         if has_stored or self._named:
             self.note_stored()
-        if storing := [each for each, may_have in self._under_way.items() if may_have]:
+        if storing := [each for each, may_have in list(self._under_way.items()) if may_have]:
             described = stamps.with_contents if self._hashes else stamps.settled
             self._keep(described(stamp) for each in storing for stamp in each.stamps())
             before, self._open_before = self._open_before or set(), recording.open_in_this_process()

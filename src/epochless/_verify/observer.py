@@ -29,7 +29,6 @@ from epochless._verify.holdings import Holdings
 from epochless._verify.state import Change
 from epochless._watch import kinds, tracker
 from epochless._watch.kinds import Kind
-from epochless._watch.paths import Excluded
 
 
 class Observer:
@@ -43,11 +42,9 @@ class Observer:
         self.ignored: frozenset[str] = frozenset()
         self.lazy: set[str] = set()  # the attributes and variables that loads were seen to fill
         self._holdings: Holdings | None = None
-        self._loads = 0  # under way
+        self.may_draw = plan is None  # the user's word that one result of each load will do
+        self.under_way: set[Trial] = set()
         self._had_company = False  # other threads, when the latest began
-
-    def ignore(self, excluded: Excluded) -> None:
-        self.ignored = frozenset(name[-1] for name in excluded.names)
 
     def follow(self, plan: Plan) -> None:
         """The source has been planned again, for the same entries."""
@@ -75,11 +72,15 @@ class Observer:
             with observation.observing(trial.observation):
                 yield trial
         finally:
-            trial.end()
+            try:
+                trial.end()
+            finally:  # whatever has interrupted it
+                self.under_way.discard(trial)
+                self.kept.abandon(trial.observation.files)
 
     def begin(self) -> Refusal | None:
         """What has changed since the last load was changed by none, unless another is under way."""
-        if self._loads:
+        if self.under_way:
             refusal, has_stored = self.judge(self.holdings.watch.changes(), True)
             if has_stored:
                 self.kept.note_stored()
@@ -89,12 +90,8 @@ class Observer:
                 self.kept.suspect(self.holdings)
             if any(change.is_direct and _can_change(change.value) for change in changes):
                 self._holdings = None
-        self._loads += 1
         self._had_company = threading.active_count() > 1
         return refusal
-
-    def end(self) -> None:
-        self._loads -= 1
 
     def judge(self, changes: list[Change], in_the_head: bool) -> tuple[Refusal | None, bool]:
         """Also whether something has been stored for later loads."""
@@ -116,7 +113,8 @@ class Observer:
                 )
             harmful = harmful or (name if is_harmful else None)
         refusal = None if harmful is None else Refusal(Reason.STATE, f"its loads change `{harmful}` and read it", True)
-        if harmful and harmful not in holdings.written and self._had_company:
+        is_rebound = any(each.is_direct and each.name == harmful for each in changes)
+        if is_rebound and harmful not in holdings.written and self._had_company:
             # If another thread has edited it, the next scan starts a new store, and there is nothing to warn of.
             refusal = Refusal(Reason.CHANGED, f"`{harmful}` has changed during a load", True)
         unjudged = (each.name for each in changes if plan is None or each.name in self.ignored)
@@ -138,17 +136,20 @@ class Trial:
         self.observation.is_open = self.observation.files.is_open = False
         self.refusal: Refusal | None = None
         self.files = Files()
-        self._is_under_way = False
+        self._is_under_way, self._holdings = False, observer.holdings
+        self._edited: list[tuple[Any, Change]] = []
 
     def begin(self) -> None:
         observer, load = self._observer, self.observation
         with tracker.lock:
-            self.refusal, self._is_under_way = observer.begin(), True
+            self.refusal = observer.begin()
+            observer.under_way.add(self)
             self._holdings = observer.holdings
             observer.kept.start(load.files)
         load.held, load.is_open, load.files.is_open = self._holdings.watch, True, True
         self._generators = [*rng.GLOBAL, *rng.of_cuda(), *self._holdings.generators] if self._is_alone else []
         self._traces = rng.trace(self._generators) if observer.plan is not None else None
+        self._is_under_way = True
 
     def end(self, has_a_tail: bool = False) -> None:
         """At the cut, or wherever the load has ended without reaching it."""
@@ -158,7 +159,7 @@ class Trial:
         load.end()
         has_drawn = self._traces is not None and rng.trace(self._generators) != self._traces
         with tracker.lock:
-            observer.end()
+            observer.under_way.discard(self)
             watch = self._holdings.watch
             changes = [each for table in load.stored_into if (each := watch.stored_into(table))]
             self._edited = [(each, change) for each in load.taken for change in each.changes()]
@@ -166,10 +167,10 @@ class Trial:
             refusal, has_stored = observer.judge(changes, True)
             is_known = observer.kept.finish(load.files, observer.holdings, has_stored)
             self.files = Files(list(map(stamps.settled, load.files.stamps())), observer.kept.link)
-        if self._outer is not None:
-            self._outer.take_over(load, self.files)
         refusal = self.refusal or refusal or self._refusal(has_drawn, has_a_tail)
         self.refusal = refusal or (None if is_known else Refusal(Reason.FULL))
+        if self._outer is not None:
+            self._outer.take_over(load, self.files, observer.may_draw)
 
     def entry_of(self, state: dict[str, Any]) -> Any:
         """Of the variables at a cut. Raises CannotKeep."""

@@ -49,6 +49,7 @@ from epochless._store.shm.segment import (
     PLAIN,
     RETIRED,
     SERIAL,
+    SETTLED,
     TAIL,
     USED,
     VOUCHED,
@@ -171,13 +172,22 @@ class MemoryStore:
         return bool((cells[cells.argmax()] if isinstance(cells, np.ndarray) else max(cells)) < self._words[VOUCHED_END])
 
     @locked
-    def note_a_difference(self, invalidations: int) -> int:
-        """How many there have been. Several processes may find the same one, between the same two invalidations."""
+    def note_a_difference(self, invalidations: int) -> int | None:
+        """How many there have been, or None if this one has been dealt with. Several processes may find the same one.
+        `invalidations` are those at which its entry was read."""
         words = self._words
-        words[DIFFERENCES] += words[INVALIDATIONS] == invalidations
-        words[OUTDATINGS] += 1
+        if invalidations < words[SETTLED]:
+            return None
+        words[DIFFERENCES] += words[SETTLED] >= 0
+        words[SETTLED] = -1
         self.clear()
         return words[DIFFERENCES]
+
+    @locked
+    def settle(self) -> None:
+        """Once no tier has the entries that differed."""
+        self._words[SETTLED] = self._words[INVALIDATIONS]
+        self._words[OUTDATINGS] += 1
 
     @locked
     def stop_caching(self, reason: int, remark: str) -> bool:

@@ -61,11 +61,12 @@ LAYOUT = "3"  # part of each name, so that releases with different layouts never
     CHECKS,
     PASSED,  # checks, since the store was last emptied
     DIFFERENCES,
+    SETTLED,  # the invalidations at which the latest one had been dealt with, or -1 meanwhile
     MAKERS,  # a bit for each process that has published
     VOUCHED,  # of those, the ones that another has checked an entry of
     NEXT_CHECK,  # in microseconds of the monotonic clock, if checks are so slow that processes take turns
     NOT_STORED,  # the first of a counter for each reason
-) = range(29)
+) = range(30)
 _TITLE, _REMARK = slice(512, 768), slice(768, 1280)
 _FLAGS = range(160, 512)  # in words
 HEADER = 4096
