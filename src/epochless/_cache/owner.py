@@ -11,6 +11,7 @@ from epochless._cache import description, diagnostics, identity
 from epochless._cache.far_tiers import Earlier
 from epochless._cache.options import Options, open_segment
 from epochless._cache.origin import Origin
+from epochless._cache.sentinel import Sentinel
 from epochless._cache.source_tracker import Edit, SourceTracker
 from epochless._cache.stats import CacheStats
 from epochless._cache.tiered import TieredCache
@@ -44,6 +45,7 @@ class CacheOwner:
         self.acts_in_workers = get_worker_info() is not None  # it was made in one, or no scan came before the fork
         self.retired_stats = retired_stats  # of earlier stores
         self._find_earlier = find_earlier
+        self._sentinel: Sentinel | None = None
         self._shared = tiered.shared_files.segment if tiered and tiered.shared_files else None
         self.unverified: dict[Key, Any] = {}  # loaded here since the last scan, if other runs will see them
         # Each has what `Origin.file_of` gave then.
@@ -77,6 +79,7 @@ class CacheOwner:
         tiered = TieredCache(segment, dense, storage, found.on_disk, type(source).__name__, self._shared)
         if tiered.far is not None and found.base:
             tiered.far.earlier = self._find_earlier(found, self.source, self.plan, options, scan)
+        self._sentinel = Sentinel(tiered) if dense and storage.name is None else None
         self.plan.prepare()
         self.tiered, self._misses_at_scan = tiered, tiered.stats().misses
         return tiered
@@ -109,6 +112,10 @@ class CacheOwner:
         assert self.tiered is not None
         # After edits in two passes running, entries would only be thrown away before their first use.
         self.tiered.store.pause(self._edited_last_pass and self._edited_this_pass)
+        if self._sentinel is not None and self._sentinel.pid == os.getpid():
+            self._sentinel.look(scan.new_pass)
+        else:  # whoever else vouches does not know of this pass
+            self.tiered.store.vouch(0)
         unreadable = self._of_unreadable(self.tiered.label)
         return self.tiered, [*warnings, *unreadable, *filter(self._is_new, self._undescribed)]
 
@@ -188,7 +195,7 @@ class CacheOwner:
 
     def _leave(self) -> CacheStats:
         """The store's last figures."""
-        tiered, self.tiered = self.tiered, None
+        tiered, self.tiered, self._sentinel = self.tiered, None, None
         if tiered is None:
             return CacheStats(0, 0, 0, 0)
         self._note_settings(tiered)

@@ -84,4 +84,4 @@ _ROUTINES = {types.FunctionType, types.BuiltinFunctionType, type(np.random.defau
 def generator_of(callee: Any) -> Any:
     """The generator whose method it is, or None."""
     owner = callee.__self__ if type(callee) in (types.MethodType, types.BuiltinMethodType) else None
-    return owner if isinstance(owner, kinds.GENERATORS) else None
+    return owner if kinds.kind_of(type(owner)) is kinds.Kind.GENERATOR else None

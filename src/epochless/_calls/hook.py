@@ -33,6 +33,7 @@ from epochless._watch import kinds
 
 _QUIET_AFTER = 2000  # harmless calls at one place in a loop, after which it is compiled without the hook
 _MOST_STEPS = 64
+_MOST_KNOWN = 4096
 
 # Whether each also depends on more than what is there.
 _PROBES = dict.fromkeys((os.path.exists, os.path.lexists, os.path.isfile, os.path.isdir, os.access), False)
@@ -88,8 +89,10 @@ class Sites:
     def at(self, site: int, table: Any) -> Any:
         if (load := current()) is None:
             return table
-        is_held = id(table) in load.held.tables
-        read = functools.partial(_take, load, table) if is_held else _reader_of(table)
+        if id(table) in load.held.tables:
+            take = functools.partial(self._take, site=site) if site in self._harmless else _take
+            return _Indexed(functools.partial(take, load, table))
+        read = _reader_of(table)
         if site in self._harmless:
             self._count(site, read is None)
         return table if read is None else _Indexed(read)
@@ -114,6 +117,13 @@ class Sites:
     def caught(self) -> None:
         if (load := current()) is not None:
             load.caught(sys.exc_info()[1])
+
+    def _take(self, load: Observation, table: Any, key: Any, site: int) -> Any:
+        """In a loop, as over the words of a text. A table of numbers or text gives nothing that could be edited."""
+        found = _take(load, table, key)
+        if site in self._harmless:
+            self._count(site, kinds.kind_of(type(found)) is kinds.Kind.ATOM)
+        return found
 
     def _count(self, site: int, is_harmless: bool) -> None:
         count = self._harmless.pop(site, 0) + 1
@@ -185,6 +195,10 @@ def _prepared(load: Observation, site: tuple[int, int], callee: Any, args: Any, 
     if type(owner) in _PLAIN:
         is_a_lookup = type(owner) is dict and id(owner) in load.held.tables and callee.__name__ == "get" and args
         return functools.partial(_take, load, owner, *args, read=callee) if is_a_lookup else None
+    function = callee.__func__ if type(callee) is types.MethodType else callee
+    if type(function) in _ROUTINES and (callee if function is callee else (function, type(owner))) in _opaque:
+        _note_arguments(load, callee, owner, args, kwargs)
+        return functools.partial(callee, *args, **kwargs) if _gives_paths(load, site, callee, args, kwargs) else None
     if (chance := chance_of(callee)) is Chance.MAKES:
         seeds = [*args, *kwargs.values()]
         load.begin(site, Call(callee, False, bool(seeds) and seeds[0] is not None))
@@ -200,6 +214,8 @@ def _prepared(load: Observation, site: tuple[int, int], callee: Any, args: Any, 
     return functools.partial(callee, *args, **kwargs)
 
 
+_ROUTINES = types.FunctionType, types.BuiltinFunctionType
+_opaque: set[Any] = set()  # the callees that are known to be, a method with its object's class
 _PLAIN = frozenset({str, bytes, list, dict, set, tuple, int, float, collections.deque})
 
 
@@ -231,11 +247,23 @@ def _unfollowed(load: Observation, site: tuple[int, int], callee: Any, owner: An
         load.files.goes_on_without |= function is contextlib.suppress
         if package not in _STARTS_PROCESSES:
             return None
-    paths = paths_in((*args, *kwargs.values()))
-    if paths:
+    elif _is_always_opaque(callee, function, owner) and len(_opaque) < _MOST_KNOWN:
+        _opaque.add(callee if function is callee else (function, type(owner)))
+    return False if _gives_paths(load, site, callee, args, kwargs) else None
+
+
+def _is_always_opaque(callee: Any, function: Any, owner: Any) -> bool:
+    """A library's function, or a method of one of its objects that can hold no step."""
+    if type(function) is types.FunctionType:
+        return not (is_users(function) or callable(owner) or function.__closure__)
+    return type(callee) is types.BuiltinFunctionType and isinstance(owner, types.ModuleType | None)
+
+
+def _gives_paths(load: Observation, site: tuple[int, int], callee: Any, args: Any, kwargs: Any) -> bool:
+    if paths := paths_in((*args, *kwargs.values())):
         load.files.note_given(paths)
         load.begin(site, Call(callee, True))
-    return False if paths else None
+    return bool(paths)
 
 
 def _package_behind(function: Any, owner: Any) -> str:

@@ -17,6 +17,12 @@ def is_users_module(name: Any) -> bool:
     """Whether a module is the program's own, and not Python's or an installed package's."""
     if name in MAIN or not isinstance(name, str):
         return True
+    return _is_users_module(name, id(sys.modules.get(name)))
+
+
+@functools.lru_cache(4096)
+def _is_users_module(name: str, address: int) -> bool:
+    """Another module may take the name."""
     package = name.partition(".")[0]
     module = sys.modules.get(name) or sys.modules.get(package)
     if module is None or package == "epochless":
@@ -28,7 +34,6 @@ def is_users_module(name: Any) -> bool:
     return package not in sys.stdlib_module_names if file is None else not _is_installed(str(file))
 
 
-@functools.lru_cache(4096)
 def _is_installed(file: str) -> bool:
     return "/site-packages/" in file or "/dist-packages/" in file or file.startswith(sysconfig.get_path("stdlib"))
 

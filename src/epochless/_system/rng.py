@@ -5,7 +5,7 @@ import contextlib
 import ctypes
 import random
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -110,23 +110,27 @@ def mark(generators: Iterable[Any]) -> list[Any]:
     return list(map(_mark_of, generators))
 
 
-def trace(generators: Iterable[Any]) -> list[Any]:
-    """Like `mark`, but several times as quick, and good only for comparing."""
-    return [_trace_of(in_this_thread(generator)) for generator in generators]
+def tracers(generators: Iterable[Any]) -> list[Callable[[], Any]]:
+    """Functions whose results change when these generators move, in this thread. Several times as quick as `mark`."""
+    return [tracer for generator in generators for tracer in _tracers_of(in_this_thread(generator))]
 
 
-def _trace_of(generator: Any) -> Any:
+def _tracers_of(generator: Any) -> list[Callable[[], Any]]:
     if isinstance(generator, torch.Generator):
-        state = generator.get_state()
-        return ctypes.string_at(state.data_ptr(), state.numel())
+        return [lambda: ctypes.string_at((state := generator.get_state()).data_ptr(), state.numel())]
     if generator is random or generator is np.random:
         generator = generator.random.__self__
-    if type(generator) is random.Random:  # its words lie in the object itself, behind the count of references
-        return ctypes.string_at(id(generator) + _HEAD, _random.Random.__basicsize__ - _HEAD), generator.gauss_next  # type: ignore[attr-defined]
+    if type(generator) is random.Random:
+        return [_words_of(generator, _random.Random), lambda: generator.gauss_next]  # type: ignore[attr-defined]
     if type(generator) is np.random.RandomState and type(bits := generator._bit_generator) is np.random.MT19937:
-        parts = generator, bits  # the first may hold a normal value that is waiting to be used
-        return [ctypes.string_at(id(each) + _HEAD, type(each).__basicsize__ - _HEAD) for each in parts]
-    return get_state(generator)
+        # The first may hold a normal value that is waiting to be used.
+        return [_words_of(generator, type(generator)), _words_of(bits, type(bits)), lambda: id(bits)]
+    return [lambda: get_state(generator)]
+
+
+def _words_of(generator: Any, cls: type) -> Callable[[], bytes]:
+    """They lie in the object itself, behind the count of references. The caller keeps it alive."""
+    return memoryview((ctypes.c_char * (cls.__basicsize__ - _HEAD)).from_address(id(generator) + _HEAD)).tobytes
 
 
 def rewind(generators: Iterable[Any], marks: Iterable[Any]) -> None:

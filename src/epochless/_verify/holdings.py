@@ -12,11 +12,12 @@ import mmap
 import numbers
 import os
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing import managers, sharedctypes
 from typing import Any
 
 import numpy as np
+import torch
 
 from epochless._code.authors import is_users
 from epochless._code.bytecode import KEY, Access, accesses_of
@@ -25,6 +26,7 @@ from epochless._codec.classes import MAIN
 from epochless._files.kept import OpenFile, SharedStore
 from epochless._libraries import library_of
 from epochless._plan.plan import Plan
+from epochless._system import rng
 from epochless._system.signals import ignoring_failure
 from epochless._verify.state import Reference, Root, Watch, follow
 from epochless._watch import buffers, kinds
@@ -80,6 +82,7 @@ class Holdings:
                 self.stores.add(id(holder if is_assigned else value))
                 self.assigned += [(name, value)] * is_assigned
         self.generators = list(graph.generators().values())
+        self._tracers: list[Callable[[], Any]] = []
         self._roots = {root.key: root for root in self._find_roots()}
         chains = [
             (each, function) for function in graph.code.functions for each in accesses_of(function.__code__).chains
@@ -90,6 +93,13 @@ class Holdings:
         self.watch = Watch(self._attributes_of, memos)
         self.watch.add_memos(self._memos)
         self.watch.start([(source, ("",), "")], self._roots.values())
+
+    def tracers(self) -> list[Callable[[], Any]]:
+        """Of every generator that a load in this thread may draw from."""
+        if rng.thread.stand_ins or torch.cuda.is_initialized():
+            return rng.tracers([*rng.GLOBAL, *rng.of_cuda(), *self.generators])
+        self._tracers = self._tracers or rng.tracers([*rng.GLOBAL, *self.generators])
+        return self._tracers
 
     def is_used(self, name: str) -> bool:
         """Whether loading code may use the value of an attribute or a variable of that name."""

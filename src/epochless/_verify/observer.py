@@ -23,7 +23,6 @@ from epochless._files.stamps import Files
 from epochless._plan.plan import Plan
 from epochless._plan.reasons import Reason, Refusal
 from epochless._store.backoff import WarnOnce
-from epochless._system import rng
 from epochless._verify import variables
 from epochless._verify.holdings import Holdings
 from epochless._verify.state import Change
@@ -147,8 +146,8 @@ class Trial:
             self._holdings = observer.holdings
             observer.kept.start(load.files)
         load.held, load.is_open, load.files.is_open = self._holdings.watch, True, True
-        self._generators = [*rng.GLOBAL, *rng.of_cuda(), *self._holdings.generators] if self._is_alone else []
-        self._traces = rng.trace(self._generators) if observer.plan is not None else None
+        self._tracers = self._holdings.tracers() if self._is_alone and observer.plan is not None else []
+        self._traces = [trace() for trace in self._tracers]
         self._is_under_way = True
 
     def end(self, has_a_tail: bool = False) -> None:
@@ -157,7 +156,7 @@ class Trial:
             return
         self._is_under_way, observer, load = False, self._observer, self.observation
         load.end()
-        has_drawn = self._traces is not None and rng.trace(self._generators) != self._traces
+        has_drawn = [trace() for trace in self._tracers] != self._traces
         with tracker.lock:
             observer.under_way.discard(self)
             watch = self._holdings.watch

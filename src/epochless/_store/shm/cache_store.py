@@ -168,6 +168,9 @@ class MemoryStore:
     def note_files(self) -> None:
         self._words[HAS_FILES] = 1
 
+    def vouch(self, end: int) -> None:
+        self._words[VOUCHED_END] = end
+
     def is_vouched_for(self, cells: Any) -> bool:
         return bool((cells[cells.argmax()] if isinstance(cells, np.ndarray) else max(cells)) < self._words[VOUCHED_END])
 
