@@ -44,7 +44,7 @@ core=(tests/cache/test_{values,identity,randomness,inputs,large_samples,memoize,
       tests/loader/test_seeds_*.py tests/frameworks/test_seeds_across_ranks.py
       tests/loader/test_{shards,checkpoints,numbered_epochs,mixed,peek,endless_streams}.py tests/frameworks/test_shards_across_ranks.py
       tests/machine
-      tests/split/test_{tangled,never_frozen}.py tests/fast)
+      tests/split/test_{tangled,never_frozen,hook,plan,generated,unreported_files}.py tests/cache/test_checks.py tests/fast)
 arguments=("$@")
 run 3.10 "${oldest[@]}"
 framework lightning "lightning==2.5.0.post0"

@@ -236,7 +236,7 @@ def _unfollowed(load: Observation, site: tuple[int, int], callee: Any, owner: An
     package = _package_behind(function, owner)
     if package == "epochless":
         return False
-    if package in sys.stdlib_module_names and type(function).__hash__ is not None:
+    if package in sys.stdlib_module_names and (inspect.isroutine(function) or isinstance(function, type)):
         if function in _PROBES:
             load.files.note_probe(args[0] if function is callee and args else owner, _PROBES[function])
             return False
