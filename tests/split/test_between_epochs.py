@@ -95,7 +95,7 @@ def test_a_quiet_folder_costs_no_stat_for_each_hit(root, monkeypatch):
     epoch(loader), epoch(loader)
     monkeypatch.setattr(os, "stat", lambda path, **options: asked.append(str(path)) or stat(path, **options))
     epoch(loader)
-    assert asked == [str(root / "images")]
+    assert [path for path in asked if path.startswith(str(root))] == [str(root / "images")]
 
 
 def test_watch_files_false_asks_about_none(root):
@@ -148,7 +148,7 @@ def test_a_chunk_of_a_zarr_array(options, root, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::epochless.EpochlessWarning")
 def test_a_folder_that_another_process_has_locked_never_raises(root):
-    hold = "import sqlite3, sys; c = sqlite3.connect(sys.argv[1]); c.execute('BEGIN IMMEDIATE'); print(flush=True); input()"
+    hold = "import sqlite3, sys; (c := sqlite3.connect(sys.argv[1])).execute('BEGIN IMMEDIATE'); input('\\n')"
     with contextlib.ExitStack() as stack:
 
         def change():

@@ -21,6 +21,7 @@ import psutil
 import pytest
 from tiers_support import IDENTITY, OTHER, Watched, child, eventually, in_child, items, keys, read_through, values
 
+from epochless import memoize
 from epochless._store import backoff
 from epochless._store.disk import index
 from epochless._store.disk import tier as disk
@@ -325,6 +326,25 @@ def mount_small_disk(path):
         and libc.mount(b"none", b"/", None, recursively_private, None) == 0
         and libc.mount(b"tmpfs", bytes(path), b"tmpfs", ctypes.c_ulong(0), b"size=2m,mode=700") == 0
     )
+
+
+@pytest.mark.filterwarnings("ignore::epochless.EpochlessWarning")
+def test_a_replaced_file_beside_a_full_disk_never_raises(tmp_path):
+    def run():
+        (small := tmp_path / "small").mkdir()
+        if not mount_small_disk(small):
+            return False
+        (path := tmp_path / "label").write_text("cat")
+        read = memoize(directory=small, memory=0, disk="1GB")(lambda path: path.read_text())
+        assert read(path) == read(path) == "cat" and read.cache_info().hits == 1
+        with pytest.raises(OSError, match="No space"):
+            (small / "ballast").write_bytes(bytes(3_000_000))
+        path.write_text("mouse")
+        assert read(path) == read(path) == "mouse"
+        return True
+
+    if not in_child(run):
+        pytest.skip("mounting a small file system needs CAP_SYS_ADMIN")
 
 
 @pytest.mark.parametrize("case", ["default", "large budget", "no notice"])

@@ -12,6 +12,7 @@ import collections
 import contextlib
 import copy
 import functools
+import inspect
 import os
 import pathlib
 import sys
