@@ -11,6 +11,7 @@ NAMES = (
     "latency",
     "auto",
     "stats",
+    "checks",
     "uncached",
     "boundary",
     "scaling",

@@ -191,6 +191,7 @@ STATEMENTS = [
     ),
     *("SETTINGS['gain'] = index", "setattr(self, 'last', n)", "a = self.toggle(a)", "n += next(self.cycle)"),
     *("n += self.file.read(1)[0]", "self.file.seek(index)", "self.scratch = a\nb = self.scratch"),
+    *("b = b if self.lazy is None else self.lazy", "n += 0 if self.lazy is None else self.lazy[0]"),
     *("random.seed(index)", "np.random.seed(index)", "torch.manual_seed(index)"),
     "if not self.started:\n    random.seed(7)\n    self.started = True",
     # Iterators, closures, imports, errors and early returns
@@ -220,6 +221,7 @@ AROUND = [
     ),
 ]
 LEADS = [*[""] * 8, "self.count += 1", "start = DRAW", "index = index % 8", "RAN.append(LINE)"]
+LEADS += ["if self.lazy is None:\n    self.lazy = np.load(self.paths[2])", "self.file.seek(3)", "bump()"]
 ENDS = [
     "return a, b, n, items, box.value, fresh",
     "return self.shake(a), b, n, items, fresh",

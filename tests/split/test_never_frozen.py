@@ -1,5 +1,6 @@
 """Rare or hidden draws are never frozen, and a dataset that cannot be split is served uncached."""
 
+import io
 import random
 import re
 import textwrap
@@ -7,13 +8,14 @@ import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import cv2
 import numpy as np
 import pytest
 import styles
 import torch
 from PIL import Image
 from styles import COUNT
-from support import assert_same, count_ours
+from support import assert_same, count_ours, with_workers
 from torchvision import transforms
 
 from epochless import DataLoader, EpochlessWarning, cached
@@ -141,3 +143,70 @@ def test_a_hugging_face_row_does_not_depend_on_the_rows_loaded_with_it():
     with pytest.warns(EpochlessWarning, match="depends on its batch"):
         assert_same(next(iter(DataLoader(cache, 3, collate_fn=list))), rows.__getitems__([0, 1, 2]))
     assert_same([cache[0], cache[2]], [rows[0], rows[2]])
+
+
+class OpensOnFirstUse:
+    """Both sides of the cut use the handle."""
+
+    def __init__(self, path, opener):
+        self.path, self.opener, self.handle = str(path), opener, None
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        if self.handle is None:
+            self.handle = self.opener(self.path)
+        value = self.read(index) * 2
+        value = value + random.random()
+        return value, self.label(index)
+
+    def read(self, index):
+        return int(self.handle["x"][index])
+
+    def label(self, index):
+        return int(self.handle["x"][11 - index])
+
+
+class ReadsOn(OpensOnFirstUse):
+    def read(self, index):
+        self.handle.seek(index)
+        return self.handle.read(1)[0]
+
+    def label(self, index):
+        return self.handle.read(1)
+
+
+@pytest.mark.filterwarnings("ignore:.*served uncached")
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("cls", [OpensOnFirstUse, ReadsOn])
+def test_a_handle_that_is_opened_on_first_use_for_both_sides_of_the_cut(cls, workers, tmp_path):
+    with pytest.importorskip("h5py").File(path := tmp_path / "data.h5", "w") as file:
+        file["x"] = np.arange(12)
+    opener = io.FileIO if cls is ReadsOn else type(file)
+
+    def epochs(dataset):
+        torch.manual_seed(0), random.seed(0)
+        loader = torch.utils.data.DataLoader(dataset, 4, shuffle=True, collate_fn=list, **with_workers(workers))
+        return [list(loader) for _ in range(4)]
+
+    cache = cached(cls(path, opener))
+    assert (epochs(cache), cache.stats().hits) == (epochs(cls(path, opener)), 0 if cls is ReadsOn else 36)
+
+
+@pytest.mark.filterwarnings("ignore::epochless.EpochlessWarning")
+def test_a_video_whose_place_is_set_in_front_of_a_draw(tmp_path):
+    writer = cv2.VideoWriter(path := str(tmp_path / "video.avi"), cv2.VideoWriter_fourcc(*"MJPG"), 5, (16, 16))
+    for level in range(24):
+        writer.write(np.full((16, 16, 3), 10 * level, np.uint8))
+    writer.release()
+
+    class Frames(OpensOnFirstUse):
+        def __getitem__(self, index):
+            self.opener.set(cv2.CAP_PROP_POS_FRAMES, 2 * index)
+            first = self.opener.read()[1]
+            gain = random.random()
+            return int(first[0, 0, 0]), int(self.opener.read()[1][0, 0, 0]), gain > 2
+
+    plain, cache = Frames(path, cv2.VideoCapture(path)), cached(Frames(path, cv2.VideoCapture(path)))
+    assert [cache[at * 5 % 12] for at in range(48)] == [plain[at * 5 % 12] for at in range(48)]

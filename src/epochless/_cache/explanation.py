@@ -19,7 +19,7 @@ _BECAUSE = {
     Reason.STATE: "they changed something that later loading code can read",
     Reason.FAILED: "a read failed",
     Reason.UNSTORABLE: "no copy would behave as their values do",
-    Reason.CHANGED: "loading again gave other samples",
+    Reason.CHANGED: "the dataset or its samples kept changing",
     Reason.FULL: "there was no room",
 }
 

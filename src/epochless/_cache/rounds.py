@@ -248,7 +248,9 @@ class Round:
             if named and store.invalidations != self._claim.invalidations:  # which may have come just before that
                 self._far.forget_names([name for name, _, _ in named])
         refused = self._admit(ready)
-        self._counts[counter_of(Reason.FULL)] += refused * (self._far is None)
+        self._counts[counter_of(Reason.CHANGED if store.paused else Reason.FULL)] += refused * (
+            store.paused or self._far is None
+        )
 
     def _admit(self, entries: list[tuple[Key, Entry]]) -> int:
         """How many have found no room."""

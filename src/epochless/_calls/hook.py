@@ -37,7 +37,9 @@ _MOST_STEPS = 64
 _MOST_KNOWN = 4096
 
 # Whether each also depends on more than what is there.
-_PROBES: dict[Any, bool] = dict.fromkeys((os.path.exists, os.path.lexists, os.path.isfile, os.path.isdir, os.access), False)
+_PROBES: dict[Any, bool] = dict.fromkeys(
+    (os.path.exists, os.path.lexists, os.path.isfile, os.path.isdir, os.access), False
+)
 _PROBES |= dict.fromkeys((pathlib.Path.exists, pathlib.Path.is_file, pathlib.Path.is_dir), False)
 _PROBES |= dict.fromkeys((os.stat, os.lstat, os.path.getsize, os.path.getmtime, pathlib.Path.stat), True)
 # The place of the function that each is given.

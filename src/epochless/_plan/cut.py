@@ -20,6 +20,7 @@ from epochless._code import source, syntax
 from epochless._codec import images
 from epochless._fast import pipeline as fast
 from epochless._fast import pixels
+from epochless._plan import draws
 from epochless._system.signals import pass_on_interruption
 
 # The names by which made code knows its `Cut`, the module of fast forms, its `Turn`, and the variables of a hit.
@@ -52,7 +53,7 @@ class Cut:
     callees: list[tuple[Callable[[], Any], Any]] = field(default_factory=list)  # how each is looked up, and its result
     kept: tuple[str, ...] = ()
     compared: frozenset[str] = frozenset()  # of those, the ones that the tail tests with `is`
-    has_a_lead: bool = False  # statements in front of the head that run on every read
+    lead_code: Block = field(default_factory=list)  # statements in front of the head that run on every read
     loads_images: bool = True
     images: frozenset[str] = frozenset()  # variables that the tail hands to pipelines with fast steps
     pipelines: dict[str, Any] = field(default_factory=dict)  # those, by name
@@ -111,11 +112,22 @@ class Cut:
     @functools.cached_property
     def head_as_read(self) -> Any:
         """It is never run, but its bytecode says what the head reads."""
-        return source.bound(self._compiled(copy.deepcopy(self.head_code)), self.function)
+        return self._as_read(self.head_code)
 
     @functools.cached_property
     def tail_as_read(self) -> types.FunctionType:
-        return source.bound(self._compiled(copy.deepcopy(self.tail_code) or [ast.Pass()]), self.function)
+        return self._as_read(self.tail_code)
+
+    @functools.cached_property
+    def filled_first(self) -> set[str]:
+        """The attributes and variables that the lead writes, and nothing else does."""
+        lead = set(map(ast.dump, self.lead_code))
+        rest = [each for each in (*self.head_code, *self.tail_code) if ast.dump(each) not in lead]
+        first, later = (draws.reach_of(self._as_read(block), self.known).written for block in (self.lead_code, rest))
+        return first - later
+
+    def _as_read(self, block: Block) -> types.FunctionType:
+        return source.bound(self._compiled(copy.deepcopy(block) or [ast.Pass()]), self.function)
 
     def prepare(self) -> None:
         """So that workers which are forked later need not."""

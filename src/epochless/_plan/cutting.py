@@ -360,7 +360,7 @@ class Cutter(Varying):
         assert tree is not None
         scopes = [node for node in syntax.own_nodes(tree.body) if isinstance(node, ast.Global | ast.Nonlocal)]
         steady = [statement for statement in lead if not self._varies(statement)]
-        cut.skipped[:0], cut.has_a_lead = steady, bool(lead)
+        cut.skipped[:0], cut.lead_code = steady, lead
         cut.head_code, cut.tail_code = [*steady, *halves.head], [*lead, *halves.tail]
         if not any(isinstance(node, ast.Global | ast.Nonlocal) for node in cut.head_code):
             cut.head_code[:0] = scopes

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import io
+import mmap
 import random
 import types
 from dataclasses import dataclass, field
@@ -195,7 +196,7 @@ def _named(function: types.FunctionType, known: dict[str, Any]) -> list[tuple[li
             value = random if "random" in (chain.name, *chain.steps) else MISSING
         for step in chain.steps:
             further = MISSING if value is MISSING or step.startswith(KEY) else attribute_of(value, step)
-            if (is_a_source(value) and chance_of(further) is None) or step.startswith(KEY) or _has_a_place(value):
+            if (is_a_source(value) and chance_of(further) is None) or step.startswith(KEY) or has_a_place(value):
                 break
             value = further
         if value is not MISSING and chain.name != "__class__":
@@ -203,11 +204,15 @@ def _named(function: types.FunctionType, known: dict[str, Any]) -> list[tuple[li
     return found
 
 
-def _has_a_place(value: Any) -> bool:
+def has_a_place(value: Any) -> bool:
     """Whether one use of it decides what the next gets."""
     cls = type(value)
     if issubclass(cls, io.IOBase):
         return not value.closed and value.readable()
+    if kinds.is_handle(value) and kinds.kind_of(cls) is Kind.OBJECT:  # an archive or a client has none
+        return any(hasattr(cls, name) for name in ("seek", "__next__", "acquire"))
+    if kinds.is_handle(value) and cls is not mmap.mmap:  # a compiled one may, unless it is read by key
+        return not any(hasattr(cls, name) for name in ("__getitem__", "cursor", "begin"))
     return package_of(cls) in ("_thread", "queue", "mmap") and cls.__name__ != "_local"
 
 
@@ -222,4 +227,4 @@ def _note(reach: Reach, function: types.FunctionType, known: dict[str, Any], nam
         if is_shared and chain.access is not Access.READS:
             reach.written.update(chain.names(parts)[-1:])
             reach.counted.update(chain.names(parts)[-1:] * (chain.access is Access.COUNTS))
-    reach.handles.update(name for names, value in named if _has_a_place(value) for name in names[:1])
+    reach.handles.update(name for names, value in named if has_a_place(value) for name in names[:1])

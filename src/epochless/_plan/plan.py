@@ -30,7 +30,7 @@ from epochless._watch.paths import Roots
 from epochless._watch.walk import Graph
 
 CUT_FORMAT = 3  # of the variables in a cut's entries. It is part of their identity, as no code that we make is
-_TRIES = 3  # to move a cut in front of state that both halves name
+_TRIES = 4  # to give state that both halves name to the lead, or else to move the cut in front of it
 _DEEPEST_NEST = 8
 
 
@@ -67,6 +67,7 @@ class Plan:
     used_by_head: frozenset[str]  # attributes and variables
     used_by_tail: frozenset[str]
     named_by_tail: frozenset[str]  # attributes of whatever object
+    filled_first: frozenset[str]  # those that a lead fills for both
     memos: frozenset[str]  # those that the head replaces only when it needs another value of them
     scratch: frozenset[str]  # those that the head assigns before it reads them
     callees: tuple[tuple[Callable[[], Any], Any], ...]  # of all its cuts
@@ -135,6 +136,13 @@ def make_plan(
         used_by_head=frozenset(head.used),
         used_by_tail=frozenset(tail.used),
         named_by_tail=frozenset(tail.names),
+        filled_first=frozenset(
+            name
+            for each, _ in leaves
+            if isinstance(each, CutReader)
+            for name in each.cut.filled_first
+            if name in head.written
+        ),
         memos=frozenset(name for each in (*followed, *found.heads) for name in memos.names_in(each, planner.sources)),
         scratch=frozenset(memos.scratch_in({*followed, *found.heads}, planner.sources)),
         callees=tuple(each for _, shape in found.shapes if isinstance(shape, Cut) for each in shape.callees),
@@ -166,7 +174,7 @@ class _Planner:
     def __init__(self, earlier: Choices, has_entries: bool, encoded: bool, allow_random: bool) -> None:
         self.choices = Choices(set(earlier.uncached), {}, dict(earlier.sources), earlier.only_if_random)
         self.sources, self.changing, self.found = self.choices.sources, frozenset[str](), _Found()
-        self.is_optional = self.uses_entropy = False
+        self.is_optional = self.uses_entropy = self.opens_first = False
         self.first_draw: tuple[types.FunctionType, ast.AST] | None = None
         self._encoded, self._cuts = encoded, not allow_random
         self._earlier_steps = earlier.steps if has_entries else None
@@ -214,10 +222,10 @@ class _Planner:
         """None for a cache, which may have a random `after`, and for a dataset that holds itself."""
         key, is_ours = (f"{self._places[-1]} {name}", id(dataset)), hasattr(type(dataset), "_epochless_parts_")
         if key not in self._readers and len(self._places) < _DEEPEST_NEST and not is_ours:
-            self._readers[key], changing = None, self.changing
+            self._readers[key], outer = None, (self.changing, self.opens_first)
             self._wrappers += 1
             self._readers[key] = self._inside(name, dataset)
-            self._wrappers, self.changing = self._wrappers - 1, changing
+            self._wrappers, (self.changing, self.opens_first) = self._wrappers - 1, outer
         return self._readers.get(key, Reader() if getattr(dataset, "after", True) is None else None)
 
     def fixed_steps(self, pipeline: Any, name: str) -> FixedSteps:
@@ -248,14 +256,19 @@ class _Planner:
         outer, before = self._to_keep_uncached, (dict(found.left_out), list(found.shapes))
         reach = draws.reach_of(function, given)
         self.changing, cut, draw = frozenset(reach.counted & reach.used), None, None
+        first, self.opens_first = None, False
         for _ in range(_TRIES):
             self._to_keep_uncached = set()
             draw = Varying(function, given, self).first_draw()
-            is_wanted = draw is not None or not self.choices.only_if_random
+            first, is_wanted = first or draw, draw is not None or not self.choices.only_if_random
             cut = Cutter(function, given, self).cut(may_lead=not self._wrappers) if is_wanted else None
-            if cut is None or not (shared := _shared_by_the_halves(cut)):
+            if cut is None or not (shared := _shared_by_the_halves(cut, self.changing)):
                 break
-            self.changing, cut = self.changing | shared, None
+            self.changing, self.opens_first, cut = (
+                self.changing | shared if self.opens_first else self.changing,
+                True,
+                None,
+            )
         uncached, self._to_keep_uncached = self._to_keep_uncached, outer
         steps = [part for each in cut.within() for part in each.parts if isinstance(part, FixedSteps)] if cut else []
         if cut is not None and (draw is not None or steps):
@@ -272,7 +285,7 @@ class _Planner:
             found.pipelines += [self._add_steps(part).pipeline for part in steps]
             return CutReader(cut)
         found.heads.setdefault(function, []).append(function)
-        self.first_draw = self.first_draw or (None if draw is None else (function, draw))
+        self.first_draw = self.first_draw or (None if first is None else (function, first))
         readers = (reader for key, reader in self._readers.items() if key[0].startswith(self._places[-1] + " "))
         if any(reader is not None and reader.is_split for reader in readers):  # those datasets are read whole after all
             found.left_out, found.shapes = before
@@ -317,7 +330,8 @@ def _cuts_of(part: Any) -> list[Cut]:
     return [part.cut] if isinstance(part, CutReader) else []
 
 
-def _shared_by_the_halves(cut: Cut) -> frozenset[str]:
+def _shared_by_the_halves(cut: Cut, changing: frozenset[str]) -> frozenset[str]:
     """The names through which one half may reach the other, past the variables at the cut."""
     _reach_of_halves(cut, head := Reach(), tail := Reach())
-    return frozenset(head.written & tail.used | tail.written & head.used | head.handles & tail.handles)
+    written = (head.written & tail.used | tail.written & head.used) - (cut.filled_first - changing)
+    return frozenset(written | head.handles & tail.handles)

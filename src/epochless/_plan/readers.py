@@ -74,7 +74,7 @@ class CutReader(Reader):
 
     def __init__(self, cut: Cut) -> None:
         super().__init__()
-        self.cut, self.has_a_lead = cut, cut.has_a_lead
+        self.cut, self.has_a_lead = cut, bool(cut.lead_code)
 
     def load(self, dataset: Any, index: Any) -> Any:
         return self.cut.head(dataset, index)

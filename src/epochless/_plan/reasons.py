@@ -11,7 +11,7 @@ class Reason(enum.Enum):
     STATE = "state"  # it left something behind that later loading code can read
     FAILED = "failed"  # a read failed, and the sample stands in for it
     UNSTORABLE = "unstorable"  # a copy would not behave as the value does
-    CHANGED = "changed"  # loading again has given other values more than once
+    CHANGED = "changed"  # the source keeps being edited, or loading again has given other values more than once
     FULL = "full"  # no tier had room
 
 

@@ -22,6 +22,7 @@ class Planner(Protocol):
     """What a cut needs of the plan that it is made for."""
 
     sources: source.Sources
+    opens_first: bool  # first statements that do not depend on the index are to run on every read
     changing: frozenset[str]  # attributes and variables through which one read reaches the next
 
     def runs_every_time(self, value: Any, name: str, pipelines_too: bool) -> bool: ...
@@ -123,13 +124,20 @@ class Varying:
         head, and whatever uses their results varies too."""
         end, drawn = 0, set[str]()
         for at, statement in enumerate(statements):
-            if not all(map(self._may_lead, ast.walk(statement))):
+            opens = self._planner.opens_first and self._is_the_same_for_all(statement)
+            if not (opens or all(map(self._may_lead, ast.walk(statement)))):
                 break
-            if self._varies(statement):
+            if opens or self._varies(statement):
                 self._drawn |= syntax.assigned_in(statement)
                 end, drawn = at + 1, set(self._drawn)
         self._drawn = drawn
         return statements[:end]
+
+    def _is_the_same_for_all(self, statement: ast.stmt) -> bool:
+        """As the opening of a handle on first use is."""
+        is_simple = isinstance(statement, ast.If | ast.Expr) and not self._varies(statement)
+        leaves = any(isinstance(node, ast.Return) for node in ast.walk(statement))
+        return is_simple and not leaves and syntax.names_in(statement) & self._locals <= self._known.keys()
 
     def _may_lead(self, node: ast.AST) -> bool:
         if isinstance(node, ast.Call):

@@ -25,6 +25,7 @@ from epochless._code.code import full_name
 from epochless._codec.classes import MAIN
 from epochless._files.kept import OpenFile, SharedStore
 from epochless._libraries import library_of
+from epochless._plan import draws
 from epochless._plan.plan import Plan
 from epochless._system import rng
 from epochless._system.signals import ignoring_failure
@@ -93,6 +94,9 @@ class Holdings:
         self.watch = Watch(self._attributes_of, memos)
         self.watch.add_memos(self._memos)
         self.watch.start([(source, ("",), "")], self._roots.values())
+        both = plan.used_by_head & plan.used_by_tail & plan.filled_first if plan else frozenset()
+        watched = self.watch.values.values()
+        self.shared_with_the_tail = [name for value, _, name in watched if name in both and draws.has_a_place(value)]
 
     def tracers(self) -> list[Callable[[], Any]]:
         """Of every generator that a load in this thread may draw from."""

@@ -107,9 +107,8 @@ class Observer:
                 is_harmful = name in plan.used_by_head and not is_kept
             else:
                 is_read = holdings.is_used(name) or not change.is_users
-                is_harmful = name in plan.used_by_tail or (
-                    is_read and not (is_kept or change.is_a_fill or name in plan.scratch)
-                )
+                reaches_the_tail = name in plan.used_by_tail and not (is_kept and name in plan.filled_first)
+                is_harmful = reaches_the_tail or (is_read and not (is_kept or change.is_a_fill or name in plan.scratch))
             harmful = harmful or (name if is_harmful else None)
         refusal = None if harmful is None else Refusal(Reason.STATE, f"its loads change `{harmful}` and read it", True)
         is_rebound = any(each.is_direct and each.name == harmful for each in changes)
@@ -195,6 +194,9 @@ class Trial:
         moved = [load.position, *(name for name in self._holdings.watch.iterators if name in plan.used_by_head)]
         if name := next((each for each in moved if each and each not in self._observer.ignored), None):
             return Refusal(Reason.STATE, f"its loads go on reading `{name}` from where the last one stopped", True)
+        if self._holdings.shared_with_the_tail and has_a_tail:
+            name = self._holdings.shared_with_the_tail[0]
+            return Refusal(Reason.STATE, f"it uses `{name}`, which has a position, on both sides of the cut", True)
         left = load.files.rewritten or (load.files.written if has_a_tail else ())
         if path := next(filter(os.path.exists, left), None):
             return Refusal(Reason.STATE, f"it writes {path}, which later loading code may read")
