@@ -1,5 +1,7 @@
 """What checks and the files' stamps cost a warm epoch."""
 
+from unittest import mock
+
 from .. import contenders, workloads
 from ..harness import Case
 from ..report import Report, figure
@@ -15,13 +17,23 @@ def cases(scale):
 
 
 def with_and_without(workload, workers, scale):
-    """These sources have no cut, so `allow_random` changes nothing for them but the checks."""
-    work, ours = workloads.make(workload, scale), contenders.prepare("epochless")
-    trusting = {"allow_random": True, "watch_files": False}
-    with ours.open(work, workers) as checked, ours.open(work, workers, trusting) as unchecked:
-        for loader in checked, unchecked, checked, unchecked:
-            work.check(loader)
-        *_, slowdown = interleave(lambda: time_pass(checked), lambda: time_pass(unchecked), effort(6, scale))
+    """One cache, whose shared counters switch both off in every process."""
+    from epochless._cache.sentinel import Sentinel
+    from epochless._store.shm.segment import HAS_FILES, NEXT_CHECK
+
+    work = workloads.make(workload, scale)
+    with contenders.prepare("epochless").open(work, workers) as loader:
+        work.check(loader), work.check(loader)
+        words = loader.dataset._epochless_.tiered.segment.words
+
+        def unchecked():
+            words[HAS_FILES], words[NEXT_CHECK] = 0, 2**62
+            with mock.patch.object(Sentinel, "look"):
+                seconds = time_pass(loader)
+            words[HAS_FILES], words[NEXT_CHECK] = 1, 0
+            return seconds
+
+        *_, slowdown = interleave(lambda: time_pass(loader), unchecked, effort(6, scale))
     return {"percent": 100 * (slowdown - 1)}
 
 

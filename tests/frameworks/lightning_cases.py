@@ -278,12 +278,13 @@ class OwnsItsFunctions(lightning.LightningDataModule):
 
 def methods_of_a_data_module(folder, method):
     model = Model()
-    trainer(max_epochs=3).fit(model, datamodule=OwnsItsFunctions(method))
+    (fitted := trainer(max_epochs=3)).fit(model, datamodule=OwnsItsFunctions(method))
     for epoch in range(3):
         rows = [row for batch in model.seen[epoch] for row in batch]
         same([row[:2] for row in rows], [[index / 8, epoch] for index in range(8)])
     same(len({row[PROCESS] for batches in model.seen.values() for batch in batches for row in batch}), 1)
-    same(os.path.getsize("loads"), 8)
+    stats = fitted.train_dataloader.dataset.stats()
+    same((stats.misses, os.path.getsize("loads")), (8, 8 + stats.checks))
 
 
 class WithABadRow(Rows):

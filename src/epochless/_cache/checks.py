@@ -19,7 +19,7 @@ from epochless._store.shm.segment import CHECKS, INVALIDATIONS, MAKERS, NEXT_CHE
 # A maker is 0 in the trainer and below FAR in a worker. Numbers above ASKED made a sample that asked who made it.
 FAR, ASKED = 30, 31
 
-_SHARE = 0.015  # of the time; finding and comparing the entry bring it to about 2%
+_SHARE = 0.01  # of the time; reading its batch in parts costs about as much again
 _FIRST = 8  # checks of a new store
 _SLOW = 0.25  # seconds from which the processes take turns, with twenty times as long between two checks
 _STRIDE = 2654435761  # a prime, so that it reaches every place of a batch

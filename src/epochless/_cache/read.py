@@ -265,7 +265,7 @@ class Read:
         ):
             origin.deliver = self._deliver
         elif not (by_batch or origin.checks_batches or origin.has_no_tail):
-            origin.finish = self._deliver
+            origin.finish = lambda key, value: self._sample(origin.index(key), value)
         source = None if self.owner is None else self.owner.source
         disturbances = source and source.disturbances
         count_cached(len(indices))

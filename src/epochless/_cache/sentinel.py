@@ -12,6 +12,7 @@ import numpy as np
 from epochless._cache.entries import listed_in
 from epochless._cache.tiered import TieredCache
 from epochless._files.folders import WatchedFolders
+from epochless._store.shm.segment import ENTRIES, GENERATION
 
 _ENTRIES_PER_FOLDER = 8  # at least, or asking about the folders is no gain
 _TOGETHER = 4096
@@ -24,6 +25,7 @@ class Sentinel:
         self.tiered, self.pid = tiered, os.getpid()
         self._folders: WatchedFolders | None = None
         self._seen = np.zeros(0, np.int64)  # the cells whose entries it has compared
+        self._progress, self._end = (0, 0), 0  # the store's generation and entries then
         self._links: set[int] = set()
         self._rest, self._next_rest = 0, 1  # passes; it waits longer each time that watching was of no use
 
@@ -46,6 +48,9 @@ class Sentinel:
 
     def _take_in_new_entries(self) -> None:
         store, entries = self.tiered.store, self.tiered.entries
+        progress = store.counter(GENERATION), store.counter(ENTRIES)
+        if self._folders is not None and progress == self._progress:
+            return store.vouch(self._end)  # another owner may have withdrawn that
         generation, cells = store.find(np.arange(store.dense))
         if self._folders is None:
             self._folders, self._seen = WatchedFolders(), np.zeros_like(cells)
@@ -63,5 +68,6 @@ class Sentinel:
                 raise OSError("there are too many folders")
         if not store.confirm(generation, 0):
             raise OSError("entries have been removed meanwhile")
-        self._seen = cells
-        store.vouch(int(cells.max(initial=0)) + 1)
+        self._seen, self._progress = cells, progress
+        self._end = int(cells.max(initial=0)) + 1
+        return store.vouch(self._end)

@@ -114,6 +114,7 @@ class Pixels:
             if self.kind == PIL:
                 self.made = images.rebuild_image(self.array, MODES[channels], (width, height), None, *self._besides())
             else:
+                self.array = np.require(self.array, requirements="W")  # Pillow's own, on a miss, is not
                 self.made = as_kind(torch.from_numpy(self.array.transpose(2, 0, 1)), self.kind)
         return self.made
 
