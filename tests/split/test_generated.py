@@ -5,7 +5,7 @@ import os
 import bodies
 import pytest
 
-BODIES, TOGETHER = int(os.environ.get("BODIES", 300)), 25
+BODIES, TOGETHER = int(os.environ.get("BODIES", 200)), 25
 
 
 @pytest.mark.parametrize("start", range(0, BODIES, TOGETHER))

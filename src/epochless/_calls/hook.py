@@ -10,7 +10,6 @@ import ast
 import asyncio
 import collections
 import contextlib
-import copy
 import functools
 import inspect
 import os
@@ -28,7 +27,7 @@ import torch
 from epochless._calls import observation, rewrite
 from epochless._calls.chance import Chance, chance_of, generator_of
 from epochless._calls.observation import Call, Observation, current, paths_in
-from epochless._code import source
+from epochless._code import source, syntax
 from epochless._code.authors import is_users, package_of
 from epochless._watch import kinds
 
@@ -62,7 +61,7 @@ class Sites:
     def copy_of(self, function: types.FunctionType) -> types.FunctionType:
         if (code := self._code) is None:
             assert self._statements is not None
-            arguments, body = copy.deepcopy(self._statements)
+            arguments, body = syntax.copied(self._statements[0]), syntax.copied(self._statements[1])
             body, in_loops = rewrite.hooked(function, body, set(self._quiet))
             self._harmless = dict.fromkeys(in_loops - self._quiet, 0)
             code = self._code = source.compiled(function, arguments, body, self._constants)

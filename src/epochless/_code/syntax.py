@@ -1,8 +1,10 @@
 """What the statements of a syntax tree read and assign, and making new ones."""
 
 import ast
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, cast
+
+_T = TypeVar("_T")
 
 _SCOPES = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef
 
@@ -80,6 +82,18 @@ def last_name(node: ast.AST) -> str:
 
 def expression(template: str, at: ast.AST, **holes: Any) -> Any:
     return parse(template, at, **holes).value
+
+
+def copied(tree: _T, replacing: Mapping[int, Any] | None = None) -> _T:
+    """Of a node or a list of them, with other nodes in place of those at some addresses. `deepcopy` takes five times
+    as long, and a plan is made in every epoch."""
+    if replacing and id(tree) in replacing:
+        return cast(_T, replacing[id(tree)])
+    if isinstance(tree, ast.AST):
+        made = type(tree).__new__(type(tree))
+        vars(made).update({name: copied(value, replacing) for name, value in vars(tree).items()})
+        return made
+    return cast(_T, [copied(each, replacing) for each in tree]) if type(tree) is list else tree
 
 
 def changed(node: Any, **fields: Any) -> Any:

@@ -6,7 +6,6 @@ ahead     `warm()` and `threads=` run the head alone
 """
 
 import ast
-import copy
 import functools
 import types
 from collections.abc import Callable, Iterator
@@ -127,7 +126,7 @@ class Cut:
         return first - later
 
     def _as_read(self, block: Block) -> types.FunctionType:
-        return source.bound(self._compiled(copy.deepcopy(block) or [ast.Pass()]), self.function)
+        return source.bound(self._compiled(syntax.copied(block) or [ast.Pass()]), self.function)
 
     def prepare(self) -> None:
         """So that workers which are forked later need not."""
@@ -144,14 +143,14 @@ class Cut:
 
     @functools.cached_property
     def _resume(self) -> types.FunctionType:
-        return source.bound(self._compiled(copy.deepcopy(self.resume_code), STATE), self.function)
+        return source.bound(self._compiled(syntax.copied(self.resume_code), STATE), self.function)
 
     def _compiled(self, body: Block, *more: str) -> types.CodeType:
         return source.compiled(self.function, self._with(*more), body, {FAST: fast})
 
     def _with(self, *more: str) -> ast.arguments:
         """This object is no constant of its code, since the collector could not free such a cycle."""
-        arguments = copy.deepcopy(self.arguments)
+        arguments = syntax.copied(self.arguments)
         arguments.kwonlyargs += map(ast.arg, (CUT, *more))
         arguments.kw_defaults += [None] * (1 + len(more))
         return arguments

@@ -11,7 +11,6 @@ indexed. Nothing is moved: all that the head holds is evaluated before all that 
 """
 
 import ast
-import copy
 import functools
 import inspect
 import itertools
@@ -88,7 +87,7 @@ class Cutter(Varying):
         """The head leaves a handler that varies, such as one that picks another sample, to the whole function."""
         self._cut.skipped += statements
         self._declarations += filter(self._can_be_made_again, statements)
-        head, whole = copy.deepcopy(statements), copy.deepcopy(statements)
+        head, whole = syntax.copied(statements), syntax.copied(statements)
         pairs = list(zip(syntax.own_nodes(head), syntax.own_nodes(whole), strict=True))
         branches = [
             (getattr(ours, name), getattr(theirs, name))
@@ -192,8 +191,8 @@ class Cutter(Varying):
         else:
             return Halves([], [statement], [self._mark(statement), statement])
         for choice, branch in reversed(choices):
-            tail[id(choice)] = copy.deepcopy(branch, dict(tail))
-        return Halves(head, [copy.deepcopy(statement, tail)], [copy.deepcopy(statement, whole)])
+            tail[id(choice)] = syntax.copied(branch, tail)
+        return Halves(head, [syntax.copied(statement, tail)], [syntax.copied(statement, whole)])
 
     def _first(self, node: ast.expr, earlier: list[Any], choices: list[Any], is_used: bool) -> Any:
         """Collect what is evaluated before the first part that varies. Returns that part if the cut can lie inside
@@ -397,7 +396,7 @@ def _operands(node: ast.expr) -> list[ast.expr]:
 
 def _without_scopes(statements: Block) -> Block:
     """`global` and `nonlocal` must come before the first use of their names."""
-    copied = copy.deepcopy(statements)
+    copied = syntax.copied(statements)
     for node in syntax.own_nodes(copied):
         if isinstance(node, ast.Global | ast.Nonlocal):
             node.__class__ = ast.Pass  # type: ignore[assignment]

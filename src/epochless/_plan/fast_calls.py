@@ -8,7 +8,6 @@ returned may be made later, in its place in the batch.
 """
 
 import ast
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +29,7 @@ class FastTail:
 
 
 def rewrite(tail: list[ast.stmt], resolve: Callable[[ast.AST], Any]) -> FastTail:
-    code = copy.deepcopy(tail)
+    code = syntax.copied(tail)
     calls = [node for node in _nodes(code) if isinstance(node, ast.Call) and not node.keywords]
     pipelines = {call: _pipeline_at(call.func, resolve) for call in calls if _takes_one_value(call)}
     sites = [call for call, value in pipelines.items() if fast.may_be_fast(value)]
@@ -63,7 +62,7 @@ def rewrite(tail: list[ast.stmt], resolve: Callable[[ast.AST], Any]) -> FastTail
 
 def on_a_miss(whole: list[ast.stmt], pipelines: dict[str, Any]) -> list[ast.stmt]:
     """The same calls, on real images and with real results."""
-    code = copy.deepcopy(whole)
+    code = syntax.copied(whole)
     for node in _nodes(code):
         if isinstance(node, ast.Call) and _takes_one_value(node) and ast.unparse(node.func) in pipelines:
             node.func, node.args = syntax.expression(f"{FAST}.call", node), [node.func, *node.args]
