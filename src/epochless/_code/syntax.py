@@ -93,7 +93,7 @@ def copied(tree: _T, replacing: Mapping[int, Any] | None = None) -> _T:
         made = type(tree).__new__(type(tree))
         vars(made).update({name: copied(value, replacing) for name, value in vars(tree).items()})
         return made
-    return cast(_T, [copied(each, replacing) for each in tree]) if type(tree) is list else tree
+    return cast(_T, [copied(each, replacing) for each in tree]) if isinstance(tree, list) else tree
 
 
 def changed(node: Any, **fields: Any) -> Any:

@@ -34,7 +34,7 @@ class Records:
         self._names.clear()
 
     def on_disk(self, names: Sequence[bytes]) -> dict[bytes, bytes | None]:
-        return {**self._disk.get([name + FILES for name in names])} if names and self._disk else {}
+        return {**self._disk.get([name + FILES for name in names])} if names and self._disk and self._compares else {}
 
     def fetch_with(
         self, served: dict[bytes, bytes], recorded: set[bytes], records: dict[bytes, bytes | None]
@@ -71,7 +71,7 @@ class Records:
 
     def files_of(self, entries: dict[bytes, bytes], records: dict[bytes, bytes | None]) -> dict[bytes, Files]:
         """Of those that are not outdated. `records` were read before the entries, which another job may replace."""
-        if self._has_server:
+        if self._has_server and self._compares:
             records = records | self._fetch([name + FILES for name in entries if name + FILES not in records])
         found, updates = {}, []
         for name, value in entries.items():
