@@ -16,6 +16,7 @@ import pytest
 import torch
 from PIL import Image, ImageFile
 from support import assert_same, in_a_check, with_workers
+from torchvision.datasets import ImageFolder
 
 from epochless import DataLoader, EpochlessWarning, cached
 from epochless._cache import rounds
@@ -320,3 +321,61 @@ def test_workers_whose_tails_read_each_others_samples_do_not_wait(monkeypatch):
     mixing, cache = [], cached(Source(lambda self, index: index), after=mix)
     loader = DataLoader(cache, batch_sampler=[[0, 1, 2, 3], [4, 5, 6, 7]], collate_fn=list, **with_workers(2))
     assert list(loader) == [[7, 1, 2, 3], [7, 5, 6, 7]]
+
+
+def test_what_one_call_loaded_before_an_invalidation_is_not_stored_after_it():
+    class Batches(Source):
+        def __getitems__(self, indices):
+            samples = [os.environ.get("ROW", "old") for _ in indices]
+            if "ROW" not in os.environ:
+                patch.setenv("ROW", "new")
+                thread = threading.Thread(target=invalidate[0])
+                thread.start(), thread.join()
+            return samples
+
+    invalidate = []
+    with pytest.MonkeyPatch.context() as patch:
+        cache = cached(Batches(None), allow_random=True, ignore=["patch", "invalidate"])
+        invalidate.append(cache.invalidate)
+        cache.__getitems__(range(8))
+        assert cache.__getitems__(range(8)) == ["new"] * 8
+
+
+@quietly
+def test_a_stuck_loader_is_waited_for_once_and_not_for_each_of_its_keys(monkeypatch):
+    def load(self, index):
+        if threading.current_thread() is not threading.main_thread():
+            inside.set(), done.wait()
+        return index
+
+    inside, done, patient = threading.Event(), threading.Event(), []
+    cache, start = cached(Source(load), ignore=["inside", "done"]), rounds.Round.__init__
+    monkeypatch.setattr(rounds, "PATIENCE", 0.05)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: cache.__getitems__(range(5)))
+        inside.wait()
+        monkeypatch.setattr(rounds.Round, "__init__", lambda *args: patient.append(args[3]) or start(*args))
+        found = cache.__getitems__(range(5))
+        done.set()
+    assert (found, patient[-1], patient) == (list(range(5)), False, sorted(patient, reverse=True))
+
+
+@quietly
+def test_a_folders_samples_from_after_an_edit_in_place_do_not_stay_on_disk(tmp_path):
+    class Reads:
+        def __init__(self):
+            self.gain = np.ones(1)
+
+        def __call__(self, path):
+            return np.asarray(Image.open(path))[0, 0] * self.gain[0]
+
+    (tmp_path / "data" / "a").mkdir(parents=True)
+    for level in range(4):
+        Image.new("L", (1, 1), level).save(tmp_path / "data" / "a" / f"{level}.png")
+    first, second = (ImageFolder(tmp_path / "data", loader=Reads()) for _ in range(2))
+    cache = cached(first, directory=tmp_path / "cache")
+    first.loader.gain[0] = 2
+    assert cache[3][0] == 6
+    cache.close()
+    cache = cached(second, directory=tmp_path / "cache")
+    assert (cache[3][0], cache.stats().checks) == (3, 0)  # a miss, and no entry that a check had to correct

@@ -290,6 +290,7 @@ class Waiting(Images):
 
 
 @edits_expected
+@pytest.mark.filterwarnings("ignore:.*its loads change")  # which holds only until the next scan
 @pytest.mark.parametrize("edit", [lambda source, n: source.set_scale(n), lambda source, n: source.labels[1].fill_(n)])
 def test_an_edit_during_a_load_is_not_taken_for_the_sources_own(edit):
     source = Waiting(2)
