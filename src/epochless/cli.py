@@ -8,6 +8,7 @@ import time
 from collections.abc import Sequence
 
 from epochless._api import doctor
+from epochless._cache import decoded
 from epochless._cache.options import NAMED
 from epochless._store.disk import layout
 from epochless._store.remote import inventory
@@ -53,6 +54,8 @@ def _live_caches() -> str:
     for segment, holders in Segment.living(NAMED).items():
         kind, _, name = segment.title.partition("\t")
         processes = " ".join(map(str, sorted(holders - {os.getpid()})))
+        if kind == decoded.KIND and not segment.words[ENTRIES]:
+            continue
         rows.append((name, kind, f"{segment.words[ENTRIES]:,}", format_size(segment.words[BYTES]), processes))
     return _table(("NAME", "KIND", "ENTRIES", "SIZE", "PROCESSES"), sorted(rows)) or "No named cache is alive."
 

@@ -6,8 +6,9 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from torch.utils.data import Dataset, IterableDataset, Subset, get_worker_info
+from torch.utils.data import Dataset, IterableDataset, IterDataPipe, Subset, get_worker_info
 
+from epochless._api.stream import stream_of
 from epochless._cache import diagnostics, explanation, torch_hooks
 from epochless._cache.keys import key_of, listed_indices, normalised
 from epochless._cache.loads import Session
@@ -22,6 +23,7 @@ from epochless._files.kept import KeptFiles
 from epochless._loader import warming
 from epochless._plan import known
 from epochless._plan.plan import Choices, Plan
+from epochless._store.shm.segment import FULL
 from epochless._system.forwarding import not_forwarded
 from epochless._system.sizes import Size
 from epochless._system.warnings import warn
@@ -54,10 +56,10 @@ def cached(
     remote: str | None = None,
     watch_files: bool = True,
 ) -> "CachedDataset":
-    """Wrap a map-style dataset so that each sample is loaded once, for all workers and passes.
+    """Wrap a dataset so that each sample is loaded once, for all workers and passes.
 
     Its `__getitem__` is split by itself: the costly, fixed part is cached, and random transforms run on every read.
-    `explain()` shows where.
+    `explain()` shows where. Files that are read after a draw, or by an IterableDataset, are each decoded once.
 
     An edit to the dataset, or to a global or class attribute that its code reads, starts a new cache. A sample
     whose file has changed is loaded again in the next epoch.
@@ -76,19 +78,35 @@ def cached(
         remote: keep samples on a Valkey or Redis server or cluster too, for other machines.
         watch_files: False saves asking for the files' times in each epoch, where they never change.
     """
-    _check_source(dataset)
     storage = Storage.parse(memory, name, directory, disk, remote, watch_files)
     options = Options(
         storage, Excluded.parse(ignore, "ignore"), version, encoded, with_index, allow_random, parse_threads(threads)
     )
+    if isinstance(dataset, IterableDataset):
+        _check_stream(dataset, after, options)
+        return stream_of(dataset, after, options)  # type: ignore[return-value]
     return CachedDataset(dataset, after, options)
+
+
+def _check_stream(dataset: Any, after: Any, options: Options) -> None:
+    label = type(dataset).__name__
+    if isinstance(dataset, IterDataPipe):
+        raise TypeError(
+            f"{label} is a DataPipe, which torch could not shard inside a wrapper. "
+            "Put @memoize on the function that downloads or decodes one item instead."
+        )
+    given = {"with_index": options.with_index, "encoded": options.encoded, "allow_random": options.allow_random}
+    for name in (name for name, value in (given | {"threads": options.threads > 1}).items() if value):
+        raise ValueError(f"{name}= needs samples with an index, and {label} is an IterableDataset. Leave it out.")
+    if after is not None and not callable(after):
+        raise TypeError(f"after= takes a function of the sample, not {after!r}. Chain several with Compose.")
 
 
 def _check_source(dataset: Any) -> None:
     if isinstance(dataset, IterableDataset):
         raise TypeError(
-            f"{type(dataset).__name__} is an IterableDataset, whose samples have no index to be cached under. "
-            "Put @memoize on the function that downloads or decodes one item instead."
+            f"{type(dataset).__name__} is an IterableDataset, which cannot take the place of a dataset with indices. "
+            "Call cached() on it instead."
         )
     if isinstance(dataset, type) or not hasattr(type(dataset), "__getitem__"):
         hint = " For a function, use @memoize." if callable(dataset) and not isinstance(dataset, type) else ""
@@ -205,6 +223,7 @@ class CachedDataset(Dataset[Any]):
         if tiered is None:
             return
         if indices is None:
+            tiered.forget_files()
             return tiered.invalidate(None)
         listed = [normalised(index, self.dataset) for index in listed_indices(indices, self.dataset)]
         keys = [key_of(index, tiered.store.dense) for index in listed]
@@ -314,6 +333,11 @@ class _Access:
     def __init__(self, cache: CachedDataset) -> None:
         options = cache._epochless_.options
         self._cache, self.source, self.threads, self.ignore = cache, cache.dataset, options.threads, options.ignore
+        self.looks_ahead = bool(options.threads or (options.storage.tiers and options.storage.tiers.directory))
+
+    def saves_nothing(self) -> bool:
+        tiered = self._cache._epochless_.tiered
+        return tiered is None or (tiered.refusal is not None and not tiered.serves_files)
 
     def sees_the_batch(self) -> bool:
         return known.loads_batches(self.source) or known.batch_transform(self.source) is not None
@@ -329,7 +353,7 @@ class _Access:
         _read(self._cache, batched=True).fill(indices)
         tiered = self._cache._epochless_.tiered
         if tiered is None or tiered.refusal is not None:
-            return False
+            return tiered is not None and (files := tiered.file_segment) is not None and not files.words[FULL]
         return tiered.storage.tiers is not None or (tiered.store.admitting and not tiered.store.full)
 
 

@@ -9,8 +9,8 @@ import sys
 import types
 from typing import Any
 
-from epochless._api import containers, dataset, memoize
-from epochless._cache import options, stats, tiered
+from epochless._api import containers, dataset, memoize, stream
+from epochless._cache import decoded, options, stats, tiered
 from epochless._codec import arrays, classes, images
 from epochless._compat import format_1, format_2, pickles
 from epochless._loader import dataloader
@@ -26,9 +26,12 @@ _WRITTEN: dict[str, list[Any]] = {
         dataloader.DataLoader,
         dataset.CachedDataset,
         mixed.MixedSampler,
+        stream.CachedStream,
+        stream.SizedCachedStream,
     ],
     "epochless.stored": [
         LoaderStats,
+        decoded.FileStore,
         format_1.EntriesOfFormat1,
         format_2.EntriesOfFormat2,
         memoize.Memoized,

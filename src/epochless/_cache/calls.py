@@ -10,7 +10,7 @@ from epochless import _codec as codec
 from epochless._cache.function_tracker import FunctionTracker
 from epochless._cache.origin import Loaded, Origin
 from epochless._cache.tiered import TieredCache
-from epochless._calls import hook, observation
+from epochless._calls import hook, observation, serving
 from epochless._codec import images
 from epochless._files.kept import KeptFiles
 from epochless._plan.reasons import Reason, Refusal
@@ -72,7 +72,11 @@ class Call(Origin):
         with self._watched.source.loading(), observer.trial() as trial:
             trial.begin()
             observation.note_given((*self._args, *self._kwargs.values()))
-            value = hook.call(self._function, *self._args, **self._kwargs)
+            token = serving.scope.set(None)  # its files would be held twice
+            try:
+                value = hook.call(self._function, *self._args, **self._kwargs)
+            finally:
+                serving.scope.reset(token)
         loaded = Loaded(value, refusal=trial.refusal, files=trial.files)
         if not all(map(images.can_be_loaded, images.unloaded_in(value))):
             loaded.refusal = Refusal(Reason.FAILED)

@@ -14,7 +14,16 @@ from collections.abc import Hashable
 
 from torch.utils.data import get_worker_info
 
-from epochless._store.shm.segment import CHECKS, INVALIDATIONS, MAKERS, NEXT_CHECK, PASSED, VOUCHED, Segment
+from epochless._store.shm.segment import (
+    CHECKS,
+    INVALIDATIONS,
+    MAKERS,
+    NEXT_CHECK,
+    PASSED,
+    QUICKEST_CHECK,
+    VOUCHED,
+    Segment,
+)
 
 # A maker is 0 in the trainer and below FAR in a worker. Numbers above ASKED made a sample that asked who made it.
 FAR, ASKED = 30, 31
@@ -22,6 +31,7 @@ FAR, ASKED = 30, 31
 _SHARE = 0.01  # of the time; reading its batch in parts costs about as much again
 _FIRST = 8  # checks of a new store
 _SLOW = 0.25  # seconds from which the processes take turns, with twenty times as long between two checks
+_COSTLY = 0.02  # likewise, for seconds of computing in the quickest check so far
 _STRIDE = 2654435761  # a prime, so that it reaches every place of a batch
 
 
@@ -38,7 +48,7 @@ class Checks:
         self._epochs = collections.deque[Hashable](maxlen=8)  # several loaders may take turns
         self._pid, self._reads = 0, 0
         self._trusted: int | None = None  # the number of invalidations at its latest check of this epoch
-        self._next, self._maker = 0.0, 0
+        self._next, self._maker, self._computed = 0.0, 0, 0.0
 
     def follow(self, epoch: Hashable | None, reads: int) -> bool:
         """Before each read. True at the start of an epoch. Without a loader, that is after as many reads as samples."""
@@ -76,11 +86,12 @@ class Checks:
         """Others do not start a slow one meanwhile."""
         if self._words[NEXT_CHECK]:
             self._words[NEXT_CHECK] = int((time.monotonic() + 20 * _SLOW) * 1e6)
+        self._computed = time.thread_time()
         return time.monotonic()
 
     def passed(self, started: float, maker: int, invalidations: int) -> None:
         """`invalidations` are those at which the entry was read."""
-        now, words = time.monotonic(), self._words
+        now, words, computed = time.monotonic(), self._words, 1 + int((time.thread_time() - self._computed) * 1e6)
         self._trusted, self._next = invalidations, now + (now - started) / _SHARE
 
         def note() -> None:
@@ -88,6 +99,8 @@ class Checks:
                 return
             words[PASSED] += 1
             words[VOUCHED] |= (maker != self._maker) << maker
-            words[NEXT_CHECK] = int((now + 20 * (now - started)) * 1e6) if now - started >= _SLOW else 0
+            words[QUICKEST_CHECK] = min(words[QUICKEST_CHECK] or computed, computed)
+            is_slow = now - started >= _SLOW or (words[PASSED] > 1 and words[QUICKEST_CHECK] >= _COSTLY * 1e6)
+            words[NEXT_CHECK] = int((now + 20 * (now - started)) * 1e6) if is_slow else 0
 
         self._segment.with_lock(note)

@@ -5,17 +5,22 @@ import linecache
 import os
 import threading
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import Subset
 
+from epochless._codec import images
 from epochless._plan import explain, known
+from epochless._plan.pipelines import size_of
 from epochless._plan.plan import Plan
 from epochless._plan.reasons import Reason, Refusal
+from epochless._system.sizes import format_size
 from epochless._watch.paths import Path, name_to_exclude
 from epochless._watch.snapshot import why_unreadable
 from epochless._watch.walk import Node
 
+_SHORT_SIDE = 256
 _REMEDY = (
     "Read the file in a function of its own, and put @memoize on that:\n\n"
     "    from epochless import memoize\n\n    @memoize\n    def read(path):\n        ...\n\n"
@@ -57,7 +62,7 @@ def not_stored(plan: Plan, source: Any, refusal: Refusal) -> str | None:
     label, (reason, detail, _) = type(source).__name__, refusal
     if reason is Reason.RANDOM and not any(reader.refusal == refusal for reader in plan.leaves):
         return _draws(plan, source, detail)
-    if reason in (Reason.FAILED, Reason.FULL, Reason.CHANGED):
+    if reason in (Reason.FAILED, Reason.FULL, Reason.CHANGED, Reason.BY_FILE, Reason.NO_GAIN):
         return None
     which = "The samples" if refusal.is_for_all or not plan.caches_all else "Some samples"
     remedy = " If that does not affect them, name it in ignore=." * refusal.is_for_all
@@ -78,9 +83,48 @@ def _draws(plan: Plan, source: Any, place: str) -> str | None:
         where = f" at {explain.place_of(function)}" if isinstance(function, types.FunctionType) else ""
     return (
         f"{type(source).__name__} draws random numbers or reads the clock{where}, and cached() found no costly, fixed "
-        f"part before that. Such samples are served uncached, so that none is frozen. {_REMEDY} To keep one draw of "
-        "each sample on purpose, pass allow_random=True."
+        "part before that, and no file that it can serve. Such samples are served uncached, so that none is frozen. "
+        f"{_REMEDY} To keep one draw of each sample on purpose, pass allow_random=True."
     )
+
+
+def full(label: str, held: str, size: int, total: int | None, why: Any, has_tiers: bool, advice: str) -> str:
+    """`why` is the store's cause and remedy."""
+    found = f"The cache of {label} is full ({why.cause}): it holds {held} in {format_size(size)}"
+    found += "." if total is None else f", and all would take about {format_size(total)}."
+    if has_tiers:
+        return f"{found} The rest come from the other tiers. {advice}".rstrip()
+    remedy = why.remedy + ", or add directory=" * ("ulimit -f" not in why.cause)  # whose files have the same limit
+    return f"{found} The rest are loaded each time. {remedy}. {advice}".rstrip()
+
+
+def how_to_shrink(value: Any, place: str) -> str:
+    """From the largest array in an entry."""
+    largest: Any = max(_arrays_in(value), key=size_of, default=None)
+    shape = sorted((*largest.size, 1) if images.is_image(largest) else getattr(largest, "shape", ()))
+    dtype = str(getattr(largest, "dtype", "uint8")).removeprefix("torch.")
+    if dtype == "float64":
+        return f"Its entries are mostly float64. To halve them, add this {place}:\n\n    x = x.astype(np.float32)"
+    if dtype == "float32" and len(shape) == 3 and shape[0] <= 4:
+        return (
+            "Its entries are mostly floats. If those come from 8-bit pixels, a quarter will do: move the line that "
+            "converts them behind the first random step."
+        )
+    if dtype == "uint8" and len(shape) == 3 and shape[0] <= 4 and shape[1] > _SHORT_SIDE:
+        return (
+            f"If you train on less than {shape[1]} pixels, this line at the start of your transform would make it "
+            f"{(shape[1] / _SHORT_SIDE) ** 2:.1f} times smaller:\n\n"
+            f"    v2.Resize({_SHORT_SIDE}),  # or A.SmallestMaxSize({_SHORT_SIDE})"
+        )
+    return ""
+
+
+def _arrays_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _arrays_in(item)
+    elif size_of(value):
+        yield value
 
 
 def differed(label: str, what: str) -> str:

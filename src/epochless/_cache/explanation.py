@@ -6,11 +6,13 @@ from typing import Any
 from epochless._cache.options import Options
 from epochless._cache.read import Read
 from epochless._cache.stats import CacheStats
+from epochless._cache.tiered import TieredCache
 from epochless._fast import catalogue, loading
 from epochless._fast import pipeline as fast
 from epochless._plan import explain as stages
 from epochless._plan.plan import Plan
 from epochless._plan.reasons import Reason
+from epochless._store.shm.segment import BY_FILE, ENTRIES, IS_OFF
 from epochless._system.signals import ignoring_failure
 from epochless._system.sizes import format_size
 
@@ -21,6 +23,8 @@ _BECAUSE = {
     Reason.UNSTORABLE: "no copy would behave as their values do",
     Reason.CHANGED: "the dataset or its samples kept changing",
     Reason.FULL: "there was no room",
+    Reason.BY_FILE: "several entries would hold the same file",
+    Reason.NO_GAIN: "a hit would be no faster",
 }
 
 
@@ -34,11 +38,29 @@ def explain(read: Read, stats: CacheStats, options: Options) -> str:
                 loaded.data and len(loaded.data),
                 loaded.refusal if loaded.refusal and loaded.refusal.is_for_all else None,
             )
-    if refusal is not None and not stats.entries:
+    if read.tiered is not None and read.tiered.serves_files and not read.tiered.store.counter(ENTRIES):
+        return _of_calls(read.source, stats, "its loads cannot be skipped" if refusal is None else refusal.detail)
+    if refusal is not None and (not stats.entries or (read.tiered and read.tiered.refusal)):
         return f"{type(read.source).__name__}\nLevel: plain, because {refusal.detail}. Nothing is cached."
     lines = [*stages.stages(plan, read.source, read.after), _level(plan, stats)]
     return "\n".join(
         [*lines, *_fast_steps(read), *_findings(read, stats), _size(read.source, size or None, stats, options)]
+    )
+
+
+def of_a_stream(source: Any, tiered: TieredCache | None) -> str:
+    if tiered is not None and tiered.serves_files:
+        return _of_calls(source, tiered.stats(), "it is a stream")
+    is_off = tiered is None or tiered.store.counter(BY_FILE) & IS_OFF
+    why = "serving its files saves no time" if is_off else "it has not been seen to decode a file that can be served"
+    return f"{type(source).__name__}\nLevel: plain, because {'it is closed' if tiered is None else why}."
+
+
+def _of_calls(source: Any, stats: CacheStats, why: str) -> str:
+    return (
+        f"{type(source).__name__}\nLevel: calls, because {why}. All of its code runs on every read, and each file "
+        f"that it decodes is cached.\nSize: {format_size(stats.bytes)} in {stats.entries:,} entries so far, with those "
+        "of other caches that share them."
     )
 
 
@@ -70,6 +92,8 @@ def _fast_steps(read: Read) -> Iterator[str]:
 def _findings(read: Read, stats: CacheStats) -> Iterator[str]:
     for reason, count in stats.not_stored.items():
         yield f"{count:,} loads were not stored, because {_BECAUSE[Reason(reason)]}."
+    if read.tiered is not None and read.tiered.serves_files:
+        yield "Files that are decoded on every read are cached too, each once."
     if stats.checks:
         yield f"{stats.checks:,} hits were checked against a fresh load."
     if read.session is not None and read.session.threads is not None and read.session.threads.have_given_up:

@@ -41,6 +41,14 @@ class FarTiers:
         self._tiers, self._warn_once = Tiers(storage.tiers, identity, label, warn_once), warn_once
         self._records = Records(self._tiers, storage.tiers.remote is not None, storage.watches_files)
         self.earlier: list[Earlier] = []
+        self.disk = self._tiers.disk
+
+    def name_of(self, key: Key, origin: Origin) -> bytes:
+        return self._names([key], origin)[0][key]
+
+    def read_ahead(self, keys: list[Key], origin: Origin) -> None:
+        if self.disk is not None:
+            self.disk.read_ahead(list(self._names(keys, origin)[0].values()))
 
     def begin_epoch(self) -> None:
         self._records.begin_epoch()

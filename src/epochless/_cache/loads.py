@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,21 +12,28 @@ import numpy as np
 import torch
 
 from epochless import _codec as codec
-from epochless._cache import diagnostics
+from epochless._cache import borrowed, diagnostics, gains
+from epochless._cache.by_file import ByFile
+from epochless._cache.duplicates import Duplicates
 from epochless._cache.options import Options
 from epochless._cache.origin import PLAIN, Differs, Loaded, Origin
 from epochless._cache.owner import CacheOwner
+from epochless._cache.scope import Scope, Use
 from epochless._cache.threaded import ThreadedLoads
+from epochless._cache.thrift import Thrift
 from epochless._cache.tiered import TieredCache
 from epochless._calls import hook
 from epochless._calls.observation import Unreachable, is_ordinary
 from epochless._codec import images
+from epochless._fast import pipeline as fast
 from epochless._files.kept import KeptFiles
 from epochless._plan.cut import RESULT, Turn
+from epochless._plan.pipelines import size_of
 from epochless._plan.plan import Plan
 from epochless._plan.readers import CutReader, KnownReader, NotForTheCache
 from epochless._plan.reasons import Reason, Refusal
 from epochless._store.shm.cache_store import Key
+from epochless._store.shm.segment import HITS
 from epochless._system.posix import Buffer
 from epochless._system.signals import ignoring_failure, is_interruption, pass_on_interruption
 from epochless._system.stopwatch import LOADING, TRANSFORMS, lapped, laps
@@ -44,10 +52,23 @@ class Session:
         self.observer.ignored = frozenset(name[-1] for name in options.ignore.names)
         self.observer.may_draw = options.allow_random
         self.threads = ThreadedLoads(tiered, options.threads) if options.threads > 1 else None
+        self.by_file, self.thrift = ByFile.of(tiered), Thrift(tiered)
+        self.has_warned = False  # of plain reads
+        self.asked_for: set[Key] = set()  # from the disk, ahead of their turn
+        self._take_pipelines(plan)
+
+    @functools.cached_property
+    def duplicates(self) -> Duplicates:
+        return Duplicates(self.tiered, self.tiered.files)
 
     def follow(self, plan: Plan) -> None:
         if plan is not self.observer.plan:
             self.observer.follow(plan)
+            self._take_pipelines(plan)
+
+    def _take_pipelines(self, plan: Plan) -> None:
+        if self.by_file is not None:
+            self.by_file.faster = dict.fromkeys(map(id, plan.pipelines), fast.call)
 
     def serves(self, tiered: TieredCache, source: Any) -> bool:
         return tiered is self.tiered and self.pid == os.getpid() and source is self.observer.source
@@ -93,7 +114,9 @@ class Loads(Origin):
         if self._owner is not None and self._session.tiered.storage.portable:
             self._owner.unverified[key] = self.file_of and self.file_of(key)
         if key not in self._made and self._session.tiered.refusal is not None:
-            return Loaded(PLAIN, refusal=self._session.tiered.refusal)
+            return Loaded(PLAIN)
+        if key not in self._made and threads is None and not self.checks_batches and self._has_no_room():
+            return self._unwatched(key)
         if key not in self._made and self.checks_batches:
             self._together([key, *later], False)
         elif key not in self._in_waves and later and threads is not None and threads.are_ready:
@@ -132,6 +155,9 @@ class Loads(Origin):
         if (message := diagnostics.not_stored(self._plan, self._source, refusal)) is not None:
             tiered.warn_once(refusal.reason.value, message)
 
+    def how_to_shrink(self, row: Buffer) -> str:
+        return diagnostics.how_to_shrink(codec.decode(row), "where they are made")
+
     def unpacked(self, value: Any) -> Any:
         """Raises Outdated."""
         if not self._plan.cuts_code:
@@ -156,8 +182,56 @@ class Loads(Origin):
         loaded = Loaded(PLAIN)
         with self._probing(is_a_check), LOADING:
             for index in laps(self._source, [self.index(key)]):
-                loaded = self._one(index, self.deliver is not None, is_a_check)
+                loaded = self._in_a_scope(key, index, is_a_check)
         return loaded
+
+    def _has_no_room(self) -> bool:
+        """And hits have begun, so that an epoch's loads have been watched."""
+        tiered = self._session.tiered
+        is_full = tiered.far is None and tiered.store.full and tiered.store.counter(HITS) > 0
+        return is_full and not tiered.store.has_room(tiered.store.mean_size())
+
+    def _unwatched(self, key: Key) -> Loaded:
+        """A load that will not be stored needs no verdict, but gets the fast forms."""
+        loaded = Loaded(PLAIN, refusal=Refusal(Reason.FULL))
+        with LOADING, contextlib.suppress(NotForTheCache):
+            for index in laps(self._source, [self.index(key)]):
+                reader, dataset, index = self._plan.reader.locate(self._source, index)
+                if isinstance(reader, CutReader) and self.deliver is not None:
+                    loaded.value, loaded.is_finished = (
+                        reader.run(Turn(lambda: None, lambda value: None), dataset, index),
+                        True,
+                    )
+                elif isinstance(reader, KnownReader):
+                    loaded.value = reader.load(dataset, index)
+        return loaded
+
+    def _in_a_scope(self, key: Key, index: Any, is_a_check: bool) -> Loaded:
+        level, is_in_turn = self._session.by_file, self.deliver is not None
+        if level is None or (scope := level.head(is_a_check)) is None:
+            return self._one(index, is_in_turn, is_a_check)
+        with scope:
+            loaded = self._one(index, is_in_turn, is_a_check, scope=scope)
+            if not is_a_check:
+                self._settle(level, scope, key, loaded)
+        return loaded
+
+    def _settle(self, level: ByFile, scope: Scope, key: Key, loaded: Loaded) -> None:
+        """What a miss has decoded goes where its verdict says."""
+        tiered, refusal = self._session.tiered, loaded.refusal
+        level.expects_a_refusal = refusal is not None and refusal.reason not in (Reason.FAILED, Reason.FULL)
+        for use in (use for use in scope.uses if use.row is not None):
+            if level.expects_a_refusal:
+                scope.store(use)
+            elif loaded.data is not None and self.file_of is None and level.files.past_memory is not None:
+                borrowed.lend(level.files, use, tiered, key, loaded.data)
+        if level.expects_a_refusal:
+            loaded.was_served = scope.is_a_hit
+            loaded.is_held_by_file = bool(scope.served or scope.stored or level.reaches_a_reader)
+        elif loaded.data is not None:
+            loaded.was_served = scope.head_was_served
+            if not (self._allow_random or self._session.threads):
+                self._session.duplicates.note(key, len(loaded.data), scope.head_seconds, scope.uses)
 
     def _probing(self, is_a_check: bool) -> contextlib.AbstractContextManager[None]:
         session, segment = self._session, self._session.tiered.segment
@@ -166,10 +240,12 @@ class Loads(Origin):
         session.probes += 1
         return probes.watching(self._observer.holdings.graph, segment)
 
-    def _one(self, index: Any, is_in_turn: bool, is_a_check: bool = False, is_alone: bool = True) -> Loaded:
+    def _one(
+        self, index: Any, is_in_turn: bool, is_a_check: bool = False, is_alone: bool = True, scope: Scope | None = None
+    ) -> Loaded:
         reader, dataset, index = self._plan.reader.locate(self._source, index)
         if reader.refusal is not None:
-            return Loaded(PLAIN, refusal=reader.refusal)
+            return Loaded(PLAIN)
         loaded, has_a_tail = (
             Loaded(PLAIN, is_finished=is_in_turn and isinstance(reader, CutReader)),
             isinstance(reader, CutReader),
@@ -178,8 +254,13 @@ class Loads(Origin):
         with self._observer.trial(may_end, is_alone) as trial, contextlib.ExitStack() as tail:
 
             def reached(value: Any) -> None:
+                seconds, computed = time.perf_counter() - trial.started, time.thread_time() - trial.computed
                 trial.end(has_a_tail)
-                self._judge(loaded, trial, value, has_a_tail, is_a_check)
+                uses = [] if scope is None else scope.reach_the_cut(seconds)
+                is_thrifty = not is_a_check and self._session.thrift.is_wanted(uses, seconds - computed, computed)
+                self._judge(loaded, trial, value, has_a_tail, is_a_check, uses * is_thrifty)
+                if loaded.data is not None and not is_a_check:
+                    gains.note_a_load(self._session.tiered, seconds, len(loaded.data))
                 if loaded.is_finished:
                     tail.enter_context(TRANSFORMS)
 
@@ -213,8 +294,11 @@ class Loads(Origin):
             is_the_origins = trial.observation.has_failed or not is_ordinary(error)
             raise Unreachable if is_the_origins else Differs from error
 
-    def _judge(self, loaded: Loaded, trial: Trial, value: Any, is_a_cut: bool, is_a_check: bool) -> None:
-        """It encodes at once: the tail may edit the value, and the source may reuse its memory."""
+    def _judge(
+        self, loaded: Loaded, trial: Trial, value: Any, is_a_cut: bool, is_a_check: bool, smaller: Sequence[Use] = ()
+    ) -> None:
+        """It encodes at once: the tail may edit the value, and the source may reuse its memory. Images that come from
+        the files in `smaller` are held as those."""
         loaded.files, loaded.asked_which_process = trial.files, trial.observation.asked_which_process
         if is_a_check and trial.refusal == Refusal(Reason.RANDOM) and threading.active_count() > 1:
             trial.refusal = None  # another thread may have moved the generator, so the values decide
@@ -223,11 +307,21 @@ class Loads(Origin):
             loaded.refusal = Refusal(Reason.FAILED)
         try:
             if loaded.refusal is None:
-                loaded.data = codec.encode(trial.entry_of(value) if is_a_cut else value)
+                entry = trial.entry_of(value) if is_a_cut else value
+                if not (is_a_check or smaller) and self._is_too_large(size_of(entry)):
+                    loaded.refusal = Refusal(Reason.FULL)
+                else:
+                    loaded.data = codec.encode(self._session.thrift.shrunk(entry, list(smaller)) if smaller else entry)
+        except variables.NotWorthKeeping as error:
+            loaded.refusal = Refusal(Reason.NO_GAIN, str(error))
         except Exception as error:
             pass_on_interruption(error)
             what = "" if isinstance(error, variables.CannotKeep) else f"a {type(value).__name__} cannot be stored: "
             loaded.refusal = Refusal(Reason.UNSTORABLE, f"{what}{error}")
+
+    def _is_too_large(self, size: int) -> bool:
+        tiered = self._session.tiered
+        return tiered.far is None and tiered.store.full and not tiered.store.has_room(size)
 
     def _counted(self, refusal: Refusal | None) -> Refusal | None:
         """`allow_random` is the user's word that one result of each load will do."""

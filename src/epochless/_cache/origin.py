@@ -31,6 +31,8 @@ class Loaded:
     files: Files = field(default_factory=Files)
     is_finished: bool = False  # `value` has been through the tail too
     asked_which_process: bool = False
+    was_served: bool = False  # all that it decodes came from the cache, by file
+    is_held_by_file: bool = False  # so that its refusal loses nothing
 
 
 class Differs(Exception):
@@ -77,6 +79,10 @@ class Origin:
 
     def unfinished(self, key: Key, value: Any) -> None:
         """A value that was read before a later one's load raised, and so will never be delivered."""
+
+    def how_to_shrink(self, row: Buffer) -> str:
+        """A sentence on entries such as this one, for when they do not all fit."""
+        return ""
 
     def refused(self, refusal: Refusal) -> None:
         """To tell the user."""

@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from epochless._cache import description, diagnostics, identity
+from epochless._cache.decoded import FileStore
 from epochless._cache.far_tiers import Earlier
 from epochless._cache.options import Options, open_segment
 from epochless._cache.origin import Origin
@@ -19,12 +20,15 @@ from epochless._plan import known
 from epochless._plan.plan import Plan
 from epochless._store.disk import layout
 from epochless._store.shm.cache_store import MOST_DENSE, Key
-from epochless._store.shm.segment import Segment
+from epochless._store.shm.segment import BY_FILE, ROUTES, Segment
 from epochless._watch import tracker
 from epochless._watch.paths import ROOT, Path, name_to_exclude
 from epochless._watch.readings import Scan
 
 FindEarlier = Callable[[identity.Identity, SourceTracker, Plan, Options, Scan], list[Earlier]]
+
+
+_LEARNED = BY_FILE, ROUTES  # these outlast an edit, as the decoded files do
 
 
 class CacheOwner:
@@ -47,6 +51,9 @@ class CacheOwner:
         self._find_earlier = find_earlier
         self._sentinel: Sentinel | None = None
         self._shared = tiered.shared_files.segment if tiered and tiered.shared_files else None
+        self._files = FileStore.join(self, options.storage, options.version)
+        if tiered is not None and (tiered.files is None or tiered.files.segment is None):
+            tiered.files = self._files
         self.unverified: dict[Key, Any] = {}  # loaded here since the last scan, if other runs will see them
         # Each has what `Origin.file_of` gave then.
         self._pid = os.getpid()
@@ -77,6 +84,7 @@ class CacheOwner:
         segment, dense = open_segment("cached", storage.name, found.digest), length if length <= MOST_DENSE else 0
         self._shared = self._shared or Segment.create()
         tiered = TieredCache(segment, dense, storage, found.on_disk, type(source).__name__, self._shared)
+        tiered.files = self._files
         if tiered.far is not None and found.base:
             tiered.far.earlier = self._find_earlier(found, self.source, self.plan, options, scan)
         self._sentinel = Sentinel(tiered) if dense and storage.name is None else None
@@ -108,6 +116,7 @@ class CacheOwner:
             self.source.edits = []
             if old is not None:
                 new.segment.copy_flags(old.segment)
+                new.store.count({word: old.store.counter(word) for word in _LEARNED if not new.store.counter(word)})
             warnings = self._of_edits(edits, new.label, bool(lost.entries or lost.misses) and not was_plain)
         assert self.tiered is not None
         # After edits in two passes running, entries would only be thrown away before their first use.
@@ -150,6 +159,7 @@ class CacheOwner:
         self.scan_a_last_time()
         self._leave()
         self._shared = None
+        self._files.leave(self, self.options.storage)
 
     def scan_a_last_time(self) -> None:
         """For when the cache is closed or collected, or the program ends."""

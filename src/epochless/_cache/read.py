@@ -4,22 +4,25 @@ import array
 import contextlib
 import functools
 import itertools
+import math
+import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from epochless._cache import rounds
+from epochless._cache import gains, rounds
 from epochless._cache.batches import AsTheyAre, Transformed
+from epochless._cache.by_file import ByFile
 from epochless._cache.keys import key_of, normalised
 from epochless._cache.loads import Loads, Session, samples_together
 from epochless._cache.options import Options
 from epochless._cache.origin import PLAIN, Loaded
 from epochless._cache.owner import CacheOwner
 from epochless._cache.tiered import Finished, Gather, Gathered, SampleChunks, TieredCache, Values
-from epochless._calls import hook, observation
+from epochless._calls import hook, observation, serving
 from epochless._codec.batch.chunked_collate import collate_chunks
 from epochless._codec.batch.gather import Allocate
 from epochless._fast import catalogue
@@ -28,12 +31,14 @@ from epochless._plan.pipelines import Outdated
 from epochless._plan.plan import Plan
 from epochless._plan.reasons import Reason, Refusal
 from epochless._store.shm.cache_store import Key
-from epochless._store.shm.segment import MISSES
+from epochless._store.shm.segment import CHECKS, ENTRIES, HITS, MISSES, QUICK_LOADS, REFUSED, SLOW_LOADS
 from epochless._system import rng
 from epochless._system.signals import pass_on_interruption
 from epochless._system.stopwatch import CACHE, COLLATING, LOADING, TRANSFORMS, count_cached, laps
 from epochless._watch import tracker
 
+_T = TypeVar("_T")
+_IN_A_ROW = 256  # refused loads, and none stored, after which a single dataset drops its cut
 _FEW = 8  # loads that stand for an epoch of a source without a length
 _VECTORISED_FROM = 8  # indices; fewer are looked up faster one by one
 
@@ -52,14 +57,28 @@ class Read:
     batched: bool  # through __getitems__
     epoch: tuple[Hashable | None, bool]  # the loader's, and whether the owner has scanned for it
     _defer: bool = False
+    _is_plain: bool = False  # to be timed
     _loads: Loads | None = None
+    _tails: ByFile | None = None  # if what follows the cache may call a reader
 
     def samples(self, indices: Sequence[Any]) -> list[Any]:
-        samples: Any = self._samples(indices, None)
-        return _listed(samples)
+        return self._timed(indices, lambda: _listed(self._samples(indices, None)))  # type: ignore[arg-type]
 
     def batch(self, indices: Sequence[Any], collate: Callable[[Any], Any], allocate: Allocate) -> Gathered:
         """`collate` is torch's default."""
+        return self._timed(indices, lambda: self._batch(indices, collate, allocate))
+
+    def _timed(self, indices: Sequence[Any], read: Callable[[], _T]) -> _T:
+        tiered = self.tiered
+        if tiered is None or (is_plain := gains.wants_a_plain_read(tiered)) is None or self.options.allow_random:
+            return read()
+        self._is_plain, misses, started = is_plain, tiered.store.counter(MISSES), time.perf_counter()
+        result = read()
+        if len(indices) and misses == tiered.store.counter(MISSES):
+            gains.note_a_read(tiered, is_plain, started, len(indices))
+        return result
+
+    def _batch(self, indices: Sequence[Any], collate: Callable[[Any], Any], allocate: Allocate) -> Gathered:
         samples = self._samples(indices, allocate)
         if isinstance(samples, Gathered):
             return samples
@@ -73,6 +92,8 @@ class Read:
         """Raises what the source raises. A load that fails in the cached part only says to ask the source."""
         indices, keys = self._keys(indices)
         if self.tiered is None or self.tiered.refusal is not None:
+            if self.tiered is not None and self.tiered.serves_files and self.owner is None:  # on a worker's own copy
+                self._uncached(indices, False)
             return
         origin, done = self._origin(indices, keys), list[Key]()
         origin.is_checked = False
@@ -91,9 +112,13 @@ class Read:
     def load_ahead(self, indices: Sequence[Any], later: Callable[[], list[Any]]) -> None:
         """If a batch has a miss, load the misses of later ones in the same wave. What fails is left to its turn."""
         tiered, session = self.tiered, self.session
-        if tiered is None or session is None or session.threads is None or self.owner is not None:
+        if tiered is None or session is None or self.owner is not None or tiered.refusal is not None:
             return
         keys = self._keys(indices)[1]
+        if keys is not None and tiered.far is not None and tiered.is_on_disk_only(keys):
+            self._read_ahead(tiered, session, later())
+        if session.threads is None:
+            return
         if keys is None or not (tiered.may_load_ahead(keys) and session.threads.are_ready) or self._loads_batches():
             return
         indices, keys = self._keys([*indices, *later()])
@@ -103,6 +128,13 @@ class Read:
             self._begin(tiered, 0)
             with CACHE:
                 rounds.load_ahead(tiered, _as_a_list(keys), origin)
+
+    def _read_ahead(self, tiered: TieredCache, session: Session, later: list[Any]) -> None:
+        indices, keys = self._keys(later)
+        if keys is not None and tiered.far is not None:
+            new = [key for key in _as_a_list(keys) if key not in session.asked_for]
+            session.asked_for = set(_as_a_list(keys))
+            tiered.far.read_ahead(new, self._origin(indices, keys))
 
     def invalidate(self, indices: list[Any], keys: list[Key]) -> None:
         if self.tiered is not None:
@@ -120,9 +152,13 @@ class Read:
         tiered = self.tiered
         if tiered is None or not self._begin(tiered, len(indices)) or self._is_left_to_an_outer_cache():
             return self._uncached(list(indices), False)
+        if self._is_plain:
+            tiered.store.count({HITS: len(indices), CHECKS: len(indices)})
+            return self._uncached(list(indices), False)
         indices, keys = self._keys(indices)
         if keys is None or not indices:
             return self._uncached(indices, keys is None)
+        self._tails = self._level(False)
         if self.plan.reader.is_split:
             catalogue.refresh()
         gather = None if allocate is None or self.after is not None else self._gather(allocate)
@@ -138,8 +174,9 @@ class Read:
             rows = _listed(values)
             if any(row is PLAIN for row in rows):
                 return self._uncached(indices, False)
-            with TRANSFORMS:
-                return self._after(for_the_batch(rows), indices)
+            with TRANSFORMS, self._tails.scope() if self._tails else contextlib.nullcontext():
+                rows = serving.call(for_the_batch, rows)
+            return self._after(rows, indices)
         return self._finished(values, indices) if isinstance(values, list) else self._finished_chunks(values, indices)
 
     def _is_left_to_an_outer_cache(self) -> bool:
@@ -147,26 +184,20 @@ class Read:
         return observation.current() is not None and not (self.after is None and self.plan.reader.is_idle(self.source))
 
     def _begin(self, tiered: TieredCache, reads: int) -> bool:
-        """False at the plain level, to which a source drops whose every load has drawn for an epoch."""
+        """False once the cut has been dropped, as it is where no load can be stored."""
         assert self.session is not None
+        words = tiered.segment.words
         if tiered.begin(self.epoch[0], reads, self.epoch[1]):
             with tracker.lock:
                 self.session.observer.kept.renew()
-            stats, refusals = tiered.stats(), [reader.refusal for reader in self.plan.leaves]
-            if refusals[0] is not None and all(refusals):
+            if all(refusals := [reader.refusal for reader in self.plan.leaves]) and refusals[0] is not None:
                 tiered.give_up(refusals[0])
-                self._origin([], []).refused(refusals[0])
-            elif (
-                stats.not_stored.get(Reason.RANDOM.value)
-                == stats.misses
-                >= (tiered.store.dense or _FEW)
-                > stats.hits
-                == 0
-            ):
-                tiered.give_up(Refusal(Reason.RANDOM, "every load has drawn random numbers"))
-        if (refusal := tiered.refusal) is not None:
-            tiered.store.count({MISSES: reads, rounds.counter_of(refusal.reason): reads})
-        return refusal is None
+        if words[REFUSED] and not (words[QUICK_LOADS] or words[SLOW_LOADS] or words[ENTRIES]):
+            enough = min(tiered.store.dense or _FEW, _IN_A_ROW if len(self.plan.leaves) == 1 else math.inf)
+            if words[REFUSED] >= enough and tiered.refusal is None:
+                self.session.has_warned = True
+                tiered.step_down(rounds.usual_refusal(tiered.store))
+        return tiered.refusal is None
 
     def _gather(self, allocate: Allocate) -> Gather | None:
         if self.plan.reader.is_idle(self.source):
@@ -191,6 +222,14 @@ class Read:
             return [value.sample if type(value) is Finished else self._sample(index, value) for index, value in pairs]
 
     def _sample(self, index: Any, value: Any) -> Any:
+        if value is PLAIN:
+            value = Finished(self._plain(index))
+        if self._tails is None or (type(value) is Finished and self.after is None):
+            return self._rest(index, value)
+        with self._tails.scope():
+            return serving.call(self._rest, index, value)
+
+    def _rest(self, index: Any, value: Any) -> Any:
         sample = value.sample if type(value) is Finished else self._finish(index, value)
         if self.after is None:
             return sample
@@ -198,12 +237,46 @@ class Read:
         return after(sample, index) if self.options.with_index else after(sample)
 
     def _finish(self, index: Any, value: Any) -> Any:
-        if value is not PLAIN:
-            assert self._loads is not None
-            with contextlib.suppress(Outdated):
-                return self.plan.reader.finish(self.source, index, self._loads.unpacked(value), self._defer)
+        assert self._loads is not None
+        with contextlib.suppress(Outdated):
+            return self.plan.reader.finish(self.source, index, self._loads.unpacked(value), self._defer)
         with self._loading(), LOADING:
             return _item(self.source, index)
+
+    def _plain(self, index: Any) -> Any:
+        """One that the cache has handed back."""
+        assert self.tiered is not None
+        refusal = self.tiered.refusal or self.plan.reader.locate(self.source, index)[0].refusal
+        with self._loading(), LOADING:
+            if (level := self._level(True)) is not None and refusal is not None:
+                return self._served(level, refusal, 1, serving.item, self.source, index)
+            sample = _item(self.source, index)
+        self._count(refusal, 1)
+        return sample
+
+    def _level(self, whole: bool) -> ByFile | None:
+        """None where the hook has nothing to serve. An outer cache that is loading has its own."""
+        level = None if self.session is None or self.tiered is None else self.session.by_file
+        return level if level is not None and level.wants(whole) and observation.current() is None else None
+
+    def _served(self, level: ByFile, refusal: Refusal | None, count: int, read: Any, *args: Any) -> Any:
+        """Samples count as hits if no file had to be decoded for them."""
+        assert self.tiered is not None
+        with level.scope() as scope:
+            result = read(*args)
+        if scope.served or scope.stored or (scope.explores and level.reaches_a_reader):
+            count_cached(count)
+            self.tiered.store.count({HITS if scope.is_a_hit else MISSES: count})
+        else:
+            self._count(Refusal(Reason.FULL) if scope.decoded and level.is_in_use else refusal, count)
+        return result
+
+    def _count(self, refusal: Refusal | None, count: int) -> None:
+        if self.tiered is not None and refusal is not None and self.session is not None:
+            self.tiered.store.count({MISSES: count, rounds.counter_of(refusal.reason): count})
+            if not (self.session.has_warned or self.tiered.serves_files):
+                self.session.has_warned = True
+                self._origin([], []).refused(refusal)
 
     def _loading(self) -> contextlib.AbstractContextManager[None]:
         return self.owner.source.loading() if self.owner else contextlib.nullcontext()
@@ -242,15 +315,30 @@ class Read:
                 f"{self.tiered.label} was indexed with something that is not one key, such as a slice or a list. "
                 "Such reads are not cached.",
             )
+        refusal = None if self.tiered is None else self.tiered.refusal
+        level = self._level(True) if refusal is not None or is_a_selection else None
+        self._tails = None if self.after is None else self._level(False)
         with self._loading(), LOADING:
             if self.batched and indices and getattr(self.source, "__getitems__", None):
-                return self._after(samples_together(self.source, indices), indices)
-            if self.after is None:
-                return [_item(self.source, index) for index in laps(self.source, indices)]
-            return [self._deliver_plain(index) for index in laps(self.source, indices)]
+                if level is not None:
+                    return self._after(
+                        self._served(level, refusal, len(indices), samples_together, self.source, indices), indices
+                    )
+                samples = self._after(samples_together(self.source, indices), indices)
+            elif level is not None:
+                catalogue.refresh()
+                read = functools.partial(self._served, level, refusal, 1, serving.item, self.source)
+                return [self._followed_up(index, read(index)) for index in laps(self.source, indices)]
+            elif self.after is None and observation.current() is None:
+                samples = [self.source[index] for index in laps(self.source, indices)]
+            else:
+                samples = [self._followed_up(index, _item(self.source, index)) for index in laps(self.source, indices)]
+        self._count(refusal, len(indices))
+        return samples
 
-    def _deliver_plain(self, index: Any) -> Any:
-        sample = _item(self.source, index)
+    def _followed_up(self, index: Any, sample: Any) -> Any:
+        if self.after is None:
+            return sample
         with TRANSFORMS:
             return self._sample(index, Finished(sample))
 

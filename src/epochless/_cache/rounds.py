@@ -22,7 +22,7 @@ from epochless._files import recording, stamps
 from epochless._plan.reasons import Reason, Refusal
 from epochless._store.backoff import WarnOnce
 from epochless._store.shm.cache_store import Claim, Key, MemoryStore
-from epochless._store.shm.segment import CHECKS, HITS, MISSES, NOT_STORED, OUTDATINGS
+from epochless._store.shm.segment import CHECKS, HITS, LATEST_REASON, MISSES, NOT_STORED, OUTDATINGS, REFUSED
 from epochless._system.posix import Buffer
 
 PATIENCE = 120.0  # seconds without progress after which a waiter loads the key too
@@ -30,6 +30,12 @@ _LONGEST_NAP = 0.02
 _PUBLISH_EVERY = 0.05  # seconds: slow loads are published one by one, since others may be waiting
 _TRIES = 3  # to read an entry between two invalidations
 _PROVE_NOTHING = Reason.FAILED, Reason.FULL, Reason.CHANGED  # as the verdict on a check
+
+_LASTING = {
+    Reason.RANDOM: "every load has drawn random numbers",
+    Reason.UNSTORABLE: "no copy would behave as its values do",
+    Reason.NO_GAIN: "its loads only map a file",
+}
 
 _reading = contextvars.ContextVar[tuple[MemoryStore, ...]]("reading", default=())  # the stores with a round here
 
@@ -49,7 +55,7 @@ class Tiered(Protocol):
 
     def differed(self, what: str, invalidations: int) -> None: ...
     def give_up(self, refusal: Refusal) -> None: ...
-    def note_full(self) -> None: ...
+    def note_full(self, origin: Origin) -> None: ...
     def trusts(self, outdatings: int) -> None: ...
 
 
@@ -187,18 +193,24 @@ class Round:
             entry = self._at_hand[key] = Entry(loaded.data, loaded.files, maker)
             self._ready.append((key, entry))
         if loaded.data is not None or loaded.refusal is not None:
-            self._note_a_miss(loaded.refusal)
+            self._note_a_miss(loaded)
         if time.monotonic() - self._published > _PUBLISH_EVERY:
             self._publish()
         return loaded
 
-    def _note_a_miss(self, refusal: Refusal | None) -> None:
-        self._counts[MISSES] += 1
-        if refusal is not None:
-            self._counts[counter_of(refusal.reason)] += 1
+    def _note_a_miss(self, loaded: Loaded) -> None:
+        self._counts[HITS if loaded.was_served else MISSES] += 1
+        if (refusal := loaded.refusal) is not None:
+            self._counts[counter_of(refusal.reason)] += not loaded.is_held_by_file
+            if refusal.reason in _LASTING:
+                self._counts[REFUSED] += 1
+                self._store.segment.words[LATEST_REASON] = list(Reason).index(refusal.reason)
             if refusal.is_for_all:
                 self._cache.give_up(refusal)
-            self._origin.refused(refusal)
+            if refusal.reason is Reason.FULL and self._store.full:
+                self._cache.note_full(self._origin)
+            elif not loaded.is_held_by_file:
+                self._origin.refused(refusal)
 
     def _is_to_be_checked(self, key: Key, entry: Entry) -> bool:
         schedule, origin = self._cache.checks, self._origin
@@ -235,7 +247,8 @@ class Round:
             cache.checks.passed(started, entry.maker, self._claim.invalidations)
             self._counts[HITS] += fresh is not None
         elif fresh is not None:
-            self._note_a_miss(fresh.refusal)
+            fresh.was_served = False
+            self._note_a_miss(fresh)
             cache.differed(what, self._claim.invalidations)
         return fresh
 
@@ -260,8 +273,13 @@ class Round:
         rows = [(key, row) for key, entry in entries if (row := self._cache.entries.row_of(entry)) is not None]
         makers = sum({1 << entry.maker for _, entry in entries})
         if refused := len(entries) - (store.publish(self._claim, rows, makers) if rows else 0):
-            self._cache.note_full()
+            self._cache.note_full(self._origin)
         return refused
+
+
+def usual_refusal(store: MemoryStore) -> Refusal:
+    reason = list(Reason)[store.counter(LATEST_REASON)]
+    return Refusal(reason, _LASTING[reason], True)
 
 
 def counter_of(reason: Reason) -> int:

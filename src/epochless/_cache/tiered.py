@@ -24,10 +24,21 @@ from epochless._files.shared import SharedFiles
 from epochless._plan.reasons import Reason, Refusal
 from epochless._store.backoff import WarnOnce
 from epochless._store.shm.cache_store import Key, MemoryStore, Offsets
-from epochless._store.shm.segment import CHECKS, HITS, MISSES, OUTDATINGS, PLAIN, Segment
+from epochless._store.shm.segment import (
+    BY_FILE,
+    BYTES,
+    CHECKS,
+    ENTRIES,
+    HITS,
+    IN_USE,
+    IS_OFF,
+    MISSES,
+    OUTDATINGS,
+    PLAIN,
+    Segment,
+)
 from epochless._system import ulimits
 from epochless._system.signals import ignoring_failure, pass_on_interruption
-from epochless._system.sizes import format_size
 from epochless._system.warnings import warn
 from epochless._watch import tracker
 
@@ -78,12 +89,14 @@ class TieredCache:
         self.far = FarTiers(storage, identity, storage.name or label, self.warn_once) if storage.tiers else None
         self.shared_files = None if shared is None else SharedFiles(shared)
         self.ahead: set[Key] = set()  # loaded here for a read that has yet to come, and is then no hit
+        self.files: Any = None  # a dataset's `decoded.FileStore`
         self._may_skip_stamps = False
         segment.users.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         earlier, shared = self.far and self.far.earlier, self.shared_files and self.shared_files.segment
-        return attach_cache, (self.segment, self.store.dense, self.storage, self.identity, self.label, earlier, shared)
+        given = self.segment, self.store.dense, self.storage, self.identity, self.label
+        return attach_cache, (*given, earlier, shared, self.files)
 
     def begin(self, epoch: Hashable | None, reads: int, is_scanned: bool = False) -> bool:
         """Before each read. True at the start of an epoch. `is_scanned`: the owner has scanned for this one."""
@@ -254,6 +267,10 @@ class TieredCache:
         """Whether one of them is missing from memory, which has room."""
         return self.store.admitting and not self.store.full and min(self.store.find(keys)[1], default=1) <= 0
 
+    def is_on_disk_only(self, keys: Sequence[Key] | Offsets) -> bool:
+        """Whether memory lacks one of them, while others have been found somewhere."""
+        return self.store.counter(HITS) > 0 and min(self.store.find(keys)[1], default=1) <= 0
+
     def trusts(self, outdatings: int) -> None:
         """The batch in hand holds an entry that was not checked, so it is made again if the entries turn out wrong.
         `outdatings` were counted before the entry was found."""
@@ -275,10 +292,28 @@ class TieredCache:
         self.warn_once("differed", diagnostics.differed(self.label, what))
 
     def give_up(self, refusal: Refusal) -> None:
-        """Drop to the plain level, in all processes."""
-        if self.store.stop_caching(1 + list(Reason).index(refusal.reason), refusal.detail):
+        """Drop the cut in all processes, with entries that may be wrong."""
+        if self.store.stop_caching(1 + list(Reason).index(refusal.reason), refusal.detail, True):
             with contextlib.suppress(OSError):  # the next run's first check finds the same
                 self.invalidate(None)
+
+    def step_down(self, refusal: Refusal) -> None:
+        """Drop a cut that is right, and of no use."""
+        if self.store.stop_caching(1 + list(Reason).index(refusal.reason), refusal.detail, False):
+            self.store.clear()
+
+    @property
+    def file_segment(self) -> Segment | None:
+        """That of the decoded files, if it holds any for this cache."""
+        return self.files.segment if self.files is not None and self.store.counter(BY_FILE) & IN_USE else None
+
+    @property
+    def serves_files(self) -> bool:
+        return self.store.counter(BY_FILE) & (IN_USE | IS_OFF) == IN_USE
+
+    def forget_files(self) -> None:
+        if (segment := self.file_segment) is not None:
+            MemoryStore(segment, 0, self.storage.budget).clear()
 
     @property
     def refusal(self) -> Refusal | None:
@@ -286,22 +321,16 @@ class TieredCache:
         number = self.store.counter(PLAIN)
         return Refusal(list(Reason)[number - 1], self.segment.remark, True) if number else None
 
-    def note_full(self) -> None:
+    def note_full(self, origin: Origin) -> None:
         if self.segment.has_flag("warned full"):
             return
-        stats, total = self.stats(), self.store.dense
-        held = (
-            f"{stats.entries:,} of {total:,} samples ({stats.entries / total:.0%})"
-            if total
-            else f"{stats.entries:,} entries"
-        )
-        why, remedy = self.store.refusal()
-        remedy += "" if "ulimit -f" in why else ", or add directory="  # whose files have the same limit
-        rest = "come from the other tiers" if self.far else f"are loaded each time. {remedy}"
+        (_, _, entries, size), count, advice = self.store.counters(), self.store.dense, ""
+        held = f"{entries:,} of {count:,} samples ({entries / count:.0%})" if count else f"{entries:,} entries"
+        with ignoring_failure():
+            advice = origin.how_to_shrink(self.store.any_value())
+        total = size * count // entries if count and entries else None
         self.warn_once(
-            "full",
-            f"The cache of {self.label} is full ({why}): it holds {held} in {format_size(stats.bytes)}. "
-            f"The rest {rest}.",
+            "full", diagnostics.full(self.label, held, size, total, self.store.refusal(), bool(self.far), advice)
         )
 
     def invalidate(self, keys: Sequence[Key] | None, origin: Origin | None = None) -> None:
@@ -315,7 +344,10 @@ class TieredCache:
 
     def stats(self) -> CacheStats:
         counts = {reason.value: count for reason in Reason if (count := self.store.counter(counter_of(reason)))}
-        return CacheStats(*self.store.counters(), self.store.counter(CHECKS)).with_reasons(counts)
+        hits, misses, entries, size = self.store.counters()
+        if (files := self.file_segment) is not None:
+            entries, size = entries + files.words[ENTRIES], size + files.words[BYTES]
+        return CacheStats(hits, misses, entries, size, self.store.counter(CHECKS)).with_reasons(counts)
 
     def leave(self) -> None:
         self.segment.users.discard(self)
@@ -342,6 +374,7 @@ def attach_cache(
     label: str,
     earlier: Sequence[Earlier] | None = None,
     shared: Segment | None = None,
+    files: Any = None,
 ) -> TieredCache | None:
     """What a pickle calls. None if no process holds the entries any more."""
     if segment is None:
@@ -351,6 +384,7 @@ def attach_cache(
     except OSError as error:
         warn(f"A worker cannot open the cache of {label} ({ulimits.cause_of(error.errno)}), so it loads samples again.")
         return None
+    tiered.files = files
     if tiered.far is not None:
         tiered.far.earlier = list(earlier or ())
     return tiered

@@ -22,9 +22,7 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
-import torch
-
-from epochless._calls import observation, rewrite
+from epochless._calls import callees, observation, rewrite, serving
 from epochless._calls.chance import Chance, chance_of, generator_of
 from epochless._calls.observation import Call, Observation, current, paths_in
 from epochless._code import source, syntax
@@ -75,13 +73,16 @@ class Sites:
         """What makes the call, without a frame of its own."""
         if not callable(callee):
             return callee  # so that Python says so
+        made = None
         if (load := current()) is not None:
             made = _prepared(load, (id(self), site), callee, args, kwargs)
             if site in self._harmless:
                 self._count(site, made is None)
-            if made is not None:
+            if type(made) is _Followed:
                 return made
-        return functools.partial(callee, *args, **kwargs)
+        made = made or functools.partial(callee, *args, **kwargs)
+        here = serving.scope.get()
+        return (here and serving.prepared(here, made, (), {})) or made
 
     def done(self, site: int, result: Any) -> Any:
         if (load := current()) is not None and load.calls:
@@ -90,14 +91,14 @@ class Sites:
 
     def at(self, site: int, table: Any) -> Any:
         if (load := current()) is None:
-            return table
+            return serving.Hook.at(table)
         if id(table) in load.held.tables:
             take = functools.partial(self._take, site=site) if site in self._harmless else _take
-            return _Indexed(functools.partial(take, load, table))
+            return callees.Indexed(functools.partial(take, load, table))
         read = _reader_of(table)
         if site in self._harmless:
             self._count(site, read is None)
-        return table if read is None else _Indexed(read)
+        return serving.Hook.at(table) if read is None else callees.Indexed(read)
 
     def into(self, site: int, table: Any) -> Any:
         if (load := current()) is not None:
@@ -136,13 +137,8 @@ class Sites:
             self._code = None
 
 
-class _Indexed:
-    """Its items come from a function, which Python then calls without a frame in between."""
-
-    __slots__ = ("__getitem__",)
-
-    def __init__(self, read: Callable[[Any], Any]) -> None:
-        self.__getitem__ = read
+class _Followed(functools.partial[Any]):
+    """The call of a copy that reports."""
 
 
 _ANYWHERE = Sites()
@@ -164,29 +160,17 @@ def can_follow(function: types.FunctionType) -> bool:
 
 
 def _take(load: Observation, table: Any, key: Any, *default: Any, read: Any = None) -> Any:
-    found = table[key] if read is None else read(key, *default)
+    found = serving.item(table, key) if read is None else read(key, *default)
     if (watch := load.held.take(table, key, found)) is not None:
         load.taken.append(watch)
     return found
 
 
 def _reader_of(table: Any) -> Any:
-    read = _method(type(table), "__getitem__")
-    if read is None or not (is_users(read) or _is_a_dataset(type(table))) or package_of(read) == "epochless":
+    read = callees.method(type(table), "__getitem__")
+    if read is None or not (is_users(read) or callees.is_a_dataset(type(table))) or package_of(read) == "epochless":
         return None
     return None if (twin := _copy_of(read)) is None else types.MethodType(twin, table)
-
-
-def _method(cls: type, name: str) -> Any:
-    """None unless it is a plain function. It is looked up each time, since a program may replace it."""
-    if type(found := getattr(cls, name, None)) is not types.FunctionType:
-        return None
-    return found if next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None) is found else None
-
-
-@kinds.per_class
-def _is_a_dataset(cls: type) -> bool:
-    return issubclass(cls, torch.utils.data.Dataset)
 
 
 def _prepared(load: Observation, site: tuple[int, int], callee: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -209,7 +193,7 @@ def _prepared(load: Observation, site: tuple[int, int], callee: Any, args: Any, 
     elif generator_of(callee) is not None:
         load.use(owner, callee.__name__, args)
     elif (twin := _followed(callee)) is not None:
-        return functools.partial(twin, *args, **kwargs)
+        return _Followed(twin, *args, **kwargs)
     _note_arguments(load, callee, owner, args, kwargs)
     if chance is None and (changed := _unfollowed(load, site, callee, owner, args, kwargs)) is not False:
         return None if changed is None else functools.partial(callee, *changed, **kwargs)
@@ -295,25 +279,10 @@ def _start_for(load: Observation, thread: threading.Thread) -> None:
 
 def _followed(callee: Any) -> Any:
     """What to call in its place, or None."""
-    cls = type(callee)
-    if cls is types.FunctionType:
-        return _copy_of(callee) if _is_worth_following(callee, None) else None
-    if cls is types.MethodType:
-        function, owner = callee.__func__, callee.__self__
-    elif issubclass(cls, torch.nn.Module) and cls.__call__ is torch.nn.Module.__call__:
-        return _followed(callee.forward) if _only_forwards(callee) else None
-    else:
-        function, owner = _method(cls, "__call__"), callee
-    if type(function) is not types.FunctionType or not _is_worth_following(function, owner):
+    function, owner = callees.behind(callee)
+    if function is None or not _is_worth_following(function, owner) or (twin := _copy_of(function)) is None:
         return None
-    return None if (twin := _copy_of(function)) is None else types.MethodType(twin, owner)
-
-
-def _only_forwards(module: torch.nn.Module) -> bool:
-    """Whether calling it does no more than call `forward`: it has no hook, and is not compiled."""
-    tables = {**vars(torch.nn.modules.module), **vars(module)}
-    hooks = (value for name, value in tables.items() if name.endswith("_hooks") and "ward" in name)
-    return not any(hooks) and vars(module).get("_compiled_call_impl") is None
+    return twin if owner is None else types.MethodType(twin, owner)
 
 
 def _is_worth_following(function: types.FunctionType, owner: Any) -> bool:
@@ -326,7 +295,7 @@ def _is_worth_following(function: types.FunctionType, owner: Any) -> bool:
         return type(wrapped) is types.FunctionType and _is_worth_following(wrapped, None)
     if wrapped is not None and type(wrapped) is types.FunctionType and is_users(wrapped):
         return True
-    return _is_a_dataset(type(owner)) or (callable(owner) and _holds_steps(owner))
+    return callees.is_a_dataset(type(owner)) or (callable(owner) and _holds_steps(owner))
 
 
 def _holds_steps(container: Any, depth: int = 3) -> bool:

@@ -1,4 +1,4 @@
-"""The one rewrite of loading code. `calls` is the function's `hook.Sites`, and each number stands for a place.
+"""The rewrites of loading code. `calls` is the function's `hook.Sites`, and each number stands for a place.
 
     f(x, y=z)         calls.done(0, calls.call(0, f, x, y=z)())      the call is still made from the user's frame
     table[key]        calls.at(1, table)[key]
@@ -27,11 +27,20 @@ _LOOPS = ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.Genera
 
 def hooked(function: types.FunctionType, body: list[ast.stmt], quiet: Collection[int]) -> tuple[list[Any], set[int]]:
     """Changes the statements. The places in `quiet` are left alone. Also gives the places that lie in loops."""
-    code = function.__code__
-    shadowed = {*code.co_varnames, *code.co_cellvars, *code.co_freevars, *syntax.assigned_in(*body)}
-    rewrite = _Rewrite(vars(builtins).keys() - shadowed - function.__globals__.keys() - set(_PASS_CALLS_ON), quiet)
+    rewrite = _Rewrite(_harmless_in(function, body), quiet)
     first = [syntax.parse(f"{CALLS}.tolerates()", body[0])] * _tests_a_result(body)
     return [*first, *map(rewrite.visit, body)], rewrite.in_loops
+
+
+def served(function: types.FunctionType, body: list[ast.stmt]) -> list[Any]:
+    """Changes the statements, for `serving.Hook`. That needs only calls, subscripts and loops."""
+    return list(map(_Served(_harmless_in(function, body) - {"open"}).visit, body))
+
+
+def _harmless_in(function: types.FunctionType, body: list[ast.stmt]) -> set[str]:
+    code = function.__code__
+    shadowed = {*code.co_varnames, *code.co_cellvars, *code.co_freevars, *syntax.assigned_in(*body)}
+    return vars(builtins).keys() - shadowed - function.__globals__.keys() - set(_PASS_CALLS_ON)
 
 
 def _tests_a_result(body: list[ast.stmt]) -> bool:
@@ -61,7 +70,8 @@ class _Rewrite(ast.NodeTransformer):
         return result
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
-        is_left_alone = _is_ours(node.func) or (isinstance(node.func, ast.Name) and node.func.id in self._harmless)
+        is_left_alone = isinstance(node.func, ast.Name) and node.func.id in self._harmless
+        is_left_alone |= _is_ours(node.func) and syntax.last_name(node.func) != "call"  # that of the fast forms
         self.generic_visit(node)
         if is_left_alone or (site := self._site()) in self._quiet:
             return node
@@ -96,6 +106,27 @@ class _Rewrite(ast.NodeTransformer):
         if self._loops:
             self.in_loops.add(site)
         return site
+
+
+class _Served(ast.NodeTransformer):
+    def __init__(self, harmless: set[str]) -> None:
+        self._harmless = harmless
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.ClassDef | ast.arg):
+            return node
+        self.generic_visit(node)
+        if isinstance(node, ast.For | ast.comprehension) and not getattr(node, "is_async", False):
+            node.iter = syntax.expression(f"{CALLS}.over(items)", node.iter, items=node.iter)
+        elif isinstance(node, ast.YieldFrom):
+            node.value = syntax.expression(f"{CALLS}.over(items)", node.value, items=node.value)
+        elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load) and not _is_ours(node):
+            node.value = syntax.expression(f"{CALLS}.at(table)", node.value, table=node.value)
+        elif isinstance(node, ast.Call) and not (isinstance(node.func, ast.Name) and node.func.id in self._harmless):
+            call = syntax.expression(f"{CALLS}.call(callee)", node, callee=node.func)
+            call.args, call.keywords = call.args + node.args, node.keywords
+            return syntax.expression("call()", node, call=call)
+        return node
 
 
 def _is_ours(node: ast.expr) -> bool:

@@ -13,10 +13,12 @@ from typing import Any
 from epochless._system.signals import ignoring_failure, pass_on_interruption
 
 _MOST_FIELDS = 64
+# The methods that an image from the cache of decoded files has as attributes, until it is loaded.
+STAND_INS = "load", "copy", "convert", "crop", "tobytes"
 # Pixels, and the state of the file and its decoder.
 _NOT_CARRIED = frozenset(
     {"_im", "im", "_mode", "_size", "_readonly", "readonly", "palette", "pyaccess", "_exif", "fp", "_fp", "map", "png"}
-)
+).union(STAND_INS)
 
 
 def is_image(value: Any) -> bool:

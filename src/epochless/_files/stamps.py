@@ -21,7 +21,7 @@ READ, OPTIONAL, PROBED, LISTED, LOGGED = "read", "optional", "probed", "listed",
 _LARGEST_HASHED = 2**28  # bytes; of a larger file only some blocks are hashed
 _BLOCKS, _BLOCK = 32, 4096
 _PARTLY = "~"  # starts a hash of such blocks
-_TOO_RECENT = 50_000_000  # nanoseconds in which a second write may leave a file's times as they are
+TOO_RECENT = 50_000_000  # nanoseconds in which a second write may leave a file's times as they are
 _MOUNTS = "/proc/self/mountinfo"
 _INVENT_INODES = "fuse", "cifs", "smb", "vfat", "exfat"  # anew for each mount
 
@@ -160,7 +160,7 @@ def _status(path: str) -> os.stat_result | None:
 
 def _stamp(path: str, status: os.stat_result) -> Stamp:
     now = time.time_ns()
-    modified, changed = (each if now - each > _TOO_RECENT else -1 for each in (status.st_mtime_ns, status.st_ctime_ns))
+    modified, changed = (each if now - each > TOO_RECENT else -1 for each in (status.st_mtime_ns, status.st_ctime_ns))
     return Stamp(path, status.st_size, modified, None, changed, status.st_ino if _keeps_inodes(status.st_dev) else 1)
 
 

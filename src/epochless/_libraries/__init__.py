@@ -6,21 +6,29 @@ Classes and functions are given by name, so nothing here imports a library befor
 from epochless._code.authors import is_users, package_of
 from epochless._libraries import (
     albumentations,
+    arrays,
     h5py,
     hugging_face,
     monai,
     opencv,
     others,
     pandas,
+    pillow,
     pyg,
+    python,
+    sound,
     timm,
+    torchcodec,
     torchvision,
+    volumes,
     web,
     xarray,
+    zarr,
 )
 from epochless._libraries.library import Library
 
-_FILES = albumentations, h5py, hugging_face, monai, opencv, others, pandas, pyg, timm, torchvision, web, xarray
+_FILES = [albumentations, arrays, h5py, hugging_face, monai, opencv, others, pandas, pillow, pyg, python, sound, timm]
+_FILES += [torchcodec, torchvision, volumes, web, xarray, zarr]
 ALL: dict[str, Library] = {library.package: library for file in _FILES for library in file.LIBRARIES}
 UNKNOWN = Library("")
 

@@ -79,6 +79,9 @@ class Library:
     is_shareable: bool = False  # by threads
     files_behind: Callable[[Any], list[str]] | None = None
 
+    # Its functions that decode a file, by their full names. `decoding.py` says what stands in for one
+    readers: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+
     # Its datasets, by the full name of the class that defines `__getitem__`
     datasets: Mapping[str, SplitRule] = field(default_factory=dict)
     decoders: Mapping[str, Callable[[bytes], Any]] = field(default_factory=dict)  # by the loader that they equal

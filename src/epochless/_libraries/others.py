@@ -8,6 +8,5 @@ LIBRARIES = [
     *(Library(package, is_shareable=True) for package in _SHAREABLE.split()),
     *(Library(package, draws=lambda cls: cls.__name__ != "Compose") for package in ("audiomentations", "imgaug")),
     *(Library(package, draws=named_like_a_draw) for package in ("kornia", "torchaudio", "torchio")),
-    Library("torch", drawing_methods=("uniform_", "normal_", "bernoulli_", "random_", "exponential_")),
     Library("zipfile", inner_state={"ZipFile": {"_fileRefCnt"}}, is_shareable=True),
 ]

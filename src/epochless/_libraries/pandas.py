@@ -1,9 +1,11 @@
 """pandas."""
 
+import sys
 from typing import Any
 
 import numpy as np
 
+from epochless._libraries.decoding import whole
 from epochless._libraries.library import Library
 
 
@@ -47,6 +49,16 @@ def _describe_groups(groups: Any, portable: bool) -> Any:
     return sorted((name, value) for name, value in vars(groups).items() if name[0] != "_" or name == "_selection")
 
 
+def _options() -> Any:
+    """Those that decide the types of columns."""
+    options = sys.modules["pandas"].options
+    return getattr(getattr(options, "future", None), "infer_string", None), options.mode.string_storage
+
+
+_TABLE = whole(gives=lambda table: type(table).__name__ in ("DataFrame", "Series"), settings=_options)
+_READERS = "parsers.readers.read_csv parsers.readers.read_table parquet.read_parquet feather_format.read_feather"
+_READERS += " json._json.read_json"
+
 LIBRARIES = [
     Library(
         "pandas",
@@ -57,5 +69,8 @@ LIBRARIES = [
             "GroupBy": _describe_groups,
         },
         drawing_methods=("sample",),
+        readers={
+            f"pandas.{name}": _TABLE for each in _READERS.split() for name in (f"io.{each}", each.rpartition(".")[2])
+        },
     )
 ]

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from epochless._libraries.decoding import encoder, is_a_path, whole
 from epochless._libraries.library import IMAGE_ONLY, Compose, Library, SplitRule
 
 FOLDER = "torchvision.datasets.folder.DatasetFolder"
 
+_DECODERS = "read_image", "decode_image", "decode_jpeg", "decode_png", "decode_webp"
 _FIXED = """Resize CenterCrop Pad Grayscale RGB ToTensor PILToTensor ToImage ToPILImage ToPureTensor ToDtype
     ConvertImageDtype Normalize""".split()  # noqa: SIM905
 
@@ -65,6 +67,13 @@ def _decode_with_torchvision(data: bytes) -> Any:
     return decode_image(torch.frombuffer(bytearray(data), dtype=torch.uint8))
 
 
+def _is_a_file(value: Any) -> bool:
+    return is_a_path(value) or (type(value) is torch.Tensor and value.dtype is torch.uint8 and value.ndim == 1)
+
+
+_DECODE = whole(_is_a_file, allows=lambda *args, **kwargs: len(args) < 3 and "device" not in kwargs)
+
+
 def _draws(cls: type) -> bool | None:
     is_a_step = cls.__name__ not in ("Compose", "InterpolationMode", "StandardTransform")
     return is_a_step if ".transforms" in cls.__module__ else None
@@ -87,6 +96,10 @@ LIBRARIES = [
             "torchvision.datasets.folder.pil_loader": _decode_with_pillow,
             "torchvision.io.image.decode_image": _decode_with_torchvision,
             "torchvision.io.image.read_image": _decode_with_torchvision,
+        },
+        readers={
+            **{f"torchvision.io.image.{name}": _DECODE for name in _DECODERS},
+            **{f"torchvision.io.image.encode_{name}": encoder for name in ("jpeg", "png")},
         },
         is_fixed_class=lambda cls: cls.__name__ in _FIXED,
         draws=_draws,

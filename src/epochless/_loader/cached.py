@@ -13,6 +13,10 @@ class Access(Protocol):
     source: Any
     threads: int
     ignore: Excluded
+    looks_ahead: bool  # it has a use for `load_ahead`
+
+    def saves_nothing(self) -> bool:
+        """Whether it has dropped to the plain level."""
 
     def sees_the_batch(self) -> bool:
         """Whether the user's code is handed several samples at once."""

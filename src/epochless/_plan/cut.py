@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from epochless._calls import hook, observation
+from epochless._calls import hook, observation, serving
 from epochless._calls.hook import Sites
 from epochless._calls.rewrite import OURS
 from epochless._code import source, syntax
@@ -71,7 +71,8 @@ class Cut:
         for name, value in state.items():
             if pixels.kind_in(value):
                 state[name] = pixels.unpack(value) if name in self.images else pixels.unpack(value).real()
-        return self._resume(*args, **kwargs, **{CUT: self, STATE: state})
+        resume = self._resume if serving.scope.get() is None else self._resume_served
+        return resume(*args, **kwargs, **{CUT: self, STATE: state})
 
     def keep(self, variables: dict[str, Any]) -> dict[str, Any]:
         state = {name: variables[name] for name in self.kept if name in variables}
@@ -86,7 +87,7 @@ class Cut:
         """While their files are open, and so that they are decoded only once."""
         for image in images.unloaded_in([variables.get(name) for name in self.kept]) if self.loads_images else ():
             try:
-                if "load" not in vars(image) and not images.is_animated(image):
+                if type(vars(image).get("load")) is not functools.partial and not images.is_animated(image):
                     image.load()
             except Exception as error:
                 pass_on_interruption(error)
@@ -144,6 +145,11 @@ class Cut:
     @functools.cached_property
     def _resume(self) -> types.FunctionType:
         return source.bound(self._compiled(syntax.copied(self.resume_code), STATE), self.function)
+
+    @functools.cached_property
+    def _resume_served(self) -> types.FunctionType:
+        code = serving.compiled(self.function, self._with(STATE), self.resume_code, {FAST: fast})
+        return source.bound(code, self.function)
 
     def _compiled(self, body: Block, *more: str) -> types.CodeType:
         return source.compiled(self.function, self._with(*more), body, {FAST: fast})

@@ -71,7 +71,8 @@ class Cutter(Varying):
             again = Cutter(function, self._known, self._planner, self._depth)
             again._with_steps = False
             return again.cut(may_lead)
-        does_work = any(isinstance(node, ast.Call | ast.Subscript) for node in syntax.own_nodes(self._cut.skipped))
+        nodes = list(syntax.own_nodes(self._cut.skipped))
+        does_work = any(isinstance(node, ast.Subscript) or self._calls_something(node) for node in nodes)
         return self._assemble(lead, halves) if does_work or self._cut.parts else None
 
     # Statements

@@ -12,7 +12,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from epochless._calls import observation
+from epochless._calls import observation, serving
 from epochless._code.authors import is_users, package_of
 from epochless._codec.batch.chunked_collate import Deferred
 from epochless._fast import catalogue, pixels
@@ -82,9 +82,9 @@ class FixedSteps:
         """The whole pipeline, on a miss."""
         if not self.starts(pipeline):
             return pipeline(*args, **kwargs)
-        call = self.head(*args, **kwargs)
+        call = serving.call(self.head, *args, **kwargs)
         turn.reach(call)
-        return self.resume(pipeline, call if call[0] else (0, args, kwargs))
+        return serving.call(self.resume, pipeline, call if call[0] else (0, args, kwargs))
 
     def head(self, /, *args: Any, **kwargs: Any) -> Call:
         observation.note_given((*args, *kwargs.values()))  # a step may read a file

@@ -296,6 +296,7 @@ class _Planner:
     def _whole(self, dataset: Any) -> Reader:
         if not self._cuts:
             return Reader()
+        self.found.pipelines += filter(callable, kinds.attributes(dataset).values() if self.first_draw else ())
         reach = _reach_of_loading(dataset, Reach())
         entropic = [each for each, given in reach.functions.items() if Varying(each, given, self).uses_entropy()]
         self.uses_entropy |= bool(entropic)

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from epochless._calls import hook
+from epochless._calls import hook, serving
 from epochless._fast import pipeline as fast
 from epochless._fast import pixels
 from epochless._libraries.library import SplitRule
@@ -102,7 +102,7 @@ class KnownReader(Reader):
         sample = super().load(known.without_transforms(dataset, self.rule, self.encoded), index)
         if self.encoded and not known.can_decode(dataset, sample[0]):
             raise NotForTheCache
-        return self.as_an_entry(dataset, sample)
+        return serving.call(self.as_an_entry, dataset, sample)
 
     def run(self, turn: Turn, dataset: Any, index: Any) -> Any:
         try:
@@ -110,7 +110,7 @@ class KnownReader(Reader):
         except NotForTheCache:
             return dataset[index]
         turn.reach(value)
-        return self.finish(dataset, index, value)
+        return serving.call(self.finish, dataset, index, value)
 
     def as_an_entry(self, dataset: Any, sample: Any) -> Any:
         if self.steps is None:

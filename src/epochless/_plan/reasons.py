@@ -13,6 +13,8 @@ class Reason(enum.Enum):
     UNSTORABLE = "unstorable"  # a copy would not behave as the value does
     CHANGED = "changed"  # the source keeps being edited, or loading again has given other values more than once
     FULL = "full"  # no tier had room
+    BY_FILE = "by file"  # its files are held once each instead
+    NO_GAIN = "no gain"  # a hit would be no faster
 
 
 class Refusal(NamedTuple):

@@ -15,7 +15,7 @@ from epochless._watch import kinds
 from epochless._watch.kinds import MISSING
 
 # Python's own functions that cost nothing, and do nothing to their arguments.
-_LIGHT = len, int, float, bool, str, min, max, abs, round, range, isinstance, print
+_LIGHT = len, int, float, bool, str, min, max, abs, round, divmod, range, isinstance, print
 
 
 class Planner(Protocol):

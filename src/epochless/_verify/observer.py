@@ -11,6 +11,7 @@ Nothing is ever rewound or run again: a load that is refused has simply run as i
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -133,7 +134,7 @@ class Trial:
         self.observation = Observation(recording.Recording(), observer.holdings.watch, is_a_check)
         self.observation.is_open = self.observation.files.is_open = False
         self.refusal: Refusal | None = None
-        self.files = Files()
+        self.files, self.started, self.computed = Files(), 0.0, 0.0
         self._is_under_way, self._holdings = False, observer.holdings
         self._edited: list[tuple[Any, Change]] = []
 
@@ -147,7 +148,7 @@ class Trial:
         load.held, load.is_open, load.files.is_open = self._holdings.watch, True, True
         self._tracers = self._holdings.tracers() if self._is_alone and observer.plan is not None else []
         self._traces = [trace() for trace in self._tracers]
-        self._is_under_way = True
+        self._is_under_way, self.started, self.computed = True, time.perf_counter(), time.thread_time()
 
     def end(self, has_a_tail: bool = False) -> None:
         """At the cut, or wherever the load has ended without reaching it."""

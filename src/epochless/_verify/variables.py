@@ -25,11 +25,15 @@ from epochless._watch.kinds import BASIC, Kind
 
 REFERENCES, READ_ONLY = "epochless: references", "epochless: read-only"
 _HELD, _VIEW, _MODULE = range(3)
-_LARGEST_MAP = 2**20  # bytes of a mapped file, which loading has opened, that are worth a copy
+_LARGEST_MAP = 2**16  # bytes of a mapped file, which loading has opened, that are worth a copy
 
 
 class CannotKeep(Exception):
     """Its text says why, in the user's names."""
+
+
+class NotWorthKeeping(CannotKeep):
+    """A copy would cost more than to make it again."""
 
 
 def pack(state: Any, watches: list[Watch], lazy: set[str]) -> Any:
@@ -104,7 +108,7 @@ class _Survey(pickle.Pickler):
             self.references.setdefault(id(value), (len(self.references), *reference))
         elif isinstance(value, np.ndarray | torch.Tensor):
             if isinstance(value, np.memmap) and value.nbytes > _LARGEST_MAP:
-                raise CannotKeep(f"{self._name} is a mapped file, which is not worth copying")
+                raise NotWorthKeeping(f"{self._name} is a mapped file, which is not worth copying")
             self._arrays.setdefault(id(value), (self._name, value))
         elif issubclass(cls, set | frozenset) and len(value) > 1:
             raise CannotKeep(f"{self._name} holds a set, whose copy may have another order (make it a sorted list)")

@@ -51,7 +51,7 @@ class MapFetcher(Fetcher):
             return list(_inside(self._roots.dataset, indices)[1])
 
         dataset = _inside(self._roots.dataset, [])[0]
-        if (cache := access_to(dataset)) is not None and cache.threads and request.skipped is None:
+        if (cache := access_to(dataset)) is not None and cache.looks_ahead and request.skipped is None:
             self._watch.follows = cache.source if dataset is self._roots.dataset else None
             with ignoring_failure():  # it is raised in its turn
                 cache.load_ahead(located([request.indices]), lambda: located(later()))

@@ -81,6 +81,7 @@ class Probe:
 
 def _variables_in_use(iterator: Any, depth: int = 0) -> dict[str, Any] | None:
     """Of an endless generator and of those that pass its items on. None if any of them keeps a place."""
+    iterator = getattr(iterator, "_epochless_items", iterator)  # that of a cached stream
     frame = iterator.gi_frame if type(iterator) is types.GeneratorType else None
     if frame is None or depth > 8:
         return None

@@ -30,6 +30,8 @@ class Setup:
     threads: int | None = None  # of the cache, if the loader reads that directly
     in_memory: bool = False
     is_automatic: bool = False  # the number of workers
+    is_plain: bool = False  # its cache saves nothing
+    is_cached: bool = False
 
     @classmethod
     def of(cls, config: LoaderConfig, workers: int, by_steps: bool) -> "Setup":
@@ -37,7 +39,12 @@ class Setup:
         while type(dataset) is Subset:
             dataset = dataset.dataset
         threads = None if (cache := access_to(dataset)) is None else cache.threads
-        kinds = type(dataset) in in_memory.KINDS, type(config.workers) is Auto
+        kinds: tuple[bool, ...] = (
+            type(dataset) in in_memory.KINDS,
+            type(config.workers) is Auto,
+            bool(cache and cache.saves_nothing()),
+        )
+        kinds += (hasattr(type(dataset), "_epochless_parts_"),)
         return cls(workers, usable_cores(), config.persistent or by_steps, config.stream, threads, *kinds)
 
 
@@ -69,7 +76,7 @@ def _on_slow_samples(epoch: Account, setup: Setup) -> str | None:
     if sum(seconds for seconds, _ in slow) < epoch.waited / 2:
         return None
     (seconds, index), others = slow[0], ", ".join(str(index) for _, index in slow[1:])
-    once = "" if epoch.cache else ", or load it only once with cached(dataset)"
+    once = "" if epoch.cache or setup.is_cached else ", or load it only once with cached(dataset)"
     return (
         f"Sample {index} takes {duration(seconds)}, and the loop waits for it{f' (and for {others})' * bool(others)}. "
         f"Mend it or leave it out{once}."
@@ -119,7 +126,11 @@ def _on_loading(epoch: Account, setup: Setup, share: str, more: str | None) -> s
     sleeps = epoch.computing_share < 0.5
     found = f"Loading is {share}" + (", and mostly waits for storage." if sleeps else ".")
     if setup.stream:
-        return f"{found} {more or 'Put @memoize on the function that reads or decodes one item.'}"
+        if setup.is_cached:
+            return f"{found} {more or 'If that is not decoding, put @memoize on the function that makes one item.'}"
+        return f"{found} {more or 'Use cached(dataset), or put @memoize on the function that makes one item.'}"
+    if setup.is_plain:
+        return f"{found} The cache saves none of it, and dataset.explain() says why. {more or ''}".rstrip()
     if sleeps and setup.threads is None and epoch.cache:
         return (
             f"{found} Put cached(..., threads=32) around the whole dataset: inside another it gets one index at a time."

@@ -35,6 +35,7 @@ _ROW_BYTES = 64  # an upper estimate of what an entry adds to the index
 _DEFAULT_RESERVE = (0.10, 50_000_000_000)
 _BUDGET_RESERVE = (0.02, 16_000_000)
 
+_WORTH_ASKING = 2**10  # bytes
 _NO_ROOM = "the file system has no room"
 _INDEX_GROWTH = 2**16  # bytes that one transaction may add, so an index this near to ulimit -f has met it
 
@@ -60,6 +61,20 @@ class Disk:
         self._marked_until = -math.inf
         self._reading, self._writing = Backoff(), Backoff()
         self._credit, self._credit_until = 0, 0.0
+        self._others: dict[bytes, Disk] = {}
+
+    def of(self, identity: bytes) -> "Disk":
+        """Another source's entries in the same folder."""
+        if identity not in self._others:
+            self._others[identity] = Disk(self._directory, self._budget, identity, self._label, self._warn_once)
+        return self._others[identity]
+
+    def read_ahead(self, keys: Sequence[bytes]) -> None:
+        """Have the system fetch these values meanwhile."""
+        if keys and not self._reading.active:
+            with self._tolerating(self._reading), self._opened(os.O_RDONLY) as descriptor:
+                if descriptor is not None:
+                    _ask_for(descriptor, self._index.find(keys))
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
         found: dict[bytes, bytes] = {}
@@ -127,6 +142,7 @@ class Disk:
         keep_freed_memory()
         end = os.fstat(descriptor).st_size
         bad = []
+        _ask_for(descriptor, rows[1:])
         for row in rows:
             key, start, size, checksum = row
             try:
@@ -296,6 +312,14 @@ class Disk:
             "disk-full",
             f"The cache in {self._directory} is full: {reason}. It serves what it holds and admits no more. {remedy}",
         )
+
+
+def _ask_for(descriptor: int, rows: list[Row]) -> None:
+    """All at once, since a disk is several times as fast with many requests as with one."""
+    with contextlib.suppress(OSError, TypeError, OverflowError, AttributeError):  # a damaged row, or not Linux
+        for _, start, size, _ in rows:
+            if size >= _WORTH_ASKING:
+                os.posix_fadvise(descriptor, start, size, os.POSIX_FADV_WILLNEED)
 
 
 def _groups(items: list[Item]) -> Iterator[list[Item]]:

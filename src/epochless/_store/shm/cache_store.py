@@ -16,7 +16,8 @@ import contextlib
 import errno
 import os
 import struct
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +30,7 @@ from epochless._store.shm.hash_table import CELL, Table
 from epochless._store.shm.segment import (
     BYTES,
     CHECKS,
+    CREDIT,
     DATA_END,
     DIFFERENCES,
     DIRTY,
@@ -104,7 +106,9 @@ class MemoryStore:
         self._table = Table(segment, self._cells_end, width=3)
         self._window: Bytes = np.zeros(0, np.uint8)
         self.unmapped = False  # the values do not fit in this process's address space, so each is read by a call
+        self._room = 0, 0.0  # how much it may hold as memory was at the latest look, and when the next is due
         self._failure: int | None = None  # the error number behind the latest refusal, if it was not the budget's
+        self.beside: Callable[[], int] = int  # the bytes of another store that count against the budget
         self._wanted = 0  # otherwise, what the store would have held
 
     @locked
@@ -193,11 +197,11 @@ class MemoryStore:
         self._words[OUTDATINGS] += 1
 
     @locked
-    def stop_caching(self, reason: int, remark: str) -> bool:
-        """True for the first to do so."""
+    def stop_caching(self, reason: int, remark: str, outdates: bool) -> bool:
+        """True for the first to do so. `outdates`: what it has served may have been wrong."""
         if is_first := not self._words[PLAIN]:
             self.segment.remark, self._words[PLAIN] = remark, reason
-            self._words[OUTDATINGS] += 1
+            self._words[OUTDATINGS] += outdates
         return is_first
 
     def window(self) -> Bytes | None:
@@ -221,6 +225,13 @@ class MemoryStore:
             return [memoryview(system.read_at(self.segment.data, *span)) for span in spans]
         data, length = window.data, _LENGTH.unpack_from
         return [data[offset : offset + length(data, offset - 8)[0]] for offset in offsets]
+
+    def mean_size(self) -> int:
+        return self._words[BYTES] // max(1, self._words[ENTRIES])
+
+    def any_value(self) -> bytes:
+        """Of an index. It may be torn."""
+        return bytes(self.values([int(self._cells.max())])[0])
 
     def _lengths(self, offsets: Sequence[int]) -> list[int]:
         if self.window() is None:
@@ -450,7 +461,16 @@ class MemoryStore:
 
     def _held(self) -> int:
         index = max(0, self._cells.nbytes - _FREE_CELLS) + max(0, self._table.size() - _FREE_TABLE)
-        return self._words[USED] + index
+        return self._words[USED] + index + self.beside()
+
+    def has_room(self, size: int) -> bool:
+        """As far as can be told without reserving it."""
+        limit, words, self._wanted = self.budget.limit, self._words, self._held() + size
+        if not self.admitting or (limit is not None and self._wanted > limit):
+            return False
+        if words[CREDIT] < size and time.monotonic() >= self._room[1]:
+            self._room = self.budget.room() + words[USED], time.monotonic() + 0.1
+        return words[CREDIT] >= size or words[USED] + size <= self._room[0]
 
     def _afford_table(self, more: int) -> bool:
         if self._table.size() + more <= _FREE_TABLE or self.budget.allows(self.segment, self._held(), more):

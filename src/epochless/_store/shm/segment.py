@@ -65,8 +65,28 @@ LAYOUT = "3"  # part of each name, so that releases with different layouts never
     MAKERS,  # a bit for each process that has published
     VOUCHED,  # of those, the ones that another has checked an entry of
     NEXT_CHECK,  # in microseconds of the monotonic clock, if checks are so slow that processes take turns
+    QUICKEST_CHECK,  # in microseconds of computing
+    PASSES,  # through a stream that have ended
+    BY_FILE,  # the bits below
+    ROUTES,  # how many of the flags are functions that lead to a reader
+    EXPLORED,  # samples, and in the next word heads
+    _,
+    CALLS_BALANCE,  # nanoseconds that serving calls has saved of late, less what it has cost
+    CALLS_SAMPLES,  # since that was last judged
+    LOADS,  # that have decoded a file in front of the cut
+    DECODING_LOADS,  # of those, the ones that did little else
+    NOTED_BYTES,  # of their entries
+    WASTED_BYTES,  # of those, what another entry holds too
+    REFUSED,  # loads that drew, or that could not be kept for another reason that lasts
+    LATEST_REASON,
+    QUICK_LOADS,  # that a hit may not beat
+    SLOW_LOADS,
+    TIMED_READS,
+    FASTEST,  # nanoseconds for a sample from the cache, and in the next word for a plain one
+    _,
     NOT_STORED,  # the first of a counter for each reason
-) = range(30)
+) = range(49)
+IN_HEADS, IN_TAILS, IN_USE, IS_OFF = 1, 2, 4, 8  # where readers were seen; files have been stored; it does not pay
 _TITLE, _REMARK = slice(512, 768), slice(768, 1280)
 _FLAGS = range(160, 512)  # in words
 HEADER = 4096
@@ -268,6 +288,10 @@ class Segment:
         self.deferred = []
         self._tickets: dict[int, int] = {}
         self.joined = False
+
+
+def open_here() -> list[Segment]:
+    return list(_open.values())
 
 
 def counter(name: str, word: int) -> int | None:

@@ -1,0 +1,146 @@
+"""The level *calls*: the user's code runs whole and in order, as a copy whose calls of readers are served by file.
+
+Only the functions on a route to a reader run as such copies. `rewrite.served` makes them.
+"""
+
+import ast
+import contextvars
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from epochless._calls import callees, readers, rewrite, routes
+from epochless._code import source, syntax
+from epochless._libraries.decoding import Decodes, Reader
+
+_TAKE_ITERABLES: dict[Any, slice] = {iter: slice(1), enumerate: slice(1), zip: slice(None)}
+
+
+class Scope(Decodes, Protocol):
+    """The reading of one sample."""
+
+    calls: int  # that have come by the hook
+    is_guessing: bool
+    is_in_a_reader: bool
+    faster: dict[int, Callable[..., Any]]  # by the address of a callee, what does the same for one argument
+
+    def is_on_a_route(self, code: types.CodeType) -> bool: ...
+    def may_guess(self, code: types.CodeType) -> bool: ...
+    def has_served(self, frame: types.FrameType, reader: Reader) -> None: ...
+
+
+scope = contextvars.ContextVar[Scope | None]("scope", default=None)
+
+
+class Hook:
+    """What rewritten code calls. Outside a scope it changes nothing."""
+
+    @staticmethod
+    def call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """What makes the call, without a frame of its own."""
+        if not callable(callee):
+            return callee  # so that Python says so
+        here = scope.get()
+        return (here and prepared(here, callee, args, kwargs)) or functools.partial(callee, *args, **kwargs)
+
+    @staticmethod
+    def at(table: Any) -> Any:
+        read = getattr(type(table), "__getitem__", None)
+        if type(read) in _COMPILED or (here := scope.get()) is None:
+            return table
+        if readers.reader_of(read) is not None:
+            return callees.Indexed(functools.partial(call, types.MethodType(read, table)))  # type: ignore[arg-type]
+        twin = _followed(here, callees.method(type(table), "__getitem__"), table, (), {})
+        return table if twin is None else callees.Indexed(twin)
+
+    @staticmethod
+    def over(items: Any) -> Any:
+        if type(getattr(type(items), "__iter__", None)) is not types.FunctionType or (here := scope.get()) is None:
+            return items
+        twin = _followed(here, callees.method(type(items), "__iter__"), items, (), {})
+        return items if twin is None else _Iterable(twin)
+
+
+class _Iterable:
+    """Its iterator comes from a function."""
+
+    __slots__ = ("__iter__",)
+
+    def __init__(self, start: Callable[[], Iterator[Any]]) -> None:
+        self.__iter__ = start
+
+
+_COMPILED = frozenset({type(None), types.WrapperDescriptorType, types.MethodDescriptorType})
+
+
+def call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A call of ours, as rewritten code would make it."""
+    return Hook.call(callee, *args, **kwargs)()
+
+
+def item(table: Any, key: Any) -> Any:
+    return Hook.at(table)[key]
+
+
+def prepared(here: Scope, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
+    """None for a call that is made as it is. A reader has already run."""
+    here.calls += 1
+    while type(callee) is functools.partial:
+        callee, args, kwargs = callee.func, (*callee.args, *args), callee.keywords | kwargs
+    if here.is_in_a_reader:
+        return None
+    if (reader := readers.reader_of(callee)) is not None:
+        try:
+            here.is_in_a_reader = True
+            result = reader(here, callee, *args, **kwargs)
+        finally:
+            here.is_in_a_reader = False
+        here.has_served(sys._getframe(1), reader)
+        if result is not NotImplemented:
+            return lambda: result
+    if type(callee) in (type, types.BuiltinFunctionType):
+        changed = _for_a_builtin(here, callee, args)
+        return None if changed is None else functools.partial(callee, *changed, **kwargs)
+    if here.faster and len(args) == 1 and not kwargs and (faster := here.faster.get(id(callee))) is not None:
+        callee, args = faster, (callee, *args)
+        return functools.partial(_followed(here, callee, None, args, {}) or callee, *args)
+    twin = _followed(here, *callees.behind(callee), args, kwargs)
+    return None if twin is None else functools.partial(twin, *args, **kwargs)
+
+
+def _for_a_builtin(here: Scope, callee: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Other arguments for one that calls or iterates on the caller's behalf."""
+    if callee is map and args and callable(args[0]):
+        return functools.partial(call, args[0]), *map(Hook.over, args[1:])
+    if type(callee) is types.BuiltinFunctionType and callee is not iter:
+        return None
+    if (which := _TAKE_ITERABLES.get(callee)) is None or (callee is iter and len(args) != 1):
+        return None
+    return *map(Hook.over, args[which]), *args[len(args[which]) :]
+
+
+def _followed(here: Scope, function: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if function is None:
+        return None
+    code = function.__code__
+    if not here.is_on_a_route(code) and not (
+        here.is_guessing and routes.is_a_good_guess(function, owner, args, kwargs) and here.may_guess(code)
+    ):
+        return None
+    if (known := _copies.get(id(code))) is None:
+        tree = source.definition_of(function, {})
+        known = _copies[id(code)] = code, None if tree is None else compiled(function, tree.args, tree.body, {})
+    if known[1] is None:
+        return None
+    twin = source.bound(known[1], function)
+    return twin if owner is None else types.MethodType(twin, owner)
+
+
+def compiled(function: Any, arguments: ast.arguments, body: list[ast.stmt], constants: dict[str, Any]) -> Any:
+    body = rewrite.served(function, syntax.copied(body))
+    return source.compiled(function, syntax.copied(arguments), body, {**constants, rewrite.CALLS: Hook})
+
+
+_copies: dict[int, tuple[types.CodeType, types.CodeType | None]] = {}  # the code keeps its address taken

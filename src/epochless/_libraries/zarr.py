@@ -1,0 +1,26 @@
+"""zarr 3, in a local folder, where each chunk is a file."""
+
+import os
+from typing import Any
+
+from epochless._libraries import chunks
+from epochless._libraries.decoding import Decodes
+from epochless._libraries.library import Library
+
+
+def _slice(files: Decodes, real: Any, key: Any, /) -> Any:
+    array = real.__self__
+    if type(getattr(array, "store", None)).__name__ != "LocalStore" or array.shards is not None or array.order != "C":
+        return NotImplemented
+    folder, metadata = os.path.join(array.store.root, array.path), array.metadata
+    if (known := vars(array).get("_epochless_recipe")) is None or known[0] is not metadata:
+        described = {name: item for name, item in metadata.to_dict().items() if name != "attributes"}
+        known = vars(array)["_epochless_recipe"] = metadata, repr(described)
+
+    def source_of(place: tuple[int, ...]) -> Any:
+        return files.source(os.path.join(folder, metadata.encode_chunk_key(place)))
+
+    return chunks.read(files, real, key, array.chunks, ("zarr", known[1]), source_of)
+
+
+LIBRARIES = [Library("zarr", readers={"zarr.core.array.Array.__getitem__": _slice})]
