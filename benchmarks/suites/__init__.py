@@ -7,6 +7,7 @@ import importlib
 
 NAMES = (
     "recipes",
+    "files",
     "peers",
     "latency",
     "auto",

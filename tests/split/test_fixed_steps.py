@@ -11,6 +11,8 @@ from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
 from epochless import DataLoader, cached
+from epochless._cache import options
+from epochless._plan.plan import make_plan
 
 FULL = 24 * 32 * 3  # bytes of a decoded file
 
@@ -132,3 +134,62 @@ def test_explain_names_the_stages_the_reason_and_the_size(root):
     assert torch.equal(torch.get_rng_state(), before)
     text = cached(folder(root, v1_steps(20, random=False)), memory="8kB").explain()
     assert "in front of ToTensor, which would make the sample larger" in text and "% of it fits" in text
+
+
+class Preset:
+    def __init__(self, steps):
+        self.steps = steps
+
+    def __call__(self, image):
+        return self.steps(image)
+
+
+@pytest.mark.parametrize("make", [styles.OneLine, folder])
+def test_a_pipeline_inside_a_preset_is_cached_as_a_bare_one_is(make, root):
+    plain, cache = make(root, Preset(v1_steps(8))), cached(make(root, Preset(v1_steps(8))))
+    for _ in range(2):
+        assert_same(one_pass(cache), one_pass(plain))
+    assert cache.stats().bytes < COUNT * FULL / 2
+    plain.transform.steps, cache.transform.steps = v1_steps(12), v1_steps(12)
+    assert_same(one_pass(cache), one_pass(plain))
+
+
+@pytest.mark.parametrize("make", [styles.OneLine, folder])
+def test_entries_that_have_not_been_through_a_presets_steps_still_hit(make, root, tmp_path, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("epochless._fast.presets.opened", lambda value: value)
+        one_pass(cached(make(root, Preset(v1_steps(8))), directory=tmp_path / "cache"))
+    cache = cached(make(root, Preset(v1_steps(8))), directory=tmp_path / "cache")
+    assert_same(one_pass(cache), one_pass(cache.dataset))
+    assert cache.stats().misses == 0
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_costly_step_is_cached_though_it_makes_the_sample_larger(workers, tmp_path):
+    from monai import data
+    from monai import transforms as M
+
+    nibabel = pytest.importorskip("nibabel")
+    nibabel.save(nibabel.Nifti1Image(np.random.rand(40, 40, 40).astype("f4"), np.eye(4)), path := tmp_path / "a.nii.gz")
+
+    def make():
+        steps = [M.LoadImaged("x"), M.EnsureChannelFirstd("x"), M.CropForegroundd("x", "x"), M.Spacingd("x", [0.9] * 3)]
+        return data.Dataset([{"x": path}] * 3, M.Compose([*steps, M.RandFlipd("x", 1, 0), M.ToNumpyd("x")]))
+
+    loader = DataLoader(cache := cached(make()), 3, num_workers=workers)
+    for _ in range(3):
+        assert_same(next(iter(loader))["x"][0].numpy(), make()[0]["x"])
+    assert cache.stats().misses == 3
+    assert cache.stats().bytes > 3 * 4 * 44**3
+
+
+@every_pipeline
+def test_nothing_is_planned_again_unless_something_has_changed(make, steps, root, monkeypatch):
+    loader, plans = DataLoader(cache := cached(make(root, steps(8, random=False))), 4, collate_fn=list), []
+    list(loader)
+    monkeypatch.setattr(options, "make_plan", lambda *args: plans.append(args) or make_plan(*args))
+    list(loader), list(loader)
+    assert not plans
+    cache.transform = steps(8)
+    list(loader)
+    assert plans

@@ -18,7 +18,7 @@ from epochless._cache.read import Read
 from epochless._cache.stats import CacheStats
 from epochless._cache.tiered import TieredCache
 from epochless._codec.batch.gather import Allocate
-from epochless._compat import earlier_tiers, format_1, pickles
+from epochless._compat import earlier_tiers, pickles, plan_for
 from epochless._files.kept import KeptFiles
 from epochless._loader import warming
 from epochless._plan import known
@@ -178,7 +178,7 @@ class CachedDataset(Dataset[Any]):
         self.dataset, self.after = dataset, after
         handle = self._epochless_ = CacheHandle(options, None, None, False)
         scan = Scan()
-        handle.adopt(format_1.plan_for(dataset, options.plan(dataset, Choices()), options, scan))
+        handle.adopt(plan_for(dataset, options.plan(dataset, Choices()), options, scan))
         handle.tiered = _own(self, scan, (0, 0)).open(dataset, scan)
 
     def __getitem__(self, index: Any) -> Any:

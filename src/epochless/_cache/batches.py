@@ -11,7 +11,8 @@ from epochless._codec.batch.rows import Rows
 from epochless._fast import pipeline as fast
 from epochless._fast import pixels
 from epochless._plan import known
-from epochless._plan.readers import STEPS, KnownReader, Reader
+from epochless._plan.pipelines import STEPS
+from epochless._plan.readers import KnownReader, Reader
 
 
 @dataclass(frozen=True, slots=True)

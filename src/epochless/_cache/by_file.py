@@ -14,6 +14,7 @@ from epochless._cache.scope import Keeps, Scope
 from epochless._cache.tiered import TieredCache
 from epochless._calls import routes
 from epochless._libraries.decoding import Recipe, Source
+from epochless._store.shm.cache_store import MemoryStore
 from epochless._store.shm.segment import (
     BY_FILE,
     CALLS_BALANCE,
@@ -43,8 +44,9 @@ class ByFile:
 
     def __init__(self, tiered: TieredCache, shared: FileStore) -> None:
         self._tiered, self.shared, self._words = tiered, shared, tiered.segment.words
-        self.files = DecodedFiles(shared, tiered, self._note_full)
-        tiered.store.beside = lambda: self.files.store.counter(USED) if self.is_in_use else 0
+        self.files = DecodedFiles(shared, tiered, _note_full)
+        ours, theirs = self._words, self.files.store.segment.words  # no cycle must delay freeing the memory
+        tiered.store.beside = lambda: theirs[USED] if ours[BY_FILE] & IN_USE else 0
         self.faster: dict[int, Callable[..., Any]] = {}
         self.expects_a_refusal: bool | None = None  # as its latest load here had one
         self._routes: dict[types.CodeType, bool] = {}
@@ -156,12 +158,11 @@ class ByFile:
         if bits & ~self._words[BY_FILE]:
             self._tiered.segment.with_lock(note)
 
-    def _note_full(self) -> None:
-        tiered, store = self._tiered, self.files.store
-        if not tiered.segment.has_flag("warned full"):
-            held, reads = store.counters()[3], self._words[HITS] + self._words[MISSES]
-            total = held * tiered.store.dense // reads if 0 < reads < tiered.store.dense else None
-            what = f"{store.counters()[2]:,} decoded files"
-            tiered.warn_once(
-                "full", diagnostics.full(tiered.label, what, held, total, store.refusal(), bool(tiered.far), "")
-            )
+
+def _note_full(tiered: TieredCache, files: MemoryStore) -> None:
+    if not tiered.segment.has_flag("warned full"):
+        (_, _, count, held), reads, length = files.counters(), sum(tiered.store.counters()[:2]), tiered.store.dense
+        total, what = held * length // reads if 0 < reads < length else None, f"{count:,} decoded files"
+        tiered.warn_once(
+            "full", diagnostics.full(tiered.label, what, held, total, files.refusal(), bool(tiered.far), "")
+        )

@@ -91,7 +91,7 @@ class Call(Origin):
             )
         return loaded
 
-    def check(self, key: Key, later: Sequence[Key]) -> Loaded | None:
+    def check(self, key: Key, later: Sequence[Key], entry: Buffer) -> Loaded | None:
         return self.load(key, later)
 
     def difference(self, key: Key, entry: Buffer, fresh: bytes) -> str | None:

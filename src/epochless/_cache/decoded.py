@@ -35,7 +35,7 @@ from epochless._libraries.decoding import Recipe, Source, Stored, Take
 from epochless._libraries.python import Unopened
 from epochless._store.shm.budget import Budget
 from epochless._store.shm.cache_store import Key, MemoryStore
-from epochless._store.shm.segment import USED, Segment
+from epochless._store.shm.segment import ENTRIES, USED, Segment
 from epochless._system.posix import Buffer
 from epochless._system.signals import pass_on_interruption
 from epochless._watch.digest import Digester, digest
@@ -68,14 +68,24 @@ class FileStore:
             )
         found.since = time.time_ns()
         found._users.add(user)
+        weakref.finalize(user, _tidy, weakref.ref(found), storage).atexit = False
         return found
 
     def leave(self, user: Any, storage: Storage) -> None:
-        """The last one gives the memory back."""
+        """The last one that has used it gives the memory back."""
         self._users.discard(user)
+        _tidy(weakref.ref(self), storage)
         if not self._users and self.segment is not None and _stores.get((storage, self.identity)) is self:
             del _stores[storage, self.identity]
             MemoryStore(self.segment, 0, storage.budget).leave(storage.name is not None)
+
+
+def _tidy(reference: "weakref.ref[FileStore]", storage: Storage) -> None:
+    if (store := reference()) is None or (segment := store.segment) is None or storage.name is not None:
+        return
+    is_used = any(user.tiered is not None and user.tiered.file_segment for user in list(store._users))
+    if not is_used and segment.words[ENTRIES] and segment.creator == os.getpid() and not segment.lock_held_here:
+        MemoryStore(segment, 0, storage.budget).clear()
 
 
 def row_of(stored: Stored, seconds: float) -> bytes:
@@ -179,13 +189,16 @@ class _File(Origin):
 class DecodedFiles:
     """One cache's way to them, in one process."""
 
-    def __init__(self, shared: FileStore, cache: TieredCache, when_full: Callable[[], None]) -> None:
+    def __init__(
+        self, shared: FileStore, cache: TieredCache, when_full: Callable[[TieredCache, MemoryStore], None]
+    ) -> None:
         assert shared.segment is not None
-        storage, self._when_full = dataclasses.replace(cache.storage, watches_files=True), when_full
+        storage = dataclasses.replace(cache.storage, watches_files=True)
         self.tiered = TieredCache(shared.segment, 0, storage, shared.identity, LABEL)
         self.store, self._by_contents = self.tiered.store, storage.keeps_files
         self.store.beside = lambda: cache.store.counter(USED)
-        self.tiered.note_full = lambda origin: when_full()  # type: ignore[method-assign]
+        self._when_full = note_full = functools.partial(when_full, cache, self.store)
+        self.tiered.note_full = lambda origin: note_full()  # type: ignore[method-assign]
         self.past_memory = None  # for what a cut holds there
         if storage.keeps_files:
             without = dataclasses.replace(storage, budget=Budget(0))

@@ -39,13 +39,14 @@ class Duplicates:
                 system.grow(shared.holders.data, _ROWS * 32)
                 self._table = system.map_file(shared.holders.data, _ROWS * 32).view(np.int64).reshape(_ROWS, 4)
 
-    def note(self, key: Key, size: int, seconds: float, uses: list[Use]) -> None:
-        """Of a load that is stored. Bytes that it has fetched itself count for nothing: it would fetch them again."""
+    def note(self, key: Key, size: int, seconds: float | None, uses: list[Use]) -> None:
+        """Of a load that is stored. Bytes that it has fetched itself count for nothing: it would fetch them again.
+        `seconds` is None for one that was slowed by the search for routes."""
         uses = list({use.key: use for use in uses if isinstance(use.source.name, str) and use.size}.values())
         if not uses or not len(self._table):
             return
         decoding, total, tiered = sum(use.seconds for use in uses), sum(use.size for use in uses), self._tiered
-        counts = {LOADS: 1, DECODING_LOADS: int(seconds - decoding < _LITTLE + decoding / 2)}
+        counts = {} if seconds is None else {LOADS: 1, DECODING_LOADS: int(seconds - decoding < _LITTLE + decoding / 2)}
         found = [self._note(use, _number(repr(key)), size * use.size // total) for use in uses]
         counts |= {NOTED_BYTES: sum(each[0] for each in found), WASTED_BYTES: sum(each[1] for each in found)}
         tiered.store.count(counts)
@@ -77,7 +78,7 @@ class Duplicates:
 
 def _mostly_decodes(tiered: TieredCache) -> bool:
     words = tiered.segment.words
-    return 4 * words[DECODING_LOADS] >= 3 * words[LOADS] > 0
+    return 2 * words[DECODING_LOADS] > words[LOADS]
 
 
 def _holder_of(tiered: TieredCache) -> int:

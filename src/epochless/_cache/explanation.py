@@ -38,7 +38,8 @@ def explain(read: Read, stats: CacheStats, options: Options) -> str:
                 loaded.data and len(loaded.data),
                 loaded.refusal if loaded.refusal and loaded.refusal.is_for_all else None,
             )
-    if read.tiered is not None and read.tiered.serves_files and not read.tiered.store.counter(ENTRIES):
+    is_by_file = read.tiered is not None and read.tiered.serves_files and not read.tiered.store.counter(ENTRIES)
+    if is_by_file or (refusal is not None and refusal.reason is Reason.BY_FILE):
         return _of_calls(read.source, stats, "its loads cannot be skipped" if refusal is None else refusal.detail)
     if refusal is not None and (not stats.entries or (read.tiered and read.tiered.refusal)):
         return f"{type(read.source).__name__}\nLevel: plain, because {refusal.detail}. Nothing is cached."

@@ -102,7 +102,7 @@ class FarTiers:
         if origin is None or origin.file_of is None or disk is None or not keys:
             return names, own, replaced
         located = {key: found for key in keys if (found := origin.file_of(key)) is not None}
-        places = {key: xxhash.xxh3_128_digest(ascii(path).encode()) + _PATH for key, (path, _) in located.items()}
+        places = {key: place_of(path) for key, (path, _) in located.items()}
         records, updates = disk.get(list(set(places.values()))), []
         for key, (path, rest) in located.items():
             *fields, first = json.loads(records.get(places[key], "[null]"))
@@ -124,3 +124,7 @@ class FarTiers:
 
 def name_of(key: Key) -> bytes:
     return key if isinstance(key, bytes) else key.to_bytes(8, "little")
+
+
+def place_of(path: str) -> bytes:
+    return xxhash.xxh3_128_digest(ascii(path).encode()) + _PATH

@@ -4,18 +4,24 @@ import time
 
 from epochless._cache.tiered import TieredCache
 from epochless._plan.reasons import Reason, Refusal
-from epochless._store.shm.segment import FASTEST, HITS, QUICK_LOADS, SLOW_LOADS, TIMED_READS
+from epochless._store.shm.segment import BY_FILE, FASTEST, HITS, IN_TAILS, QUICK_LOADS, SLOW_LOADS, TIMED_READS
 
 NO_GAIN = Refusal(Reason.NO_GAIN, "its samples are made as fast as the cache gives them", True)
 
 _QUICK, _BYTE = 3e-4, 1e-9  # seconds for a load, and for each byte of its entry
+_NO_WORK = 8e-5  # seconds, most of which go into watching it
 _LEAST_HITS = 2048  # fewer lose too little to matter
 _READS = 16
 
 
-def note_a_load(tiered: TieredCache, seconds: float, size: int) -> None:
-    """Without the lock, since a lost count does no harm."""
-    tiered.segment.words[QUICK_LOADS if seconds < _QUICK + _BYTE * size else SLOW_LOADS] += 1
+def note_a_load(tiered: TieredCache, seconds: float, size: int, is_only_made: bool) -> None:
+    """`is_only_made`: it has read no file, and has a tail. The blank canvas of a mosaic would only take the room of its
+    images. It counts without the lock, since a lost count does no harm."""
+    words = tiered.segment.words
+    words[QUICK_LOADS if seconds < _QUICK + _BYTE * size else SLOW_LOADS] += 1
+    is_empty = is_only_made and seconds < _NO_WORK + _BYTE * size and words[QUICK_LOADS] > 2 * words[SLOW_LOADS]
+    if is_empty and words[BY_FILE] & IN_TAILS:
+        tiered.step_down(NO_GAIN)
 
 
 def wants_a_plain_read(tiered: TieredCache) -> bool | None:

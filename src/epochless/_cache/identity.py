@@ -1,25 +1,32 @@
 """A source's identity: the 16 bytes under which other processes and later runs find its samples.
 
 It digests the source's attributes and code, then the variables and the further code that loading reads, and then the
-plan. A part that is empty adds nothing.
+plan. A part that is empty adds nothing. On disk it is narrower: only what the cached part needs counts there.
 """
 
+import ast
 import functools
+import types
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from epochless._cache.needs import Needs
 from epochless._cache.options import Options
 from epochless._cache.source_tracker import SourceTracker
-from epochless._code import code
+from epochless._code import code, syntax
+from epochless._code import source as source_code
+from epochless._code.authors import is_users
 from epochless._codec import FORMAT
 from epochless._codec.classes import MAIN
 from epochless._plan import known
+from epochless._plan.cut import Cut
 from epochless._plan.plan import Plan
 from epochless._plan.readers import KnownReader
 from epochless._watch import kinds
 from epochless._watch.assignments import is_definition
 from epochless._watch.digest import Digester, NotPortable, digest
+from epochless._watch.kinds import Kind
 from epochless._watch.paths import Path, name_to_exclude
 from epochless._watch.readings import Scan
 from epochless._watch.traits import files_behind, traits_of
@@ -31,13 +38,14 @@ class Identity:
     """Where a source's entries are stored, and what went into that."""
 
     digest: bytes
-    on_disk: bytes  # another only for folders, whose entries there do not depend on the list of files
+    on_disk: bytes  # that of its needs, or for folders one that does not depend on the list of files
     exact: bool = True  # nothing counts only by its type
     handles: Sequence[tuple[Path, Any]] = ()  # in variables, to data that nothing names
     settings: tuple[Any, ...] = ()
     base: bytes = b""  # of those, and of the source's attributes and code
     read: list[tuple[str, bytes]] = field(default_factory=list)  # the variables and the further code
     of_samples: bytes = b""  # of all but the plan
+    of_needs: bytes = b""
 
 
 def identify(source: SourceTracker, plan: Plan, options: Options, length: int, scan: Scan) -> Identity:
@@ -54,10 +62,51 @@ def identify(source: SourceTracker, plan: Plan, options: Options, length: int, s
         identity = digest((identity, "packed images"))
     of_samples = identity
     identity = digest((identity, "observed")) if plan.uses_entropy else identity  # apart from any that were frozen
-    identity = on_disk = digest((identity, plan.digest)) if plan.digest else identity
+    identity = of_needs = digest((identity, plan.digest)) if plan.digest else identity
+    # Where no check is made, or a handle counts only by its type, any attribute may be what tells two sources apart.
+    needs = source.needs(source.snapshot.graph) if lenient.exact and not options.allow_random else None
+    if needs is not None and needs.attributes:
+        of_needs = digest(("needs", settings, plan.digest, _Narrow(source, needs, plan, scan).of_the_source()))
+    on_disk = of_needs
     if plan.folders is not None and options.storage.keeps_files:
         on_disk = digest(("by file", settings[:-1], read, plan.folders.recipes()))
-    return Identity(identity, on_disk, lenient.exact, lenient.handles, settings, base, read, of_samples)
+    return Identity(identity, on_disk, lenient.exact, lenient.handles, settings, base, read, of_samples, of_needs)
+
+
+class _Narrow(Digester):
+    """A dataset counts by the attributes and the methods that are needed, and a function with a cut as far as that."""
+
+    def __init__(self, source: SourceTracker, needs: Needs, plan: Plan, scan: Scan) -> None:
+        super().__init__(self._attributes, scan, lenient=True, settled=True)
+        self._source, self._needs, self._plan = source, needs, plan
+        classes = (type(source.snapshot.graph.nodes[key].value) for key in needs.attributes)
+        self._classes = {base for cls in classes for base in cls.__mro__ if is_users(base)}
+        self._cuts = [shape for _, shape in plan.shapes if isinstance(shape, Cut)]
+
+    def of_the_source(self) -> tuple[Any, ...]:
+        functions = sorted(map(self._of_a_function, self._source.snapshot.graph.code.functions))
+        return self.digest(self._source.roots), sorted(variable_digests(self._source, self).items()), functions
+
+    def _attributes(self, value: Any, path: Path) -> dict[str, Any]:
+        found = self._needs.attributes.get(id(value))
+        return watched_attributes(self._source, value, path) if found is None else found
+
+    def _parts(self, kind: Kind, value: Any, path: Path) -> list[bytes]:
+        if not (isinstance(value, type) and value in self._classes):
+            return super()._parts(kind, value, path)
+        return [code.full_name(base).encode() if is_users(base) else code.code_digest(base) for base in value.__mro__]
+
+    def _of_a_function(self, function: types.FunctionType) -> bytes:
+        cuts, heads = (
+            [cut for cut in self._cuts if cut.function is function],
+            self._plan.heads.get(function, [function]),
+        )
+        if function in heads or not cuts:
+            return self.digest(function)
+        tree = source_code.definition_of(function, self._plan.choices.sources)
+        assert tree is not None
+        last = max(getattr(node, "lineno", 0) for cut in cuts for each in cut.head_code for node in ast.walk(each))
+        return self.digest((code.full_name(function), ast.dump(syntax.up_to(tree, last)), kinds.captured(function)))
 
 
 def masked(key: bytes, mask: int) -> bytes:

@@ -28,7 +28,7 @@ from epochless._codec import images
 from epochless._fast import pipeline as fast
 from epochless._files.kept import KeptFiles
 from epochless._plan.cut import RESULT, Turn
-from epochless._plan.pipelines import size_of
+from epochless._plan.pipelines import as_far_as, size_of
 from epochless._plan.plan import Plan
 from epochless._plan.readers import CutReader, KnownReader, NotForTheCache
 from epochless._plan.reasons import Reason, Refusal
@@ -128,11 +128,15 @@ class Loads(Origin):
         with threads.probing(self._source, self._plan) if threads else contextlib.nullcontext():
             return self._alone(key, False)
 
-    def check(self, key: Key, later: Sequence[Key]) -> Loaded | None:
+    def check(self, key: Key, later: Sequence[Key], entry: Buffer) -> Loaded | None:
+        value = None
+        with ignoring_failure():
+            value = codec.decode(entry) if self._plan.steps else None
         try:
             if key not in self._made and self.checks_batches:
                 self._together(list(dict.fromkeys([key, *later])), True)
-            return self._take(key) if key in self._made else self._alone(key, True)
+            with as_far_as(value):
+                return self._take(key) if key in self._made else self._alone(key, True)
         except Unreachable:
             return None
 
@@ -231,7 +235,8 @@ class Loads(Origin):
         elif loaded.data is not None:
             loaded.was_served = scope.head_was_served
             if not (self._allow_random or self._session.threads):
-                self._session.duplicates.note(key, len(loaded.data), scope.head_seconds, scope.uses)
+                seconds = None if scope.explores else scope.head_seconds
+                self._session.duplicates.note(key, len(loaded.data), seconds, scope.uses)
 
     def _probing(self, is_a_check: bool) -> contextlib.AbstractContextManager[None]:
         session, segment = self._session, self._session.tiered.segment
@@ -260,7 +265,8 @@ class Loads(Origin):
                 is_thrifty = not is_a_check and self._session.thrift.is_wanted(uses, seconds - computed, computed)
                 self._judge(loaded, trial, value, has_a_tail, is_a_check, uses * is_thrifty)
                 if loaded.data is not None and not is_a_check:
-                    gains.note_a_load(self._session.tiered, seconds, len(loaded.data))
+                    is_only_made = has_a_tail and not (self._allow_random or trial.files.own or self._plan.leaves[1:])
+                    gains.note_a_load(self._session.tiered, seconds, len(loaded.data), is_only_made)
                 if loaded.is_finished:
                     tail.enter_context(TRANSFORMS)
 

@@ -65,7 +65,7 @@ class Origin:
         """The keys in `later` will be asked for next, so they may be loaded together with this one."""
         raise NotImplementedError
 
-    def check(self, key: Key, later: Sequence[Key]) -> Loaded | None:
+    def check(self, key: Key, later: Sequence[Key], entry: Buffer) -> Loaded | None:
         """None if the origin cannot be reached."""
         raise NotImplementedError
 

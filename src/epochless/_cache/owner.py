@@ -75,7 +75,7 @@ class CacheOwner:
         if storage.portable:
             found = identity.identify(self.source, self.plan, options, length, scan)
             hidden = not found.exact or any(edit.in_place for edit in edits)
-            is_same, self._digest = bool(edits) and found.digest == self._digest, found.digest
+            is_same, self._digest = bool(edits) and found.of_needs == self._digest, found.of_needs
             if is_same and hidden:  # the edit is to something that a digest cannot see
                 found = identity.Identity(unique := secrets.token_bytes(16), unique, False)
             self._settings = description.settings(self.source.snapshot.graph, self.plan, options, length)
@@ -100,7 +100,7 @@ class CacheOwner:
         """The store for the source as it is now, and warnings. Call it under the tracker's lock."""
         if self.tiered is not None:
             self._count_pass(self.tiered, scan.new_pass)
-        planned = bool(self.plan.digest) or self.source.rebound(source)
+        planned = self.source.rebound(source) or (bool(self.plan.digest) and not self.plan.would_be_the_same())
         if planned:
             self._plan_again(source)
         self._verify(source, scan)

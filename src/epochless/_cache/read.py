@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import time
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -43,7 +44,7 @@ _FEW = 8  # loads that stand for an epoch of a source without a length
 _VECTORISED_FROM = 8  # indices; fewer are looked up faster one by one
 
 
-@dataclass(slots=True)
+@dataclass
 class Read:
     """What one call of a cached dataset reads with, fixed at its start."""
 
@@ -351,9 +352,9 @@ class Read:
         if not (
             by_batch or origin.checks_batches or self.plan.is_stock or (origin.has_no_tail and self.plan.caches_all)
         ):
-            origin.deliver = self._deliver
+            origin.deliver = functools.partial(Read._deliver, weakref.proxy(self))  # a cycle would hold the memory
         elif not (by_batch or origin.checks_batches or origin.has_no_tail):
-            origin.finish = lambda key, value: self._sample(origin.index(key), value)
+            origin.finish = functools.partial(Read._deliver, weakref.proxy(self))
         source = None if self.owner is None else self.owner.source
         disturbances = source and source.disturbances
         count_cached(len(indices))

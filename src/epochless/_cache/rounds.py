@@ -22,7 +22,7 @@ from epochless._files import recording, stamps
 from epochless._plan.reasons import Reason, Refusal
 from epochless._store.backoff import WarnOnce
 from epochless._store.shm.cache_store import Claim, Key, MemoryStore
-from epochless._store.shm.segment import CHECKS, HITS, LATEST_REASON, MISSES, NOT_STORED, OUTDATINGS, REFUSED
+from epochless._store.shm.segment import CHECKS, HITS, LATEST_REASON, MISSES, NOT_STORED, OUTDATINGS, PLAIN, REFUSED
 from epochless._system.posix import Buffer
 
 PATIENCE = 120.0  # seconds without progress after which a waiter loads the key too
@@ -230,7 +230,7 @@ class Round:
         origin.prepare()
         started = cache.checks.start()
         try:
-            fresh = origin.check(key, later) if is_there else None
+            fresh = origin.check(key, later, entry.value) if is_there else None
         except Differs as differs:
             cache.differed(f"loading it now raises {differs.__cause__!r}", self._claim.invalidations)
             raise differs.__cause__ or differs from None
@@ -262,7 +262,7 @@ class Round:
                 self._far.forget_names([name for name, _, _ in named])
         refused = self._admit(ready)
         self._counts[counter_of(Reason.CHANGED if store.paused else Reason.FULL)] += refused * (
-            store.paused or self._far is None
+            (store.paused or self._far is None) and not store.counter(PLAIN)
         )
 
     def _admit(self, entries: list[tuple[Key, Entry]]) -> int:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from epochless._cache import decoded
 from epochless._calls import routes, serving
 from epochless._files import recording
+from epochless._files.recording import Recording
 from epochless._libraries.decoding import Made, Reader, Recipe, Source, Stored, Take, encoder
 from epochless._system.posix import Buffer
 
@@ -54,6 +55,7 @@ class Scope:
         self.explores, self.is_guessing, self.faster = explores, guesses, level.faster
         self.is_on_a_route, self.may_guess = level.is_on_a_route, level.may_guess
         self.is_in_a_reader = self.has_encoded = self.is_in_use = self.was_explored = self.head_was_served = False
+        self.has_ended = False
         self.calls = self.served = self.stored = self.decoded = 0
         self.saved = self.spent = self.head_seconds = 0.0  # seconds
         self.uses: list[Use] = []
@@ -75,9 +77,10 @@ class Scope:
                 self.was_explored = explorer.is_whole
         finally:
             serving.scope.reset(self._token)
-            self._explorer = self._entry = self._latest = None
+            self._explorer, self._entry, self.has_ended = None, None, True
         while self._at_the_end:
             self._at_the_end.pop()()
+        self._latest = None
         self._level.finish(self)
 
     @property
@@ -109,7 +112,7 @@ class Scope:
         return decoded.source_of(file, anywhere, self._level.shared.since, not self.has_encoded)
 
     def at_the_end(self, action: Callable[[], None]) -> None:
-        self._at_the_end.append(action)
+        self._at_the_end += [action] * (not self.has_ended)
 
     def has_room(self, size: int) -> bool:
         return self.keeps is Keeps.ALL and self._level.is_on and self._files.has_room(size)
@@ -125,30 +128,32 @@ class Scope:
             self.store(Use(decoded.key_of(source, recipe), source, recipe, 0, 0, row=decoded.row_of(stored, seconds)))
 
     def store(self, use: Use) -> None:
-        self._files.through(self._files.tiered, use.key, use.source, use.recipe, lambda: use.row)
+        with recording.paused():
+            self._files.through(self._files.tiered, use.key, use.source, use.recipe, lambda: use.row)
         self.stored += 1
 
     def _read(self, source: Source, recipe: Recipe, take: Take, decode: Callable[[], Made] | None, counts: bool) -> Any:
         started, files, key = time.perf_counter(), self._files, decoded.key_of(source, recipe)
         found = files.in_memory(key, source, take)
-        is_in_memory, made = found is not None, list[Any]()
+        is_in_memory, made, outer = found is not None, list[Any](), recording.current()
 
         def make() -> bytes | None:
             if (row := self._level.borrowed(key, source, recipe)) is not None:
                 made.append(row)
             elif decode is not None:
-                made.append(self._decode(key, source, recipe, decode))
+                made.append(self._decode(key, source, recipe, decode, outer))
                 return made[0][2]  # type: ignore[no-any-return]
             return row if self.keeps is Keeps.ALL else None
 
         if found is None:
             tiered = files.tiered if self.keeps is Keeps.ALL else files.past_memory
-            if self._latest is not None and self._latest[:2] == (key, source[1:4]):
-                row: Any = self._latest[2]
-            elif tiered is None or (tiered.far is None and (decode is None or not files.store.admitting)):
-                row = decode and make()
-            else:
-                row = files.through(tiered, key, source, recipe, make)
+            with recording.paused():
+                if self._latest is not None and self._latest[:2] == (key, source[1:4]):
+                    row: Any = self._latest[2]
+                elif tiered is None or (tiered.far is None and (decode is None or not files.store.admitting)):
+                    row = decode and make()
+                else:
+                    row = files.through(tiered, key, source, recipe, make)
             if made and type(made[0]) is tuple:
                 self.spent += time.perf_counter() - started - made[0][1]
                 return made[0][0]
@@ -163,9 +168,11 @@ class Scope:
                 self.uses.append(Use(key, source, recipe, found[1], took, is_in_memory))
         return NotImplemented if found is None else found[2]
 
-    def _decode(self, key: bytes, source: Source, recipe: Recipe, decode: Callable[[], Made]) -> tuple[Any, float, Any]:
+    def _decode(
+        self, key: bytes, source: Source, recipe: Recipe, decode: Callable[[], Made], outer: Recording | None
+    ) -> tuple[Any, float, Any]:
         """What it gives, how long that took, and the row to store now."""
-        load, outer, started = recording.Recording(), recording.current(), time.perf_counter()
+        load, started = Recording(), time.perf_counter()
         token = recording.enter(load)
         try:
             made = decode()

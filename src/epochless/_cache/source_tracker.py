@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from epochless._cache.needs import Needs
 from epochless._code.authors import package_of
 from epochless._plan.plan import Plan
 from epochless._verify import probes
@@ -53,6 +54,7 @@ class _LoadTimeValue:
     last: Any  # what loading left there
     is_users: bool  # it is on an object of the user's, or in a module
     data: Snapshot | None = None  # of `last`, if that is data which the user may edit in place
+    handles: dict[Any, Any] | None = None  # in `last`, if loading opens them into it
 
 
 class SourceTracker(AttributeFilter):
@@ -70,6 +72,7 @@ class SourceTracker(AttributeFilter):
         self._seen_filled: dict[int, Filled] = {}  # containers that loads have changed, whatever their code shows
         self._newly_filled: list[tuple[Path, Filled]] = []  # those that the snapshot has as plain values
         self._uncached: Mapping[int, set[str]] = {}
+        self._plan = plan
         if plan is not None:
             self.follow(plan)
         started = time.perf_counter()
@@ -77,7 +80,11 @@ class SourceTracker(AttributeFilter):
 
     def follow(self, plan: Plan) -> None:
         """From the next scan on, leave out what only the plan's uncached part reads."""
-        self._uncached, self.heads = plan.left_out, plan.heads
+        self._plan, self._uncached, self.heads = plan, plan.left_out, plan.heads
+
+    def needs(self, graph: Graph) -> Needs | None:
+        """None with `ignore=`, where an attribute that nothing reads may be all that names the data."""
+        return None if self._plan is None or self._ignore.names else Needs(graph, self._plan)
 
     def can_afford_a_scan(self, always_if_small: bool) -> bool:
         """For one that nobody has asked for."""
@@ -118,7 +125,7 @@ class SourceTracker(AttributeFilter):
 
     def advance(self, scan: Scan, has_flag: HasFlag, source: Any) -> None:
         """Add what has changed since the last scan to `edits`. Call it under the tracker's lock."""
-        started, earlier = time.perf_counter(), self.snapshot
+        started, earlier, known_source = time.perf_counter(), self.snapshot, self.roots.dataset
         if self._loads:
             self._record_load_writes(alone=False)
         else:
@@ -132,6 +139,8 @@ class SourceTracker(AttributeFilter):
             changes = source_changes(now, earlier)
             if not [change for change in changes.attributes if self._excuse(change, has_flag, scan)]:
                 break
+        if changes.attributes and source is known_source and (needs := self.needs(graph)) is not None:
+            changes.attributes = [change for change in changes.attributes if not needs.can_do_without(change)]
         self.edits += _edits(changes, earlier.graph, shared)
         self.edits += [
             Edit(path, in_place=True) for path, each in self._newly_filled if each != Filled(each.value, each.use)
@@ -257,7 +266,10 @@ class SourceTracker(AttributeFilter):
         """What the user assigns or edits is an edit, even where the source would have loaded it lazily."""
         for key, known in list(self._load_time.items()):
             current, earlier = known.current(), known.data
-            if current is known.last:
+            if current is known.last and known.handles is not None:
+                held, known.handles = known.handles, _entries(current)
+                edited = not _has_only_opened(held, known.handles)
+            elif current is known.last:
                 now = self._snapshot_of_data(known, scan)
                 edited = earlier is not None and now is not None and bool(source_changes(now, earlier))
                 known.data = earlier if edited else now
@@ -280,8 +292,10 @@ class SourceTracker(AttributeFilter):
         """Whether loading has rebound this attribute unseen: too far from the roots for the check after each load,
         or in a read of the source itself, which moves its counter or opens its handle here too."""
         node, name = change.node, change.name
-        if change.in_place or node.value is not change.earlier.value or (id(node.value), name) in self._load_time:
+        if node.value is not change.earlier.value or (id(node.value), name) in self._load_time:
             return False
+        if change.in_place:
+            return self._excuse_handles(node, name, scan)
         before, after = change.earlier.held.get(name, MISSING), node.held.get(name, MISSING)
         traits = traits_of(type(node.value))
         bookkeeping = self._is_bookkeeping(name, after, traits.users)
@@ -298,6 +312,35 @@ class SourceTracker(AttributeFilter):
             return False
         self._add_attribute(node, name, before, scan)
         return True
+
+    def _excuse_handles(self, node: Node, name: str, scan: Scan) -> bool:
+        """Whether loading has only opened handles into the empty places of a list or a dict."""
+        graph, value = self.snapshot.graph, node.held.get(name)
+        earlier = graph.nodes.get(id(value))
+        if (
+            type(value) not in (list, dict)
+            or name not in graph.code.writes.filled
+            or not earlier
+            or earlier.held is None
+        ):
+            return False
+        items, half = list(earlier.held), len(earlier.held) // 2
+        before = items if type(value) is list else dict(zip(items[half:], items[:half], strict=True))
+        if (now := _entries(value)).keys() == _entries(before).keys() or not _has_only_opened(_entries(before), now):
+            return False
+        self._add_attribute(node, name, before, scan)
+        self._load_time[id(node.value), name].handles = now
+        return True
+
+
+def _entries(container: Any) -> dict[Any, Any]:
+    pairs = container.items() if type(container) is dict else enumerate(container)
+    return {key: item for key, item in pairs if item is not None}
+
+
+def _has_only_opened(before: dict[Any, Any], now: dict[Any, Any]) -> bool:
+    is_kept = all(now.get(key, item) is item and (key in now or kinds.is_handle(item)) for key, item in before.items())
+    return is_kept and all(kinds.is_handle(item) for key, item in now.items() if key not in before)
 
 
 def _edits_shared_memory(now: Snapshot, earlier: Snapshot, has_flag: HasFlag) -> bool:

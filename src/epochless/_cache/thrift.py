@@ -20,6 +20,7 @@ from epochless._system.signals import ignoring_failure
 
 _SLOW = 0.002  # seconds of waiting in a load
 _LEAST = 2**12  # bytes of an image
+_UNDER_WAY = 8  # loads that may not have been stored yet
 _SPARE = 1.15  # times the room that the remaining files are expected to take
 
 
@@ -40,7 +41,7 @@ class Thrift:
         if (wait := statistics.median_low(self._waits)) < _SLOW or wait / files < (wait + computed) / size:
             return False
         rest = (store.dense - store.counter(ENTRIES)) * statistics.mean(self._sizes) * _SPARE
-        return not store.has_room(size + int(rest))
+        return not store.has_room(_UNDER_WAY * size + int(rest))
 
     def shrunk(self, value: Any, uses: list[Use], depth: int = 5) -> Any:
         if images.is_image(value):

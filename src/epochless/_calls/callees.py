@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from epochless._system.torch_compat import has_hooks
 from epochless._watch import kinds
 
 
@@ -33,23 +34,10 @@ def behind(callee: Any) -> tuple[Any, Any]:
     if cls is types.MethodType:
         return callee.__func__ if type(callee.__func__) is types.FunctionType else None, callee.__self__
     if issubclass(cls, torch.nn.Module) and cls.__call__ is torch.nn.Module.__call__:
-        return behind(callee.forward) if _only_forwards(callee) else (None, None)
+        return (None, None) if has_hooks(callee) else behind(callee.forward)
     return method(cls, "__call__"), callee
 
 
 @kinds.per_class
 def is_a_dataset(cls: type) -> bool:
     return issubclass(cls, torch.utils.data.Dataset)
-
-
-def _only_forwards(module: torch.nn.Module) -> bool:
-    """Whether calling it does no more than call `forward`: it has no hook, and is not compiled."""
-    held, shared = vars(module), vars(torch.nn.modules.module)
-    has_hooks = any(map(held.get, _HOOKS)) or any(map(shared.get, _GLOBAL_HOOKS))
-    return not has_hooks and held.get("_compiled_call_impl") is None
-
-
-_HOOKS, _GLOBAL_HOOKS = (
-    [name for name in names if name.endswith("_hooks") and "ward" in name]
-    for names in (vars(torch.nn.Module()), vars(torch.nn.modules.module))
-)

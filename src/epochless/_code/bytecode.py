@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 KEY = "["  # starts a step that is a dict's key, not an attribute
 
 _ATTRIBUTE = frozenset({"LOAD_ATTR", "LOAD_METHOD"})
+_READS = _ATTRIBUTE | {"LOAD_SUPER_ATTR"}
 _CALLS = frozenset({"PRECALL", "CALL", "CALL_METHOD", "CALL_FUNCTION"})
 _SKIPPED = frozenset({"EXTENDED_ARG", "NOP", "NOT_TAKEN", "CACHE"})
 _SILENT_MUTATORS = frozenset(
@@ -84,6 +85,7 @@ class Accesses:
     sets_any: bool  # it assigns such attributes
     uses_super: bool
     used: frozenset[str]  # the attributes and variables whose values it uses, beyond adding to them or counting
+    loose: frozenset[str]  # of `names`, those that also stand outside every chain
 
 
 class _Op(NamedTuple):
@@ -105,12 +107,13 @@ def accesses_of(code: types.CodeType) -> Accesses:
     arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     aliases: dict[str, Chain] = {}
     chains: dict[int, Chain] = {}  # by where each starts
-    reflects = False
+    reflects, chained = False, set[int]()
     for at, op in enumerate(ops):
         start = aliases.get(op.argument) if op.name == "LOAD_LOCAL" else None
         if (start := start or _start(ops, at)) is None:
             continue
         chain, end = _extend(start, ops, at)
+        chained.update(range(at, end))
         target = ops[end].argument if ops[end].name == "STORE_LOCAL" and not ops[end].is_target else None
         is_alias = assignments[target] == 1 and target not in (*arguments, *code.co_cellvars)
         if is_alias and not any(each.name == "LOAD_LOCAL" and each.argument == target for each in ops[:at]):
@@ -137,6 +140,7 @@ def accesses_of(code: types.CodeType) -> Accesses:
         bool(used & {"setattr", "__setattr__", "__dict__", "vars"}),
         "super" in used,
         _used(code, ops, chains, aliases, texts),
+        frozenset(texts).union(op.argument for at, op in enumerate(ops) if op.name in _READS and at not in chained),
     )
 
 
@@ -165,6 +169,17 @@ def only_forwards(wrapper: types.CodeType) -> bool:
     uses = [at for at, op in enumerate(ops) if op.name in ("LOAD_LOCAL", "STORE_LOCAL") and op.argument in names]
     calls = [[(op.name, op.argument) for op in ops[at : at + 2]] + [ops[at + 2].name] for at in uses[::2]]
     return bool(uses) and all(call == [*(("LOAD_LOCAL", name) for name in names), "CALL_FUNCTION_EX"] for call in calls)
+
+
+@functools.lru_cache(4096)
+def attribute_called(method: types.CodeType) -> str | None:
+    """The `name` in a method that is nothing but `return self.name(its, other, arguments)`."""
+    ops = [op for op in _ops(method) if op.name not in ("RESUME", "PUSH_NULL", "PRECALL")]
+    arguments = [("LOAD_LOCAL", name) for name in method.co_varnames[: method.co_argcount]]
+    if len(ops) != len(arguments) + 3 or method.co_nlocals != len(arguments) or len(arguments) < 2:
+        return None
+    is_so = [op[:2] for op in (ops[0], *ops[2:-2])] == arguments and ops[1].name in _ATTRIBUTE
+    return ops[1].argument if is_so and ops[-2].name in _CALLS and ops[-1].name == "RETURN_VALUE" else None
 
 
 def _ops(code: types.CodeType) -> Iterator[_Op]:
@@ -226,7 +241,8 @@ def _extend(chain: Chain, ops: list[_Op], start: int) -> tuple[Chain, int]:
         key = KEY + op.argument if op.name == "CONST" and type(op.argument) is str else None
         if op.name == "LOAD_METHOD" and op.argument == "get" and _is_whole_argument(ops, at + 1):
             return chain._replace(steps=(*steps, KEY + following.argument)), at
-        if op.name == "LOAD_METHOD" and (access := _access_by_method(ops, at)) is not None:
+        is_called = op.name == "LOAD_METHOD" or _mutates_an_imported_name(ops, at)
+        if is_called and (access := _access_by_method(ops, at)) is not None:
             return chain._replace(steps=(*steps, op.argument), access=access), at
         if at == start + 1 and op.name in _CALLS and _follows(ops, start, "type"):
             steps, at = (*steps, "__class__"), at + 1 + (op.name == "PRECALL")
@@ -243,6 +259,14 @@ def _extend(chain: Chain, ops: list[_Op], start: int) -> tuple[Chain, int]:
         else:
             return chain._replace(steps=steps, access=_access_to_an_item(ops, start, at)), at
     return chain._replace(steps=steps), at
+
+
+def _mutates_an_imported_name(ops: list[_Op], at: int) -> bool:
+    """From Python 3.11 on, its method is loaded as any attribute is, beside the empty place that a call needs."""
+    before, op, after = ops[at - 1 : at + 2]
+    if (before.name, op.name) != ("LOAD_GLOBAL", "LOAD_ATTR") or op.argument not in _SILENT_MUTATORS | _TAKING_MUTATORS:
+        return False
+    return after.name == "PUSH_NULL" if sys.version_info >= (3, 13) else before.effect == 2 and after.name not in _READS
 
 
 def _access_by_method(ops: list[_Op], at: int) -> Access | None:

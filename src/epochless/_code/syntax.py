@@ -100,3 +100,13 @@ def changed(node: Any, **fields: Any) -> Any:
     """A shallow copy with other values in those fields."""
     made = type(node)(**{**dict(ast.iter_fields(node)), **fields})
     return ast.copy_location(made, node)
+
+
+def up_to(tree: ast.AST, line: int) -> Any:
+    """A copy without the statements that start after that line."""
+    tree = copied(tree)
+    for node in ast.walk(tree):
+        for name in ("body", "orelse", "finalbody", "handlers"):
+            if type(block := getattr(node, name, None)) is list:
+                block[:] = [each for each in block if each.lineno <= line]
+    return tree

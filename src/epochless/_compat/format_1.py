@@ -5,23 +5,21 @@ The first run that finds such entries loads a few again. If they are equal it sa
 beside the entries, which from then on serve only runs with those values. New entries are never written there.
 """
 
-import contextlib
 import functools
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from typing import Any
 
 from epochless import _codec as codec
 from epochless._cache import identity
 from epochless._cache.far_tiers import Found, name_of
 from epochless._cache.identity import Identity
-from epochless._cache.options import Options, Storage
+from epochless._cache.options import Storage
 from epochless._cache.origin import Differs, Origin
 from epochless._cache.source_tracker import SourceTracker
 from epochless._files.stamps import Files
-from epochless._plan.plan import Choices, Plan
 from epochless._store.backoff import WarnOnce
 from epochless._store.shm.cache_store import Key
-from epochless._store.tiers import TierOptions, Tiers
+from epochless._store.tiers import Tiers
 from epochless._system.signals import ignoring_failure
 from epochless._watch import kinds
 from epochless._watch.digest import Digester, NotPortable, digest
@@ -29,7 +27,6 @@ from epochless._watch.readings import Scan
 
 _CLAIM = b"variables"  # the key of that record; a sample's key has 8 or 16 bytes
 _CHECKED = 4  # entries that are loaded again
-_PROBED = 32
 _MOST_TRIES = 8  # reads that find nothing, after which a process takes it that there are no such entries
 
 
@@ -42,21 +39,6 @@ def identity_of(found: Identity, source: SourceTracker, scan: Scan) -> bytes | N
         return digest(digester.digest(source.roots) + digest(found.settings))
     except NotPortable:
         return None
-
-
-def plan_for(source: Any, plan: Plan, options: Options, scan: Scan) -> Plan:
-    """A source that needs no cut stays whole if its tiers hold whole samples of it."""
-    if not plan.is_optional or (tiers := options.storage.tiers) is None:
-        return plan
-    whole = options.plan(source, Choices(only_if_random=True))
-    length = len(source) if isinstance(source, Sized) else 0
-    with contextlib.suppress(TypeError):  # then it could not be stored whole
-        tracker = SourceTracker(source, options.ignore, scan, whole)
-        found = identity.identify(tracker, whole, options, length, scan)
-        for each in {found.on_disk, None if whole.cuts_code else identity_of(found, tracker, scan)}:
-            if each and _holds_entries(tiers, each, length):
-                return whole
-    return plan
 
 
 class EntriesOfFormat1:
@@ -130,19 +112,7 @@ def _converted(key: Key, data: bytes, origin: Origin) -> bytes | None:
 
 def _is_equal(key: Key, entry: bytes, origin: Origin) -> bool:
     try:
-        fresh = origin.check(key, ())
+        fresh = origin.check(key, (), entry)
     except Differs:
         return False
     return fresh is not None and fresh.data is not None and origin.difference(key, entry, fresh.data) is None
-
-
-def _holds_entries(options: TierOptions, name: bytes, length: int) -> bool:
-    """Whether any of a spread of a dataset's indices is stored under that identity."""
-    tiers = Tiers(options, name, "", lambda cause, message: None)
-    indices = {*range(min(length, _PROBED)), *range(0, length, max(1, length // _PROBED))}
-    for keys in (list(map(name_of, some)) for some in ([0], sorted(indices))):
-        values = tiers.fetch(keys)
-        tiers.abandon(keys)
-        if any(isinstance(value, bytes) for value in values):
-            return True
-    return False

@@ -10,7 +10,7 @@ from epochless._codec import arrays
 from epochless._codec.batch import gather
 from epochless._codec.batch.chunked_collate import Deferred
 from epochless._codec.batch.gather import Allocate
-from epochless._fast import catalogue, draws, pixels
+from epochless._fast import catalogue, draws, pixels, presets
 from epochless._fast.pixels import PIL, Pixels
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ _can_be_batched = functools.cache(draws.can_be_batched)
 
 def flattened(steps: Iterable[Any]) -> Iterator[Any]:
     """With the steps of each `Compose` in its place, if calling that does no more than to run them."""
-    for step in steps:
+    for step in map(presets.opened, steps):
         held = vars(step) if catalogue.is_a_compose(type(step)) else {}
         is_hooked = held.get("_forward_hooks") or held.get("_forward_pre_hooks") or "forward" in held
         if type(inside := held.get("transforms")) in (list, tuple) and inside and not is_hooked:
@@ -34,6 +34,7 @@ def flattened(steps: Iterable[Any]) -> Iterator[Any]:
 
 def may_be_fast(pipeline: Any) -> bool:
     """By its classes alone, so that entries have one form with Numba and without."""
+    pipeline = presets.opened(pipeline)
     inside = vars(pipeline).get("transforms") if catalogue.is_a_compose(type(pipeline)) else None
     if type(inside) in (list, tuple):
         return any(map(may_be_fast, inside or ()))

@@ -118,6 +118,16 @@ def current() -> Recording | None:
     return found if found is not None and found.is_open else None
 
 
+@contextlib.contextmanager
+def paused() -> Iterator[Recording | None]:
+    """For work of ours inside a load. It gives that load's recording."""
+    load, token = current(), _current.set(None)
+    try:
+        yield load
+    finally:
+        _current.reset(token)
+
+
 def stamp_of_data(path: str) -> Stamp | None:
     """None also for a file of the system, of a library or of ours."""
     return stamps.of_file(path) if is_data(path) else None

@@ -49,6 +49,7 @@ class Made(NamedTuple):
 class Decodes(Protocol):
     """The cache of decoded files, as one sample's reading sees it."""
 
+    has_ended: bool
     has_encoded: bool  # so the bytes that it decodes may be its own, and new each time
 
     def source(self, file: Any, anywhere: bool = False) -> Source | None:

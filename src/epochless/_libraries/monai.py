@@ -46,7 +46,7 @@ def _forget_other_steps(value: Any, known: set[int]) -> None:
 LIBRARIES = [
     Library(
         "monai",
-        inner_state={"TraceableTransform": {"_tracing"}},
+        inner_state={"TraceableTransform": {"_tracing"}, "ImageReader": {"filenames"}},
         is_fixed_class=_is_fixed,
         draws=lambda cls: True if cls.__name__ == "RandomizableTrait" else None,
         compose=_Compose(),

@@ -58,7 +58,7 @@ class _Capture:
 
     def __init__(self, files: Decodes, real: Any, source: Source, fixed: dict[int, float]) -> None:
         self._files, self._class, self._source, self._fixed = files, real, source, fixed
-        self._sought, self._next, self._is_open = -1, 0, True
+        self._sought, self._next, self._is_open, self._has_ended = -1, 0, True, False
         self._capture: Any = None
 
     @property  # type: ignore[misc]
@@ -81,7 +81,7 @@ class _Capture:
         is_a_number = isinstance(value, float | np.integer) or type(value) is int
         if not (self._serves() and number == _PLACE and is_a_number and value in range(int(self._fixed[_COUNT]))):
             return self._opened().set(number, value)
-        self._sought = self._next = int(value)
+        self._sought, self._next, self._has_ended = int(value), int(value), False
         return True
 
     def grab(self) -> Any:
@@ -91,7 +91,7 @@ class _Capture:
         return True
 
     def retrieve(self, *args: Any, **kwargs: Any) -> Any:
-        if self._serves() and not (args or kwargs) and self._next > max(0, self._sought):
+        if self._serves() and not (args or kwargs) and self._next > max(0, self._sought) and not self._has_ended:
             number, source = self._next - 1, self._source
             frame = self._files.find(source, _recipe(source), lambda fixed, frames: frames[number].copy())
             if frame is not NotImplemented:
@@ -101,7 +101,10 @@ class _Capture:
     def read(self, *args: Any, **kwargs: Any) -> Any:
         if not self._serves() or args or kwargs:
             return self._opened().read(*args, **kwargs)
-        return self.retrieve() if self._next < self._fixed[_COUNT] and self.grab() else (False, None)
+        if self._next < self._fixed[_COUNT]:
+            return self.grab() and self.retrieve()
+        self._has_ended = True
+        return False, None
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -119,7 +122,7 @@ class _Capture:
             self._capture = capture = self._class(self._source.name) if self._is_open else self._class()
             if self._sought >= 0:
                 capture.set(_PLACE, self._sought)
-            for _ in range(max(0, self._sought), self._next):
+            for _ in range(max(0, self._sought), self._next + self._has_ended):
                 capture.grab()
         return self._capture
 

@@ -50,9 +50,9 @@ def _describe_groups(groups: Any, portable: bool) -> Any:
 
 
 def _options() -> Any:
-    """Those that decide the types of columns."""
-    options = sys.modules["pandas"].options
-    return getattr(getattr(options, "future", None), "infer_string", None), options.mode.string_storage
+    """What pandas' options make of a column of text."""
+    text = sys.modules["pandas"].Index([""]).dtype
+    return str(text), getattr(text, "storage", None)
 
 
 _TABLE = whole(gives=lambda table: type(table).__name__ in ("DataFrame", "Series"), settings=_options)

@@ -76,6 +76,18 @@ class _Waiting:
     def __init__(self, file: _File, image: Any) -> None:
         self._file, self._image, self._form = file, image, (image.mode, image.size)
         vars(image).update({name: getattr(self, name) for name in STAND_INS})
+        self._unused = object()
+        file.files.at_the_end(self._load_if_kept)
+
+    def _load_if_kept(self) -> None:
+        """An image that outlives its sample gets its pixels now, while its file is as it was."""
+        if sys.getrefcount(self._image) == sys.getrefcount(self._unused):
+            self.leave()  # so that it is freed at once
+        elif self._is_promised():
+            self.load()
+
+    def _is_promised(self) -> bool:
+        return "load" in vars(self._image) and _Waiting._waits(self)
 
     def leave(self) -> Any:
         for name in STAND_INS:
@@ -92,7 +104,9 @@ class _Waiting:
             return self._real("copy")
         image, twin = self._image, sys.modules["PIL.Image"].Image()
         twin._mode, twin._size, twin.info = image.mode, image.size, image.info.copy()
-        _Waiting(self._file, twin)
+        waiting = _Waiting(self._file, twin)
+        if self._file.files.has_ended:
+            waiting.load()
         return twin
 
     def convert(self, *args: Any, **kwargs: Any) -> Any:
@@ -155,6 +169,9 @@ class _Opened(_Waiting):
         if may_wait and not self._is_settled and self._is_as_opened():
             self._settle(self._meta)
         return self._is_settled and super()._waits()
+
+    def _is_promised(self) -> bool:
+        return self._is_settled and super()._is_promised()
 
     def _how_it_decodes(self) -> Any:
         image = self._image

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, TypeGuard
 
 from epochless._code.source import source_key
+from epochless._fast import presets
 from epochless._plan import pipelines
 from epochless._plan.cut import Cut
 from epochless._plan.pipelines import FixedSteps
@@ -50,7 +51,7 @@ def _stages_of(plan: Plan, reader: Reader, dataset: Any) -> tuple[list[str], lis
         uncached = ["decoding"] * reader.encoded
         for at, name in enumerate(reader.rule.used):
             if (value := getattr(dataset, name)) is not None:
-                rest = (pipelines.steps_inside(value) or [value])[0 if at else count :]
+                rest = (pipelines.steps_inside(presets.opened(value)) or [value])[0 if at else count :]
                 shown = (
                     "set_transform's function" if type(value) is dict else f"{name}: {', '.join(map(_name_of, rest))}"
                 )

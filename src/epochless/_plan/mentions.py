@@ -31,11 +31,20 @@ class Mentions:
         return set() if self.head.hands_on_self else (unused | self.tail.stored) - self.head.names
 
 
+def named_by_loading(dataset: Any, cut: Cut | None) -> frozenset[str] | None:
+    """The attributes that the cached part may read. None if that may be any."""
+    read = getattr(type(dataset), "__getitem__", None)
+    if not (isinstance(read, types.FunctionType) and is_users(read)) or kinds.computes_attributes(type(dataset)):
+        return None
+    found = _Mentions(dataset, [], "__getitem__", "__getitems__") if cut is None else Mentions(dataset, cut).head
+    return None if found.hands_on_self else frozenset(found.names)
+
+
 class _Mentions:
     """The attributes that some statements name, with those of the methods and functions that they may call."""
 
-    def __init__(self, dataset: Any, blocks: list[tuple[Cut, list[ast.stmt]]]) -> None:
-        self.names: set[str] = set()
+    def __init__(self, dataset: Any, blocks: list[tuple[Cut, list[ast.stmt]]], *methods: str) -> None:
+        self.names = set(methods)
         self.stored: set[str] = set()
         self.hands_on_self = False
         self._dataset, self._functions = dataset, set[types.FunctionType]()

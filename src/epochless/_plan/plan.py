@@ -12,19 +12,20 @@ from epochless._calls import hook
 from epochless._code.authors import is_users
 from epochless._code.source import Sources
 from epochless._fast import pipeline as fast
+from epochless._fast import presets
 from epochless._libraries.library import SplitRule
 from epochless._plan import draws, known, memos, pipelines
 from epochless._plan.cut import CUT, Cut
 from epochless._plan.cutting import Cutter
 from epochless._plan.draws import Reach
 from epochless._plan.folders import Folders
-from epochless._plan.mentions import Mentions
+from epochless._plan.mentions import Mentions, named_by_loading
 from epochless._plan.pipelines import FixedSteps
 from epochless._plan.readers import CutReader, KnownReader, NestReader, Reader
 from epochless._plan.reasons import Reason, Refusal
 from epochless._plan.varying import Varying
 from epochless._watch import kinds
-from epochless._watch.bindings import Bindings
+from epochless._watch.bindings import NEAREST, Bindings
 from epochless._watch.digest import digest
 from epochless._watch.paths import Roots
 from epochless._watch.walk import Graph
@@ -42,6 +43,7 @@ class Choices:
     steps: dict[str, list[bytes]] = field(default_factory=dict)  # the fixed steps that entries have been through
     sources: Sources = field(default_factory=dict)
     only_if_random: bool = False  # whole samples of this source are stored already, which a cut would orphan
+    opens_presets: bool = True  # false where entries are stored already that have not been through their steps
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Plan:
     caches_all: bool  # none is refused
     choices: Choices
     left_out: Mapping[int, set[str]]  # the attributes of each dataset that are no part of the identity
+    named_by_head: Mapping[int, frozenset[str] | None]  # by each dataset's address; None if it may read any
     heads: Mapping[types.FunctionType, list[types.FunctionType]]  # what is cached of each function
     followed: tuple[types.FunctionType, ...]  # that the cached part may call
     shapes: tuple[tuple[str, Cut | FixedSteps], ...]  # all that makes an entry other than a sample, by its place
@@ -72,6 +75,7 @@ class Plan:
     scratch: frozenset[str]  # those that the head assigns before it reads them
     callees: tuple[tuple[Callable[[], Any], Any], ...]  # of all its cuts
     bindings: Bindings | None  # of the fixed steps
+    basis: Bindings | None  # of all that it was made from, unless that is too much
 
     @property
     def steps(self) -> list[FixedSteps]:
@@ -87,7 +91,12 @@ class Plan:
             return False
         if self.bindings is None:
             return True
-        return self.bindings.unchanged() and all(each.starts(each.pipeline) for each in self.steps)
+        return self.bindings.have_the_same_settings() and all(each.starts(each.pipeline) for each in self.steps)
+
+    def would_be_the_same(self) -> bool:
+        """The costlier check at each scan, which also covers what runs on every read."""
+        is_bound_alike = self.basis is not None and self.basis.have_the_same_settings()
+        return is_bound_alike and self.is_current() and not any(each.were_edited() for each in self.steps)
 
     def prepare(self) -> None:
         """Compile now what forked workers would each compile for themselves."""
@@ -124,6 +133,10 @@ def make_plan(
         caches_all=not any(each.refusal for each, _ in leaves),
         choices=planner.choices,
         left_out=found.left_out,
+        named_by_head={
+            id(dataset): named_by_loading(dataset, each.cut if isinstance(each, CutReader) else None)
+            for each, dataset in leaves
+        },
         heads=found.heads,
         followed=followed,
         shapes=tuple(found.shapes),
@@ -147,7 +160,13 @@ def make_plan(
         scratch=frozenset(memos.scratch_in({*followed, *found.heads}, planner.sources)),
         callees=tuple(each for _, shape in found.shapes if isinstance(shape, Cut) for each in shape.callees),
         bindings=Bindings(Graph(Roots(steps=steps), follows_code=False)) if steps else None,
+        basis=_basis(source) if spelled else None,
     )
+
+
+def _basis(source: Any) -> Bindings | None:
+    graph = Graph(Roots(dataset=source), limit=NEAREST)
+    return Bindings(graph, with_lists=True) if len(graph.objects) < NEAREST else None
 
 
 def _spell(cut: Cut) -> tuple[Any, ...]:
@@ -172,7 +191,9 @@ class _Planner:
     """Makes one plan."""
 
     def __init__(self, earlier: Choices, has_entries: bool, encoded: bool, allow_random: bool) -> None:
-        self.choices = Choices(set(earlier.uncached), {}, dict(earlier.sources), earlier.only_if_random)
+        self.choices = Choices(
+            set(earlier.uncached), {}, dict(earlier.sources), earlier.only_if_random, earlier.opens_presets
+        )
         self.sources, self.changing, self.found = self.choices.sources, frozenset[str](), _Found()
         self.is_optional = self.uses_entropy = self.opens_first = False
         self.first_draw: tuple[types.FunctionType, ast.AST] | None = None
@@ -229,7 +250,7 @@ class _Planner:
         return self._readers.get(key, Reader() if getattr(dataset, "after", True) is None else None)
 
     def fixed_steps(self, pipeline: Any, name: str) -> FixedSteps:
-        earlier = self._earlier_steps
+        earlier = self._earlier_steps if self.choices.opens_presets or presets.opened(pipeline) is pipeline else {}
         return FixedSteps(pipeline, name, None if earlier is None else earlier.get(f"{self._places[-1]} {name}", []))
 
     def _inside(self, name: str, dataset: Any) -> Reader:

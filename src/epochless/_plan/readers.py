@@ -15,12 +15,9 @@ from epochless._fast import pixels
 from epochless._libraries.library import SplitRule
 from epochless._plan import draws, known
 from epochless._plan.cut import DEFER, Cut, Turn
-from epochless._plan.pipelines import FixedSteps
+from epochless._plan.pipelines import STEPS, FixedSteps
 from epochless._plan.reasons import Refusal
 from epochless._watch import kinds
-
-# The key of an entry that has been through some. Any other entry has been through none.
-STEPS = "epochless: fixed steps"
 
 
 class NotForTheCache(Exception):

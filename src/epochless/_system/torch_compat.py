@@ -58,3 +58,16 @@ def reported_length(loader: Any) -> int | None:
 def default_store() -> Any:
     """The keys and values that the ranks of the process group share."""
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling it does more than call `forward`. It does if it is compiled, too."""
+    held, shared = vars(module), vars(torch.nn.modules.module)
+    is_hooked = any(map(held.get, _HOOKS)) or any(map(shared.get, _GLOBAL_HOOKS))
+    return is_hooked or held.get("_compiled_call_impl") is not None
+
+
+_HOOKS, _GLOBAL_HOOKS = (
+    [name for name in names if name.endswith("_hooks") and "ward" in name]
+    for names in (vars(torch.nn.Module()), vars(torch.nn.modules.module))
+)

@@ -9,6 +9,7 @@ from typing import Any
 from epochless._watch import kinds
 from epochless._watch.kinds import MISSING
 from epochless._watch.paths import Path
+from epochless._watch.traits import traits_of
 from epochless._watch.variables import Filled, Use, Variable
 from epochless._watch.walk import Graph, Node
 
@@ -21,7 +22,11 @@ _CALL = operator.methodcaller("__call__")
 class Bindings:
     """Covers a graph's variables, and the objects and closures nearest to its roots."""
 
-    def __init__(self, graph: Graph, nodes: list[Node] | None = None) -> None:
+    def __init__(self, graph: Graph, nodes: list[Node] | None = None, with_lists: bool = False) -> None:
+        """`with_lists` adds the lists and dicts that hold functions or objects, for `have_the_same_settings`."""
+        containers = (node for node in graph.nodes.values() if with_lists and type(node.value) in (list, dict))
+        self._lists = [(node.value, [*node.items]) for node in containers if any(map(_is_an_object, node.items))]
+        self._has_other_settings = False
         self.nodes = _nearest(graph.objects if nodes is None else nodes)
         self._dicts = [kinds.instance_dict(node.value) for node in self.nodes]
         self._slotted = [node.value for node in self.nodes if kinds.has_slots(node.value)]
@@ -59,6 +64,15 @@ class Bindings:
     def unchanged(self) -> bool:
         return self._values is not None and kinds.same_objects(self._values, self._current())
 
+    def have_the_same_settings(self) -> bool:
+        """Like `unchanged`, but for the inner state that a library's object rebinds when it is used."""
+        if not (self._has_other_settings or self.unchanged()):
+            attributes, variables, closures = self.accept()
+            is_inner = all(name in traits_of(type(node.value)).inner_state for node, name, _ in attributes)
+            self._has_other_settings = bool(variables or closures or not is_inner)
+        are_alike = all(kinds.same_objects(kinds.children(value), items) for value, items in self._lists)
+        return are_alike and not self._has_other_settings
+
     def _differing(self, attributes: list[dict[str, Any]]) -> Iterator[tuple[Node, str, Any]]:
         for node, before, now in zip(self.nodes, self._attributes, attributes, strict=True):
             for name in kinds.differing(before, now) if node.held is not None else ():
@@ -67,6 +81,10 @@ class Bindings:
     def _current(self) -> list[Any]:
         dicts = self._dicts + list(map(kinds.attributes, self._slotted)) if self._slotted else self._dicts
         return [*itertools.chain.from_iterable(map(dict.values, dicts)), *map(_CALL, self._getters)]
+
+
+def _is_an_object(value: Any) -> bool:
+    return callable(value) or kinds.kind_of(type(value)) is kinds.Kind.OBJECT
 
 
 def _is_a_counter(watched: Any, value: Any) -> bool:

@@ -361,3 +361,7 @@ def survey(items: Sequence[Any]) -> tuple[set[type], bool]:
 def is_plain_container(cls: type) -> bool:
     """Named tuples count, but nothing with attributes of its own."""
     return cls in (list, dict, tuple) or (issubclass(cls, tuple) and not cls.__dictoffset__)
+
+
+def computes_attributes(cls: type) -> bool:
+    return hasattr(cls, "__getattr__") or isinstance(cls.__getattribute__, types.FunctionType)

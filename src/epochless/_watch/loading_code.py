@@ -74,8 +74,8 @@ class LoadingCode:
         self.names: set[str] = {"state_dict", "load_state_dict"}  # of the attributes that the user's code reads
         self.defined: dict[type, frozenset[str]] = {}  # the names in each class of the user's
         self.writes = Writes()
-        self._library_names: set[str] = set()
-        self._reflects = False
+        self.library_names: set[str] = set()
+        self.reflects = False
         self._settled: tuple[int, ...] = ()
         self._members: dict[int, tuple[Any, dict[str, Any]]] = {}  # of classes and modules, not yet known to be read
         self._sure: set[types.FunctionType] = set()
@@ -92,7 +92,7 @@ class LoadingCode:
         """Of an object in the graph."""
         if cls not in self.classes:
             self.classes[cls] = None
-            self._library_names |= _library_code(cls).names
+            self.library_names |= _library_code(cls).names
             self._add_members(cls)
             read = getattr(cls, "__getitem__", None)
             if isinstance(read, types.FunctionType) and "__getitem__" not in self._members.get(id(cls), (0, ()))[1]:
@@ -121,7 +121,7 @@ class LoadingCode:
 
     def _add_accesses(self, function: types.FunctionType, accesses: Accesses, sure: bool) -> None:
         self.names |= accesses.names
-        self._reflects |= accesses.reflects
+        self.reflects |= accesses.reflects
         self.writes.perhaps_assigned |= accesses.stored
         self.writes.sets_any |= accesses.sets_any
         for chain in accesses.chains:
@@ -151,7 +151,7 @@ class LoadingCode:
 
     def settle(self) -> bool:
         """Take the methods and class attributes that the code now mentions. True if that gave new variables."""
-        progress = len(self._members), len(self.names), len(self._library_names), self._reflects
+        progress = len(self._members), len(self.names), len(self.library_names), self.reflects
         if progress == self._settled:
             return False
         while taken := [
@@ -172,7 +172,7 @@ class LoadingCode:
                         self._emit(variable)
                 elif not isinstance(member, types.MemberDescriptorType | types.GetSetDescriptorType):
                     self._emit_code(holder, name, member)
-        self._settled = len(self._members), len(self.names), len(self._library_names), self._reflects
+        self._settled = len(self._members), len(self.names), len(self.library_names), self.reflects
         return bool(self.found)
 
     def mark_filled(self, filled: Filled) -> None:
@@ -200,7 +200,7 @@ class LoadingCode:
         """Whether the user's code may read an attribute or a global of that name."""
         chains = (chain for function in self.functions for chain in accesses_of(function.__code__).chains)
         return (
-            self._reflects
+            self.reflects
             or name in self.names
             or any(chain.name == name and chain.access is Access.READS for chain in chains)
         )
@@ -220,10 +220,10 @@ class LoadingCode:
         if name in self.names or name in _ENTRIES:
             return True
         if isinstance(holder, types.ModuleType):
-            return self._reflects and name[0] != "_"
+            return self.reflects and name[0] != "_"
         if _is_routine(member):
-            return self._reflects or name in self._library_names
-        return (self._reflects and not name.startswith(("_abc_", "_is_"))) or name in _library_code(holder).names
+            return self.reflects or name in self.library_names
+        return (self.reflects and not name.startswith(("_abc_", "_is_"))) or name in _library_code(holder).names
 
     def _add_methods(self, cls: type, name: str) -> None:
         """Those that it overrides too, which `super()` reaches."""
