@@ -16,6 +16,9 @@ import numpy as np
 import psutil
 
 from epochless import SharedDict, cached, memoize
+from epochless._cache import gains
+
+gains._LEAST_HITS = 2**62  # these values are made as fast as they are read, and must be cached all the same
 
 KEYS = 400
 PROCESSES = 4

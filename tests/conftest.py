@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import weakref
 
 import psutil
 import pytest
@@ -65,3 +66,21 @@ def log(tmp_path):
 def no_warning_of_slow_scans(monkeypatch):
     """It depends on how busy the machine is. Its own test sets a threshold."""
     monkeypatch.setattr("epochless._loader.edits._SLOW", float("inf"))
+
+
+@pytest.fixture(autouse=True)
+def no_timing_of_hits(monkeypatch):
+    """Most datasets here load as fast as a hit, so a cut would be dropped by chance. Its own test sets a threshold."""
+    monkeypatch.setattr("epochless._cache.gains._LEAST_HITS", float("inf"))
+
+
+@pytest.fixture
+def without_calls(monkeypatch):
+    """For tests of what becomes of a cut, whose datasets' files would otherwise be cached in any case."""
+    monkeypatch.setattr("epochless._cache.by_file.ByFile.of", lambda tiered: None)
+
+
+@pytest.fixture(autouse=True)
+def own_decoded_files(monkeypatch):
+    """A cache of an earlier test may still be alive, and would share its files with this one's."""
+    monkeypatch.setattr("epochless._cache.decoded._stores", weakref.WeakValueDictionary())

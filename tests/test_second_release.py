@@ -35,7 +35,7 @@ def test_every_entry_still_hits(where):  # noqa: F811
     assert {name: misses(name, **where) for name in SOURCES} == dict.fromkeys(SOURCES, 0)
 
 
-def test_only_the_entries_of_a_replaced_file_do_not(samples):
+def test_only_the_entries_of_a_replaced_file_do_not(samples, without_calls):
     programs.write_photo(1, seed=99)
     np.save("table.npy", np.arange(COUNT) + 1)
     assert {name: misses(name, directory="folder") for name in SOURCES} == dict.fromkeys(SOURCES, 1) | {

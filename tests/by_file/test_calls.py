@@ -27,7 +27,6 @@ COUNT, PIXELS = 24, 96 * 128 * 3
 
 @pytest.fixture
 def paths(tmp_path):
-    gc.collect()  # the caches of earlier tests, whose files would count with this one's
     (tmp_path / "data").mkdir()
     return formats.written("rgb.png", tmp_path / "data", COUNT)
 
@@ -166,6 +165,7 @@ def test_workers_that_are_not_forked_share_the_files(make, loader_class, paths):
 
 
 def test_folds_hold_each_file_once(paths):
+    gc.collect()
     before, caches = shared_bytes(), []
     for fold in range(4):
         dataset = Subset(Photos(paths), [at for at in range(COUNT) if at % 4 != fold])
@@ -281,6 +281,7 @@ def test_a_blank_canvas_is_not_kept(paths):
 
 
 def test_the_files_go_with_the_last_cache_that_has_used_them(paths):
+    gc.collect()
     unrelated, before = cached(range(3)), shared_bytes()
     epochs(DataLoader, cache := cached(Mosaic(paths)))
     assert shared_bytes() - before > COUNT * PIXELS
@@ -344,3 +345,37 @@ def test_a_mapped_file_is_not_copied_and_no_hit_is_claimed(tmp_path):
     assert_same(loader_batches, epochs(torch.utils.data.DataLoader, Tokens(path)))
     assert (cache.stats().hits, cache.stats().bytes) == (0, 0)
     assert "Level: plain, because its loads only map a file" in cache.explain()
+
+
+class Downloads(Photos):
+    def __getitem__(self, index):
+        with open(self.paths[index], "rb", buffering=0) as file:
+            data = file.read()
+        top = random.randrange(9)
+        return np.array(Image.open(io.BytesIO(data)))[top]
+
+
+@pytest.mark.filterwarnings("ignore:The cache of Downloads is full")
+def test_pixels_never_take_the_room_of_what_a_cut_holds(tmp_path):
+    paths = formats.written("rgb.jpg", tmp_path, 40)
+    cache = cached(Downloads(paths), memory=2 * sum(map(os.path.getsize, paths)))
+    assert_same(epochs(DataLoader, cache), epochs(torch.utils.data.DataLoader, Downloads(paths)))
+    assert cache.stats().misses == 40
+    assert cache.stats().entries > 40
+
+
+class Cheap:
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        return {"text": [None] * 20_000}
+
+
+def test_a_cut_that_is_slower_than_loading_is_dropped(monkeypatch):
+    monkeypatch.setattr("epochless._cache.gains._LEAST_HITS", 64)
+    monkeypatch.setattr("epochless._cache.gains._QUICK", 1)
+    loader = DataLoader(cache := cached(Cheap()), 4, collate_fn=len)
+    assert [sum(loader) for _ in range(4)] == [64] * 4
+    assert cache.stats().bytes == 0
+    assert "Level: plain, because its samples are made as fast as the cache gives them" in cache.explain()

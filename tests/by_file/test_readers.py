@@ -208,7 +208,7 @@ def test_a_served_call_equals_the_real_one_and_follows_its_file(name, read, tmp_
 
 @pytest.mark.skipif(not soundfile, reason="not installed")
 def test_sound_keeps_its_sixteen_bits(tmp_path):
-    cache = cached(Drawn(formats.written("mono.flac", tmp_path, 2), at_an_offset), version="apart from others")
+    cache = cached(Drawn(formats.written("mono.flac", tmp_path, 2), at_an_offset))
     epochs(cache, 3)
     assert 2 * 16000 < cache.stats().bytes < 2 * 17000
 
@@ -218,7 +218,7 @@ def test_an_offset_into_a_lossy_file_is_really_read(tmp_path):
     dataset = Drawn(formats.written("lossy.ogg", tmp_path, 2), at_an_offset)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", EpochlessWarning)
-        assert_same(epochs(cache := cached(dataset, version="apart"), 3), epochs(dataset, 3))
+        assert_same(epochs(cache := cached(dataset), 3), epochs(dataset, 3))
     assert cache.stats().bytes < 2000
 
 

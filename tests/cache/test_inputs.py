@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support import Images, Stream, column, once_each, run_python, with_workers
+from support import Images, column, once_each, run_python, with_workers
 
 from epochless import DataLoader, EpochlessWarning, SharedDict, cached, memoize
 from epochless._store.shm.budget import memory_limits
@@ -84,7 +84,7 @@ def test_a_failed_load_is_not_cached_and_its_neighbours_are(log):
     assert log.counts() == {**once_each(4), "failed": 1}
 
 
-@pytest.mark.parametrize(("source", "message"), [(Stream(3), "memoize"), (len, "memoize"), (Images, "dataset object")])
+@pytest.mark.parametrize(("source", "message"), [(len, "memoize"), (Images, "dataset object")])
 def test_what_is_no_map_style_dataset_is_refused(source, message):
     with pytest.raises(TypeError, match=message):
         cached(source)

@@ -82,7 +82,8 @@ def test_writes_that_watching_a_folder_would_miss(way, root, monkeypatch):
             "mapping": lambda: through_a_mapping(root, stack),
         }
         change = changes.get(way, lambda: draw(other if "link" in way else path, 99))
-        assert reloads(Pillow, root, change) in ((1, COUNT) if way == "renamed folder" else (1,))
+        # A copy still hits if its original was so new that it was stamped with its contents.
+        assert 1 <= reloads(Pillow, root, change) <= (COUNT if way == "renamed folder" else 1)
 
 
 def test_a_quiet_folder_costs_no_stat_for_each_hit(root, monkeypatch):

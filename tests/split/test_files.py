@@ -65,7 +65,7 @@ def run(tmp_path):
 @pytest.fixture
 def old_files(monkeypatch):
     """A file that was written a moment before its load is hashed and recorded once more in the next run."""
-    monkeypatch.setattr("epochless._files.stamps._TOO_RECENT", 0)
+    monkeypatch.setattr("epochless._files.stamps.TOO_RECENT", 0)
 
 
 def stored_bytes(tmp_path):
@@ -220,7 +220,7 @@ def truncate(path):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("make", FAILING.values(), ids=FAILING)
-def test_what_stands_in_for_a_bad_file_is_not_kept(make, workers, root):
+def test_what_stands_in_for_a_bad_file_is_not_kept(make, workers, root, without_calls):
     repair, source = truncate(image_paths(root)[4]), make(root, styles.flips())
     cache = cached(source)
     assert_same(one_pass(cache, workers), one_pass(source, workers))
@@ -289,7 +289,7 @@ def test_ls_shows_origins_and_clear_removes_one_or_the_unused(root, run, tmp_pat
 
     for name in "ImageFolder", "split", "whole":
         run(SOURCES[name](root))
-    assert names() == ["Frame", "ImageFolder", "Whole"]
+    assert names() == ["Frame", "ImageFolder", "Whole", "decoded"]
     assert command("ls").count(time.strftime("%Y-")) >= 3 and "MADE BY" in command("ls")
     assert "not recorded" not in command("ls")
     assert command("clear", "Whole").startswith(f"Removed {COUNT} entries")
@@ -315,7 +315,7 @@ def test_ls_shows_how_sources_of_one_name_differ(root, tmp_path, capsys):
     store(8, "a"), store(9, "a"), store(9, "b", "hunter2")
     assert main(["ls", str(tmp_path / "cache")]) == 0
     head, *rows = capsys.readouterr().out.splitlines()
-    assert sorted(row[head.index("DIFFERS IN") :].partition(", token=#")[0] for row in rows) == [
+    assert sorted(row[head.index("DIFFERS IN") :].partition(", token=#")[0] for row in rows if "OneLine" in row) == [
         "version='a', Resize.size=8",
         "version='a', Resize.size=9",
         "version='b', Resize.size=9",

@@ -337,7 +337,9 @@ def replaced_after_opening(root):
     return dataset
 
 
-def test_a_handle_to_a_file_that_has_been_replaced_vouches_for_nothing(root):
+@pytest.mark.parametrize("too_recent", [0, 10**9])
+def test_a_handle_to_a_file_that_has_been_replaced_vouches_for_nothing(root, too_recent, monkeypatch):
+    monkeypatch.setattr("epochless._files.stamps.TOO_RECENT", too_recent)
     loads(replaced_after_opening, root, 0)
     loads(SOURCES["Eager memmap"], root, 100)
 

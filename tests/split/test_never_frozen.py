@@ -89,7 +89,7 @@ class OwnGenerator(Arrays):
         return np.random.default_rng().random()
 
 
-def test_no_split_gives_one_warning_with_the_line_and_a_remedy_that_works(root):
+def test_no_split_gives_one_warning_with_the_line_and_a_remedy_that_works(root, without_calls):
     cache = cached(Partner(root, None))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -147,13 +147,13 @@ def test_these_are_cached_and_right(make, workers, root):
 
 @pytest.mark.filterwarnings("ignore::epochless.EpochlessWarning")
 @pytest.mark.parametrize("make", [View, SeedsFirst, SeedOfTheWorker, TakesTurns, Unsplit])
-def test_these_are_uncached_and_right(make, root):
+def test_these_are_uncached_and_right(make, root, without_calls):
     cache = cached(make(root))
     assert_same(three_epochs(cache, DataLoader, 2), three_epochs(make(root), torch.utils.data.DataLoader, 2))
     assert cache.stats().entries == 0
 
 
-def test_the_warning_names_the_variables_that_share_memory(root):
+def test_the_warning_names_the_variables_that_share_memory(root, without_calls):
     with pytest.warns(EpochlessWarning, match="points and xy share memory"):
         cached(View(root))[0]
 

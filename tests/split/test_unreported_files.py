@@ -405,7 +405,7 @@ def folder(root):
 @pytest.mark.parametrize("make", [Pillow, folder])
 @pytest.mark.parametrize("way", ["in place", "renamed over"])
 def test_another_file_of_the_same_size_and_time(way, make, root, run, monkeypatch):
-    monkeypatch.setattr("epochless._files.stamps._TOO_RECENT", 0)  # or every file here would be hashed anyway
+    monkeypatch.setattr("epochless._files.stamps.TOO_RECENT", 0)  # or every file here would be hashed anyway
     path, other = root / "images" / f"{CHANGED}.bmp", root / "other.bmp"
     draw(other, 99)
     for each in other, *root.glob("images/*"):

@@ -196,6 +196,7 @@ class DecodedFiles:
         storage = dataclasses.replace(cache.storage, watches_files=True)
         self.tiered = TieredCache(shared.segment, 0, storage, shared.identity, LABEL)
         self.store, self._by_contents = self.tiered.store, storage.keeps_files
+        self._cut = cache.store
         self.store.beside = lambda: cache.store.counter(USED)
         self._when_full = note_full = functools.partial(when_full, cache, self.store)
         self.tiered.note_full = lambda origin: note_full()  # type: ignore[method-assign]
@@ -237,9 +238,12 @@ class DecodedFiles:
         return None if isinstance(items[0], Loaded) else items[0]
 
     def has_room(self, size: int) -> bool:
-        if self.tiered.far is not None or self.store.has_room(size):
+        """What the cut has yet to store comes first: that may be downloads, and this only their pixels."""
+        cut = self._cut
+        awaited = cut.mean_size() * max(0, cut.dense - cut.counter(ENTRIES)) if cut.admitting else 0
+        if self.tiered.far is not None or self.store.has_room(size + awaited):
             return True
-        if self.store.admitting:
+        if self.store.admitting and not awaited:
             self._when_full()
         return False
 

@@ -26,6 +26,7 @@ from epochless._calls import hook
 from epochless._calls.observation import Unreachable, is_ordinary
 from epochless._codec import images
 from epochless._fast import pipeline as fast
+from epochless._files import recording, stamps
 from epochless._files.kept import KeptFiles
 from epochless._plan.cut import RESULT, Turn
 from epochless._plan.pipelines import as_far_as, size_of
@@ -52,7 +53,7 @@ class Session:
         self.observer.ignored = frozenset(name[-1] for name in options.ignore.names)
         self.observer.may_draw = options.allow_random
         self.threads = ThreadedLoads(tiered, options.threads) if options.threads > 1 else None
-        self.by_file, self.thrift = ByFile.of(tiered), Thrift(tiered)
+        self.by_file, self.thrift = None if options.encoded else ByFile.of(tiered), Thrift(tiered)
         self.has_warned = False  # of plain reads
         self.asked_for: set[Key] = set()  # from the disk, ahead of their turn
         self._take_pipelines(plan)
@@ -212,7 +213,8 @@ class Loads(Origin):
 
     def _in_a_scope(self, key: Key, index: Any, is_a_check: bool) -> Loaded:
         level, is_in_turn = self._session.by_file, self.deliver is not None
-        if level is None or (scope := level.head(is_a_check)) is None:
+        goes_by_file = level is not None and self.file_of is not None and not level.is_in_use  # on disk, as it is
+        if level is None or goes_by_file or (scope := level.head(is_a_check)) is None:
             return self._one(index, is_in_turn, is_a_check)
         with scope:
             loaded = self._one(index, is_in_turn, is_a_check, scope=scope)
@@ -228,12 +230,17 @@ class Loads(Origin):
             if level.expects_a_refusal:
                 scope.store(use)
             elif loaded.data is not None and self.file_of is None and level.files.past_memory is not None:
-                borrowed.lend(level.files, use, tiered, key, loaded.data)
+                with recording.paused():
+                    borrowed.lend(level.files, use, tiered, key, loaded.data)
         if level.expects_a_refusal:
             loaded.was_served = scope.is_a_hit
-            loaded.is_held_by_file = bool(scope.served or scope.stored or level.reaches_a_reader)
+            loaded.is_held_by_file = bool(scope.served or scope.decoded or scope.has_found_a_route)
         elif loaded.data is not None:
-            loaded.was_served = scope.head_was_served
+            read = {
+                os.path.abspath(each.path) for each in loaded.files.own if each.use in (stamps.READ, stamps.OPTIONAL)
+            }
+            is_all = read <= {use.source.name for use in scope.uses} and loaded.files.shared is None
+            loaded.was_served = scope.head_was_served and is_all
             if not (self._allow_random or self._session.threads):
                 seconds = None if scope.explores else scope.head_seconds
                 self._session.duplicates.note(key, len(loaded.data), seconds, scope.uses)

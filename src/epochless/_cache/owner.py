@@ -219,6 +219,7 @@ class CacheOwner:
         tiers = self.options.storage.tiers
         if tiers is not None and tiers.directory is not None and self._settings:
             layout.note_settings(tiers.directory, tiered.identity, self._settings)
+            layout.note_settings(tiers.directory, self._files.identity, self._settings[:1])  # only `version=`
 
     def _of_edits(self, edits: list[Edit], label: str, lost_entries: bool) -> list[str]:
         source = self.source.roots.dataset

@@ -265,7 +265,7 @@ class Read:
         assert self.tiered is not None
         with level.scope() as scope:
             result = read(*args)
-        if scope.served or scope.stored or (scope.explores and level.reaches_a_reader):
+        if scope.served or scope.stored or scope.has_found_a_route:
             count_cached(count)
             self.tiered.store.count({HITS if scope.is_a_hit else MISSES: count})
         else:

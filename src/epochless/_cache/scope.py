@@ -55,7 +55,7 @@ class Scope:
         self.explores, self.is_guessing, self.faster = explores, guesses, level.faster
         self.is_on_a_route, self.may_guess = level.is_on_a_route, level.may_guess
         self.is_in_a_reader = self.has_encoded = self.is_in_use = self.was_explored = self.head_was_served = False
-        self.has_ended = False
+        self.has_ended = self.has_found_a_route = False
         self.calls = self.served = self.stored = self.decoded = 0
         self.saved = self.spent = self.head_seconds = 0.0  # seconds
         self.uses: list[Use] = []
@@ -95,10 +95,11 @@ class Scope:
 
     def has_served(self, frame: types.FrameType, reader: Reader) -> None:
         if self.explores or self.is_guessing:
-            self._found(routes.on_the_stack(frame, self._entry), reader is not encoder)
+            self._found(routes.on_the_stack(frame, self._entry), reader is not encoder, True)
 
-    def _found(self, route: list[types.CodeType], decodes: bool) -> None:
+    def _found(self, route: list[types.CodeType], decodes: bool, was_served: bool = False) -> None:
         self.has_encoded |= not decodes
+        self.has_found_a_route |= not (was_served or self.has_encoded or all(map(self.is_on_a_route, route)))
         self._level.add_route(route, decodes and not self.has_encoded, self.is_a_head)
 
     def _is_elsewhere(self) -> bool:

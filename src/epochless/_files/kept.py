@@ -149,11 +149,11 @@ class KeptFiles:
             self._is_unshared = True
 
     def _keep_open(self, handles: list[OpenFile]) -> None:
+        self._keep_by_name(each.path for each in handles)  # first, since it looks only at files that are new to it
         for each in handles:
             if (each.is_mapped or each.is_a_database) and each.path not in self._live and recording.is_data(each.path):
                 self._live[each.path] = each
                 self._keep(_of_a_map(each.path) if each.is_mapped else [stamps.of_log(each.path)])
-        self._keep_by_name(each.path for each in handles)
 
     def _keep_by_name(self, paths: Iterable[str]) -> None:
         found = (recording.stamp_of_data(path) for path in dict.fromkeys(paths) if path not in self._written)

@@ -103,6 +103,8 @@ class Recording:
 
 
 _current = contextvars.ContextVar[Recording | None]("recording", default=None)
+_PAUSED = Recording()
+_PAUSED.is_open = False
 
 
 def enter(recording: Recording) -> contextvars.Token[Recording | None]:
@@ -119,13 +121,17 @@ def current() -> Recording | None:
 
 
 @contextlib.contextmanager
-def paused() -> Iterator[Recording | None]:
-    """For work of ours inside a load. It gives that load's recording."""
-    load, token = current(), _current.set(None)
+def paused() -> Iterator[None]:
+    """For work of ours inside a load."""
+    token = _current.set(_PAUSED)
     try:
-        yield load
+        yield
     finally:
         _current.reset(token)
+
+
+def is_paused() -> bool:
+    return _current.get() is _PAUSED
 
 
 def stamp_of_data(path: str) -> Stamp | None:

@@ -7,15 +7,20 @@ from epochless._libraries import chunks
 from epochless._libraries.decoding import Decodes
 from epochless._libraries.library import Library
 
+_MOST_KNOWN = 256
+_described: dict[int, tuple[Any, str]] = {}  # each array's metadata, which keeps its address taken, and that in words
+
 
 def _slice(files: Decodes, real: Any, key: Any, /) -> Any:
     array = real.__self__
     if type(getattr(array, "store", None)).__name__ != "LocalStore" or array.shards is not None or array.order != "C":
         return NotImplemented
     folder, metadata = os.path.join(array.store.root, array.path), array.metadata
-    if (known := vars(array).get("_epochless_recipe")) is None or known[0] is not metadata:
-        described = {name: item for name, item in metadata.to_dict().items() if name != "attributes"}
-        known = vars(array)["_epochless_recipe"] = metadata, repr(described)
+    if (known := _described.get(id(metadata))) is None:
+        if len(_described) >= _MOST_KNOWN:
+            _described.clear()
+        fields = {name: item for name, item in metadata.to_dict().items() if name != "attributes"}
+        known = _described[id(metadata)] = metadata, repr(fields)
 
     def source_of(place: tuple[int, ...]) -> Any:
         return files.source(os.path.join(folder, metadata.encode_chunk_key(place)))

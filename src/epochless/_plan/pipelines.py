@@ -196,7 +196,7 @@ def _snapshot_of(steps: list[Any]) -> Snapshot:
 def size_of(value: Any) -> int:
     """The bytes of the arrays and images in a sample."""
     if isinstance(value, torch.Tensor | np.ndarray):
-        return int(value.nbytes)
+        return int(value.nbytes) if getattr(value, "layout", torch.strided) is torch.strided else 0
     if isinstance(value, Deferred):
         return math.prod(value.shape) * value.dtype.itemsize
     if isinstance(value, list | tuple | Mapping):

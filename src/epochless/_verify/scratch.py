@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from epochless._calls.observation import paths_in
+from epochless._files import recording
 from epochless._plan.plan import Plan
 from epochless._verify import thread_safety
 from epochless._verify.holdings import Holdings
@@ -73,6 +74,8 @@ def _install_hook() -> None:
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event not in ("open", "subprocess.Popen", "os.remove") or (files := _current.files) is None:
+        return
+    if recording.is_paused():
         return
     if event == "subprocess.Popen":
         named = [(word, False) for word in paths_in([arguments[1][1:]])]

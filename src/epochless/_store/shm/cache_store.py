@@ -230,8 +230,8 @@ class MemoryStore:
         return self._words[BYTES] // max(1, self._words[ENTRIES])
 
     def any_value(self) -> bytes:
-        """Of an index. It may be torn."""
-        return bytes(self.values([int(self._cells.max())])[0])
+        """Of an index. It may be torn, or empty."""
+        return bytes(self.values([cell])[0]) if (cell := int(self._cells.max(initial=0))) else b""
 
     def _lengths(self, offsets: Sequence[int]) -> list[int]:
         if self.window() is None:
