@@ -9,7 +9,7 @@ from epochless._codec.batch import gather
 from epochless._codec.batch.gather import Allocate
 from epochless._codec.batch.rows import Rows
 from epochless._fast import pipeline as fast
-from epochless._fast import pixels
+from epochless._fast import pixels, presets
 from epochless._plan import known
 from epochless._plan.pipelines import STEPS
 from epochless._plan.readers import KnownReader, Reader
@@ -61,7 +61,7 @@ class Transformed:
         batch, steps = gather.gather(rows, lambda size: None), [self.pipeline]
         if type(batch) is dict and STEPS in batch:
             done, *others = batch[STEPS].unique().tolist()
-            batch, steps = None if others else batch["sample"], self.pipeline.transforms[done:]
+            batch, steps = None if others else batch["sample"], presets.opened(self.pipeline).transforms[done:]
         if type(batch) is not list or (kind := pixels.kind_in(batch[0])) is None:
             return None
         make = fast.for_a_batch(steps, kind, batch[0][kind].numpy())

@@ -35,7 +35,7 @@ from epochless._libraries.decoding import Recipe, Source, Stored, Take
 from epochless._libraries.python import Unopened
 from epochless._store.shm.budget import Budget
 from epochless._store.shm.cache_store import Key, MemoryStore
-from epochless._store.shm.segment import ENTRIES, USED, Segment
+from epochless._store.shm.segment import ENTRIES, GENERATION, USED, Segment
 from epochless._system.posix import Buffer
 from epochless._system.signals import pass_on_interruption
 from epochless._watch.digest import Digester, digest
@@ -197,6 +197,7 @@ class DecodedFiles:
         self.tiered = TieredCache(shared.segment, 0, storage, shared.identity, LABEL)
         self.store, self._by_contents = self.tiered.store, storage.keeps_files
         self._cut = cache.store
+        self._latest: tuple[Any, ...] = ()
         self.store.beside = lambda: cache.store.counter(USED)
         self._when_full = note_full = functools.partial(when_full, cache, self.store)
         self.tiered.note_full = lambda origin: note_full()  # type: ignore[method-assign]
@@ -210,15 +211,19 @@ class DecodedFiles:
         store = self.store
         if store.segment.lock_held_here:
             return None
-        generation, (cell,) = store.find([key])
+        latest = self._latest  # an image is looked up when it is opened, and again for its pixels
+        is_known = latest[:3] == (key, source[1:4], store.counter(GENERATION))
+        generation, (cell,) = (latest[2], (1,)) if is_known else store.find([key])
         if cell <= 0:
             return None
         try:
-            row = store.values([cell])[0]
-            if any((each[1], each[2], each[4]) != source[1:4] for each in listed_in(row)[1:]):
-                store.drop({key: cell})
-                return None
-            seconds, meta, array = parts_of(row)
+            if not is_known:
+                row = store.values([cell])[0]
+                if any((each[1], each[2], each[4]) != source[1:4] for each in listed_in(row)[1:]):
+                    store.drop({key: cell})
+                    return None
+                latest = self._latest = key, source[1:4], generation, *parts_of(row)
+            seconds, meta, array = latest[3:]
             found = seconds, array.nbytes, take(meta, array)
         except Exception as error:
             pass_on_interruption(error)

@@ -17,6 +17,7 @@ from epochless._cache import decoded
 from epochless._calls import routes, serving
 from epochless._files import recording
 from epochless._files.recording import Recording
+from epochless._libraries import python
 from epochless._libraries.decoding import Made, Reader, Recipe, Source, Stored, Take, encoder
 from epochless._system.posix import Buffer
 
@@ -95,12 +96,13 @@ class Scope:
 
     def has_served(self, frame: types.FrameType, reader: Reader) -> None:
         if self.explores or self.is_guessing:
-            self._found(routes.on_the_stack(frame, self._entry), reader is not encoder, True)
+            self._found(routes.on_the_stack(frame, self._entry), reader, True)
 
-    def _found(self, route: list[types.CodeType], decodes: bool, was_served: bool = False) -> None:
-        self.has_encoded |= not decodes
-        self.has_found_a_route |= not (was_served or self.has_encoded or all(map(self.is_on_a_route, route)))
-        self._level.add_route(route, decodes and not self.has_encoded, self.is_a_head)
+    def _found(self, route: list[types.CodeType], reader: Reader, was_served: bool = False) -> None:
+        self.has_encoded |= reader is encoder
+        decodes = not self.has_encoded and reader is not python.opener
+        self.has_found_a_route |= decodes and not (was_served or all(map(self.is_on_a_route, route)))
+        self._level.add_route(route, decodes, self.is_a_head)
 
     def _is_elsewhere(self) -> bool:
         return self.is_in_a_reader or serving.scope.get() is not self

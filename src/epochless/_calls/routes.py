@@ -12,7 +12,7 @@ from typing import Any
 from epochless._calls import callees, readers
 from epochless._calls.observation import paths_in
 from epochless._code.authors import is_users
-from epochless._libraries.decoding import Reader, encoder
+from epochless._libraries.decoding import Reader
 
 _GENERATOR = 0x20  # a flag of code
 _LEAST_BYTES = 64
@@ -21,8 +21,7 @@ _OURS_ON_ROUTES = "epochless._plan.", "epochless._fast.pipeline", "epochless._li
 _IN_PYTHON = {(name.partition(".")[0], name.rpartition(".")[2]): reader for name, reader in readers.ALL.items()}
 _WITH_READERS = frozenset(package for package, _ in _IN_PYTHON) | sys.stdlib_module_names
 
-# Is told the functions on the stack, and whether the reader decodes.
-Found = Callable[[list[types.CodeType], bool], None]
+Found = Callable[[list[types.CodeType], Reader], None]  # is told the functions on the stack
 
 
 def name_of(code: types.CodeType) -> str:
@@ -71,7 +70,7 @@ class Explorer:
 
     def _note(self, frame: types.FrameType | None, reader: Reader | None) -> None:
         if reader is not None and not self._is_in_a_reader():
-            self._found(on_the_stack(frame, self._entry), reader is not encoder)
+            self._found(on_the_stack(frame, self._entry), reader)
 
 
 def on_the_stack(frame: types.FrameType | None, entry: types.FrameType) -> list[types.CodeType]:

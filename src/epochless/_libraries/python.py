@@ -89,7 +89,8 @@ def _kept(files: Decodes, source: Source, real: Callable[[], Any], waited: float
     return data
 
 
-def _open(files: Decodes, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+def opener(files: Decodes, real: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """By itself it saves nothing: the file may only be mapped."""
     given = (real.__self__, *args) if real.__qualname__ != "open" else args
     modes = [*given[1:], *kwargs.values()]
     if not (given and is_a_path(given[0]) and modes == ["rb"] and kwargs.keys() <= {"mode"}):
@@ -121,15 +122,15 @@ def _read_bytes(files: Decodes, real: Any, /, *args: Any) -> Any:
 _PATHS = "pathlib", "pathlib._local", "pathlib._abc"
 
 LIBRARIES = [
-    Library("io", readers={"io.open": _open}),
-    Library("_io", readers={"_io.open": _open, "_io.BufferedReader.read": _read}),
+    Library("io", readers={"io.open": opener}),
+    Library("_io", readers={"_io.open": opener, "_io.BufferedReader.read": _read}),
     Library(
         "pathlib",
         readers={
             f"{module}.{cls}.{name}": reader
             for module in _PATHS
             for cls in ("Path", "PathBase")
-            for name, reader in (("open", _open), ("read_bytes", _read_bytes))
+            for name, reader in (("open", opener), ("read_bytes", _read_bytes))
         },
     ),
 ]
