@@ -12,7 +12,7 @@ from epochless._fast import pipeline as fast
 from epochless._plan import explain as stages
 from epochless._plan.plan import Plan
 from epochless._plan.reasons import Reason
-from epochless._store.shm.segment import BY_FILE, ENTRIES, IS_OFF
+from epochless._store.shm.segment import BY_FILE, IS_OFF
 from epochless._system.signals import ignoring_failure
 from epochless._system.sizes import format_size
 
@@ -38,7 +38,7 @@ def explain(read: Read, stats: CacheStats, options: Options) -> str:
                 loaded.data and len(loaded.data),
                 loaded.refusal if loaded.refusal and loaded.refusal.is_for_all else None,
             )
-    is_by_file = read.tiered is not None and read.tiered.serves_files and not read.tiered.store.counter(ENTRIES)
+    is_by_file = read.tiered is not None and read.tiered.holds_only_files
     if is_by_file or (refusal is not None and refusal.reason is Reason.BY_FILE):
         return _of_calls(read.source, stats, "its loads cannot be skipped" if refusal is None else refusal.detail)
     if refusal is not None and (not stats.entries or (read.tiered and read.tiered.refusal)):

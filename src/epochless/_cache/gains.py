@@ -10,7 +10,7 @@ NO_GAIN = Refusal(Reason.NO_GAIN, "its samples are made as fast as the cache giv
 
 _QUICK, _BYTE = 3e-4, 1e-9  # seconds for a load, and for each byte of its entry
 _NO_WORK = 8e-5  # seconds, most of which go into watching it
-_LEAST_HITS = 2048  # fewer lose too little to matter
+_LEAST_HITS, _USUAL_SIZE = 2048, 2**13  # fewer lose too little to matter, unless they are larger
 _READS = 16
 
 
@@ -27,7 +27,9 @@ def note_a_load(tiered: TieredCache, seconds: float, size: int, is_only_made: bo
 def wants_a_plain_read(tiered: TieredCache) -> bool | None:
     """None unless this read is to be timed. Files may be gone, which only the cache gets over."""
     words = tiered.segment.words
-    if words[TIMED_READS] >= _READS or words[HITS] < _LEAST_HITS or words[QUICK_LOADS] <= 3 * words[SLOW_LOADS]:
+    if words[TIMED_READS] >= _READS or words[QUICK_LOADS] <= 3 * words[SLOW_LOADS]:
+        return None
+    if words[HITS] * min(1 + tiered.store.mean_size() // _USUAL_SIZE, 16) < _LEAST_HITS:
         return None
     return None if tiered.store.has_files else bool(words[TIMED_READS] % 2)
 

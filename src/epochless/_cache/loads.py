@@ -226,7 +226,7 @@ class Loads(Origin):
         """What a miss has decoded goes where its verdict says."""
         tiered, refusal = self._session.tiered, loaded.refusal
         level.expects_a_refusal = refusal is not None and refusal.reason not in (Reason.FAILED, Reason.FULL)
-        for use in (use for use in scope.uses if use.row is not None):
+        for use in (use for use in scope.uses + scope.waiting * level.expects_a_refusal if use.row is not None):
             if level.expects_a_refusal:
                 scope.store(use)
             elif loaded.data is not None and self.file_of is None and level.files.past_memory is not None:
@@ -234,7 +234,7 @@ class Loads(Origin):
                     borrowed.lend(level.files, use, tiered, key, loaded.data)
         if level.expects_a_refusal:
             loaded.was_served = scope.is_a_hit
-            loaded.is_held_by_file = bool(scope.served or scope.decoded or scope.has_found_a_route)
+            loaded.is_held_by_file = bool(scope.served or scope.decoded or scope.may_reach_a_reader)
         elif loaded.data is not None:
             read = {
                 os.path.abspath(each.path) for each in loaded.files.own if each.use in (stamps.READ, stamps.OPTIONAL)

@@ -10,7 +10,6 @@ from typing import Any
 from epochless._code.bytecode import KEY, Accesses, accesses_of
 from epochless._plan.plan import Plan
 from epochless._watch import kinds
-from epochless._watch.compare import Change
 from epochless._watch.kinds import MISSING, Kind
 from epochless._watch.walk import Graph
 
@@ -41,9 +40,8 @@ class Needs:
         held = [item for key in self.attributes for item in (graph.nodes[key].attributes or {}).values()]
         self._unneeded = self._reached_from(held) - self._needed
 
-    def can_do_without(self, change: Change) -> bool:
-        key = id(change.node.value)
-        return key in self._unneeded and change.name not in self._partly.get(key, ())
+    def can_do_without(self, value: Any, attribute: str = "") -> bool:
+        return id(value) in self._unneeded and attribute not in self._partly.get(id(value), ())
 
     def _part_of(self, value: Any, name: str) -> Any:
         is_loose = name in self._graph.code.library_names or any(name in each.loose for each in self._read)

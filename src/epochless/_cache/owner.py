@@ -109,7 +109,7 @@ class CacheOwner:
             self._verify(source, scan)
         old, edits, warnings = self.tiered, self.source.edits, []
         if old is None or edits or old.store.retired:
-            was_plain = old is not None and old.refusal is not None
+            was_plain = old is not None and (old.refusal is not None or old.holds_only_files)
             lost, self._variables = self._leave(), None
             self._edited_this_pass |= bool(edits) and lost.hits + lost.misses > 0
             new = self.open(source, scan)
@@ -234,11 +234,11 @@ class CacheOwner:
         return [diagnostics.emptied(label, paths)] if any(list(map(self._is_new, paths))) else []
 
     def _of_unreadable(self, label: str) -> list[str]:
-        return [
-            diagnostics.unreadable(label, node, self.options.storage.portable)
-            for node in self.source.snapshot.unreadable
-            if self._is_new("unreadable " + name_to_exclude(node.path))
-        ]
+        snapshot = self.source.snapshot
+        nodes = [node for node in snapshot.unreadable if self._is_new("unreadable " + name_to_exclude(node.path))]
+        needs = self.source.needs(snapshot.graph) if nodes else None
+        needed = (node for node in nodes if needs is None or not needs.can_do_without(node.value))
+        return [diagnostics.unreadable(label, node, self.options.storage.portable) for node in needed]
 
     def _is_new(self, cause: str) -> bool:
         is_new = cause not in self._warned

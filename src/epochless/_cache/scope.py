@@ -60,6 +60,7 @@ class Scope:
         self.calls = self.served = self.stored = self.decoded = 0
         self.saved = self.spent = self.head_seconds = 0.0  # seconds
         self.uses: list[Use] = []
+        self.waiting: list[Use] = []  # files' bytes, for if the load is refused
         self._at_the_end: list[Callable[[], None]] = []
         self._latest: tuple[bytes, Any, Buffer] | None = None  # from beyond memory
         self._explorer: routes.Explorer | None = None
@@ -83,6 +84,13 @@ class Scope:
             self._at_the_end.pop()()
         self._latest = None
         self._level.finish(self)
+
+    @property
+    def may_reach_a_reader(self) -> bool:
+        """Though none was served: its route is new, or the search for one has been cut short."""
+        return self.has_found_a_route or (
+            self.explores and not (self._explorer.is_whole if self._explorer else self.was_explored)
+        )
 
     @property
     def is_a_hit(self) -> bool:
@@ -129,6 +137,10 @@ class Scope:
     def keep(self, source: Source, recipe: Recipe, stored: Stored, seconds: float) -> None:
         if self.has_room(stored[1].nbytes):
             self.store(Use(decoded.key_of(source, recipe), source, recipe, 0, 0, row=decoded.row_of(stored, seconds)))
+        elif self.keeps is Keeps.UNTIL_THE_VERDICT:
+            self.waiting.append(
+                Use(decoded.key_of(source, recipe), source, recipe, 0, 0, row=decoded.row_of(stored, seconds))
+            )
 
     def store(self, use: Use) -> None:
         with recording.paused():

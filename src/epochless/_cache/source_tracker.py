@@ -140,7 +140,9 @@ class SourceTracker(AttributeFilter):
             if not [change for change in changes.attributes if self._excuse(change, has_flag, scan)]:
                 break
         if changes.attributes and source is known_source and (needs := self.needs(graph)) is not None:
-            changes.attributes = [change for change in changes.attributes if not needs.can_do_without(change)]
+            changes.attributes = [
+                each for each in changes.attributes if not needs.can_do_without(each.node.value, each.name)
+            ]
         self.edits += _edits(changes, earlier.graph, shared)
         self.edits += [
             Edit(path, in_place=True) for path, each in self._newly_filled if each != Filled(each.value, each.use)

@@ -311,6 +311,10 @@ class TieredCache:
     def serves_files(self) -> bool:
         return self.store.counter(BY_FILE) & (IN_USE | IS_OFF) == IN_USE
 
+    @property
+    def holds_only_files(self) -> bool:
+        return self.serves_files and not self.store.counter(ENTRIES)
+
     def forget_files(self) -> None:
         if (segment := self.file_segment) is not None:
             MemoryStore(segment, 0, self.storage.budget).clear()

@@ -34,7 +34,8 @@ class Mentions:
 def named_by_loading(dataset: Any, cut: Cut | None) -> frozenset[str] | None:
     """The attributes that the cached part may read. None if that may be any."""
     read = getattr(type(dataset), "__getitem__", None)
-    if not (isinstance(read, types.FunctionType) and is_users(read)) or kinds.computes_attributes(type(dataset)):
+    is_read = cut is not None or (isinstance(read, types.FunctionType) and is_users(read))
+    if not is_read or kinds.computes_attributes(type(dataset)):
         return None
     found = _Mentions(dataset, [], "__getitem__", "__getitems__") if cut is None else Mentions(dataset, cut).head
     return None if found.hands_on_self else frozenset(found.names)
