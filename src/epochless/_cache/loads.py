@@ -157,7 +157,7 @@ class Loads(Origin):
 
     def refused(self, refusal: Refusal) -> None:
         tiered = self._session.tiered
-        if (message := diagnostics.not_stored(self._plan, self._source, refusal)) is not None:
+        if not tiered.serves_files and (message := diagnostics.not_stored(self._plan, self._source, refusal)):
             tiered.warn_once(refusal.reason.value, message)
 
     def how_to_shrink(self, row: Buffer) -> str:

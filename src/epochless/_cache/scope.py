@@ -56,7 +56,7 @@ class Scope:
         self.explores, self.is_guessing, self.faster = explores, guesses, level.faster
         self.is_on_a_route, self.may_guess = level.is_on_a_route, level.may_guess
         self.is_in_a_reader = self.has_encoded = self.is_in_use = self.was_explored = self.head_was_served = False
-        self.has_ended = self.has_found_a_route = False
+        self.has_ended = self._is_off_the_routes = self.has_found_a_route = False
         self.calls = self.served = self.stored = self.decoded = 0
         self.saved = self.spent = self.head_seconds = 0.0  # seconds
         self.uses: list[Use] = []
@@ -109,7 +109,8 @@ class Scope:
     def _found(self, route: list[types.CodeType], reader: Reader, was_served: bool = False) -> None:
         self.has_encoded |= reader is encoder
         decodes = not self.has_encoded and reader is not python.opener
-        self.has_found_a_route |= decodes and not (was_served or all(map(self.is_on_a_route, route)))
+        self._is_off_the_routes |= not (was_served or all(map(self.is_on_a_route, route)))
+        self.has_found_a_route |= decodes and self._is_off_the_routes
         self._level.add_route(route, decodes, self.is_a_head)
 
     def _is_elsewhere(self) -> bool:

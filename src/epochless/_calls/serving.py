@@ -125,9 +125,8 @@ def _followed(here: Scope, function: Any, owner: Any, args: tuple[Any, ...], kwa
     if function is None:
         return None
     code = function.__code__
-    if not here.is_on_a_route(code) and not (
-        here.is_guessing and routes.is_a_good_guess(function, owner, args, kwargs) and here.may_guess(code)
-    ):
+    is_a_guess = here.is_guessing and (not here.calls or routes.is_a_good_guess(function, owner, args, kwargs))
+    if not here.is_on_a_route(code) and not (is_a_guess and here.may_guess(code)):
         return None
     if (known := _copies.get(id(code))) is None:
         tree = source.definition_of(function, {})
