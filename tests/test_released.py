@@ -125,7 +125,7 @@ def test_pickled_caches_keep_their_options(samples):
     stored = torch.load("pickles.pt", weights_only=True)
     folder, remote, stats = map(pickle.loads, stored["caches"])
     kept = pickle.loads(stored["kept"].replace(programs.HERE, bytes(samples)))
-    assert (type(kept), stats.misses, len(remote)) == (CachedDataset, 12, 12)
+    assert (isinstance(kept, CachedDataset), stats.misses, len(remote)) == (True, 12, 12)
     kept.handle = "ignored"
     assert loads_of(kept, list(map(programs.double, read_all(programs.Own())))) == 0
     assert_same(read_all(folder), read_all(programs.photos()))

@@ -4,16 +4,17 @@ import copy
 import gc
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import Images, Values, column, once_each, with_workers
-from torch.utils.data import Subset, random_split
-from torchvision.datasets import ImageFolder
+from support import Images, Values, assert_same, column, once_each, with_workers
+from torch.utils.data import IterableDataset, Subset, TensorDataset, random_split
+from torchvision.datasets import ImageFolder, wrap_dataset_for_transforms_v2
 from torchvision.transforms import v2
 from workloads import Tidy
 
-from epochless import DataLoader, EpochlessWarning, SharedDict, SharedList, cached
+from epochless import CachedDataset, DataLoader, EpochlessWarning, SharedDict, SharedList, cached
 
 LOADERS = pytest.mark.parametrize("loader_class", [DataLoader, torch.utils.data.DataLoader], ids=["ours", "torch"])
 
@@ -115,10 +116,135 @@ def test_nor_that_of_an_object_which_an_edit_replaces_in_a_worker(start_method, 
 
 def test_assigning_on_the_subset_what_belongs_to_its_dataset_shows_the_right_line(photos):
     train = cached(Subset(ImageFolder(photos, transform=crop(2)), [0, 1]))
-    train.dataset.transform = crop(4)
+    train.transform = crop(4)
     with pytest.warns(EpochlessWarning, match="transform was assigned on a Subset") as caught:
         list(DataLoader(train))
     exec(str(caught[0].message).splitlines()[-1].strip().replace("...", "new"), {"your_cache": train, "new": crop(4)})
     assert train[0][0].shape[-1] == 4
-    with pytest.warns(EpochlessWarning, match=r"replaces the Subset itself[\s\S]*\.dataset\.dataset = "):
-        train.dataset = ImageFolder(photos)
+    train.dataset = ImageFolder(photos, transform=crop(3))
+    assert [image.shape[-1] for image, _ in train] == [3, 3]
+
+
+class Counting(IterableDataset):
+    def __iter__(self):
+        return iter(range(4))
+
+
+class Holder:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return self.inner[index]
+
+
+def table(*values):
+    return pytest.importorskip("datasets").Dataset.from_dict({"x": values})
+
+
+SOURCES = {
+    "own class": lambda: Holder([1, 2]),
+    "subset": lambda: Subset([1, 2, 3], [2, 0]),
+    "tensors": lambda: TensorDataset(torch.arange(2)),
+    "hugging face": lambda: table(1, 2),
+    "cache": lambda: cached(Holder([1, 2])),
+    "list": lambda: [1, 2],
+    "tuple": lambda: (1, 2),
+    "dict": lambda: {0: 1, 1: 2},
+    "range": lambda: range(2),
+    "array": lambda: np.arange(2),
+    "tensor": lambda: torch.arange(2),
+}
+
+
+@LOADERS
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_cache_is_an_instance_of_its_datasets_class_and_is_still_read_through(name, loader_class, tmp_path):
+    source = SOURCES[name]()
+    cache = cached(source)
+    assert (isinstance(cache, source.__class__), isinstance(cache, CachedDataset), cache.__wrapped__ is source) == (
+        True,
+    ) * 3
+    assert isinstance(pickle.loads(pickle.dumps(cache)), source.__class__)
+    expected = list(torch.utils.data.DataLoader(source, 2))
+    for dataset in cache, Holder(cache), cached(Holder(cache), directory=tmp_path), cached(Subset(cache, [0, 1])):
+        assert_same(list(loader_class(dataset, 2, shuffle=False)), expected)
+    assert_same(list(loader_class(Holder(cache), 2, **with_workers(1, "fork"))), expected)
+    assert cache.stats().hits >= 8
+
+
+def test_so_is_a_stream_with_a_length_only_if_it_has_one():
+    sized = type("Sized", (Counting,), {"__len__": lambda self: 4})
+    assert (isinstance(cached(Counting()), Counting), hasattr(cached(Counting()), "__len__")) == (True, False)
+    assert len(DataLoader(cached(sized()), 2)) == 2
+
+
+@pytest.mark.parametrize("method", [None, "forkserver"])
+def test_torchvisions_wrapper_takes_it_for_the_dataset(photos, method):
+    cache = cached(ImageFolder(photos, transform=crop(2)))
+    ours, theirs = map(wrap_dataset_for_transforms_v2, (cache, ImageFolder(photos, transform=crop(2))))
+    assert isinstance(ours, ImageFolder)
+    assert not isinstance(ours, CachedDataset)
+    for _ in range(2):
+        assert_same(
+            list(DataLoader(ours, 2, **with_workers(method and 1, method))),
+            list(torch.utils.data.DataLoader(theirs, 2)),
+        )
+    assert cache.stats().hits == 4
+
+
+class People:
+    def __init__(self):
+        self.dataset, self.after, self.stats, self.is_closed = [1, 2], None, {"mean": 3}, False
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        return self.dataset[index]
+
+    def close(self):
+        self.is_closed = True
+
+    def train(self):
+        return self
+
+
+def test_the_datasets_own_names_win():
+    cache = cached(source := People(), after=abs)
+    cache.dataset, cache.after = [-5], "lunch"
+    assert (list(cache), cache.dataset, source.after, cache.stats) == ([5], [-5], "lunch", {"mean": 3})
+    assert CachedDataset.stats(cache).misses >= 1
+    cache.close()
+    assert (source.is_closed, CachedDataset.stats(cache).entries) == (True, 1)
+
+
+def test_but_not_those_of_a_cache_inside_it():
+    outer = cached(source := Shifted(inner := cached(Images(2))))
+    outer.close()
+    assert (outer.dataset, inner[0][1], inner.stats().entries) == (source, 0, 1)
+
+
+def test_a_method_that_returns_a_dataset_keeps_the_cache_and_one_that_is_passed_on_is_the_datasets():
+    cache = cached(source := People())
+    kept, passed_on = (lambda: (cache.train(*()), str(cache.train), [cache.train]))()[::2]
+    assert (kept is cache, passed_on) == (True, [source.train])
+
+    rows = cached(table(1, 2, 3))
+    list(rows)
+    train = (lambda: rows.select([2, 0]).with_transform(transform=lambda batch: {"x": [-x for x in batch["x"]]}))()
+    for _ in range(2):
+        assert [row["x"].item() for row in DataLoader(train)] == [-3, -1]
+    assert (train.stats().hits, rows.stats().hits, rows.stats().entries) == (2, 2, 5)
+    rows.invalidate(0)
+    assert train.stats().entries == 0
+    del train
+    gc.collect()
+    assert rows.stats().hits == 2
+
+
+def test_with_after_a_hugging_face_dataset_is_not_offered_for_reading_by_columns():
+    assert not isinstance(cached(table(1), after=dict), type(table(1)))

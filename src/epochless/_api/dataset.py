@@ -3,12 +3,13 @@
 import copy
 import types
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from torch.utils.data import Dataset, IterableDataset, IterDataPipe, Subset, get_worker_info
+from torch.utils.data import Dataset, IterableDataset, IterDataPipe, get_worker_info
 
-from epochless._api.stream import stream_of
+from epochless._api.stream import CachedStream
+from epochless._api.wrapper import Wrapper, checked_after
 from epochless._cache import diagnostics, explanation, torch_hooks
 from epochless._cache.keys import key_of, listed_indices, normalised
 from epochless._cache.loads import Session
@@ -28,7 +29,6 @@ from epochless._system.forwarding import not_forwarded
 from epochless._system.sizes import Size
 from epochless._system.warnings import warn
 from epochless._watch import tracker
-from epochless._watch.hooks import HANDLE
 from epochless._watch.paths import Excluded
 from epochless._watch.readings import Scan
 
@@ -83,12 +83,12 @@ def cached(
         storage, Excluded.parse(ignore, "ignore"), version, encoded, with_index, allow_random, parse_threads(threads)
     )
     if isinstance(dataset, IterableDataset):
-        _check_stream(dataset, after, options)
-        return stream_of(dataset, after, options)  # type: ignore[return-value]
-    return CachedDataset(dataset, after, options)
+        _check_stream(dataset, options)
+        return CachedStream(dataset, checked_after(after), options)  # type: ignore[return-value]
+    return CachedDataset(dataset, checked_after(after), options)
 
 
-def _check_stream(dataset: Any, after: Any, options: Options) -> None:
+def _check_stream(dataset: Any, options: Options) -> None:
     label = type(dataset).__name__
     if isinstance(dataset, IterDataPipe):
         raise TypeError(
@@ -98,8 +98,6 @@ def _check_stream(dataset: Any, after: Any, options: Options) -> None:
     given = {"with_index": options.with_index, "encoded": options.encoded, "allow_random": options.allow_random}
     for name in (name for name, value in (given | {"threads": options.threads > 1}).items() if value):
         raise ValueError(f"{name}= needs samples with an index, and {label} is an IterableDataset. Leave it out.")
-    if after is not None and not callable(after):
-        raise TypeError(f"after= takes a function of the sample, not {after!r}. Chain several with Compose.")
 
 
 def _check_source(dataset: Any) -> None:
@@ -113,10 +111,39 @@ def _check_source(dataset: Any) -> None:
         raise TypeError(f"cached() takes a dataset object with __getitem__, not {dataset!r}.{hint}")
 
 
+class Offspring:
+    """The caches of datasets that a cache's methods have returned, and theirs. A framework may train on one of them,
+    while its user holds only the first."""
+
+    def __init__(self) -> None:
+        self._alive: weakref.WeakSet[CachedDataset] = weakref.WeakSet()
+        self._gone = CacheStats(0, 0, 0, 0)
+        self._parent: Offspring | None = None
+
+    def __iter__(self) -> Iterator["CachedDataset"]:
+        return iter(list(self._alive))
+
+    def add(self, handle: "CacheHandle", cache: "CachedDataset") -> None:
+        if handle.offspring._parent is None:
+            handle.offspring._parent = self
+        self._alive.add(cache)
+        weakref.finalize(cache, self._retire, handle).atexit = False
+        if self._parent is not None:
+            self._parent.add(handle, cache)
+
+    def _retire(self, handle: "CacheHandle") -> None:
+        self._gone = self._gone.after(handle.stats())
+
+    def with_theirs(self, stats: CacheStats) -> CacheStats:
+        for each in [cache._epochless_.stats() for cache in self]:
+            stats = stats.beside(each)
+        return stats.after(self._gone)
+
+
 class CacheHandle:
     """All of a cached dataset that is not the user's. It has no `__dict__`, which MONAI would search for transforms."""
 
-    __slots__ = "closed", "options", "owner", "plan", "planned", "session", "tiered"
+    __slots__ = "closed", "offspring", "options", "owner", "plan", "planned", "session", "tiered"
 
     def __init__(self, options: Options, tiered: TieredCache | None, planned: Planned | None, closed: bool) -> None:
         self.options, self.closed = options, closed
@@ -125,6 +152,13 @@ class CacheHandle:
         self.planned = planned
         self.owner: CacheOwner | None = None
         self.session: Session | None = None
+        self.offspring = Offspring()
+
+    def stats(self) -> CacheStats:
+        tiered, owner = self.tiered, self.owner
+        if owner is not None and (tiered is None or tiered is owner.tiered):
+            return owner.stats()
+        return CacheStats(0, 0, 0, 0) if tiered is None else tiered.stats()
 
     def adopt(self, plan: Plan) -> None:
         self.plan, self.planned = plan, (plan.digest, vars(plan.choices))
@@ -159,23 +193,18 @@ class _UnlessForwarded:
     def __get__(self, cache: "CachedDataset | None", owner: type | None = None) -> Callable[..., list[Any]]:
         if cache is None:
             return self._method
-        if not (torch_hooks.is_asked_for_by_name("__getitems__") or hasattr(cache.dataset, "__getitems__")):
+        if not (torch_hooks.is_asked_for_by_name("__getitems__") or hasattr(cache.__wrapped__, "__getitems__")):
             raise AttributeError("__getitems__")
         return types.MethodType(self._method, cache)
 
 
-class CachedDataset(Dataset[Any]):
-    """What `cached` returns. Attributes other than its own are read from and written to `dataset`.
+class CachedDataset(Wrapper, Dataset[Any]):
+    """What `cached` returns. It passes for `__wrapped__`, the dataset, whose own attributes win over these."""
 
-    Its private names have a prefix so that they hide none of the source's.
-    """
-
-    dataset: Any
-    after: Callable[..., Any] | None
     _epochless_: CacheHandle
 
     def __init__(self, dataset: Any, after: Callable[..., Any] | None, options: Options) -> None:
-        self.dataset, self.after = dataset, after
+        vars(self)["after"], self.__wrapped__ = after, dataset
         handle = self._epochless_ = CacheHandle(options, None, None, False)
         scan = Scan()
         handle.adopt(plan_for(dataset, options.plan(dataset, Choices()), options, scan))
@@ -189,22 +218,19 @@ class CachedDataset(Dataset[Any]):
         return _read(self, batched=True).samples(indices)
 
     def __len__(self) -> int:
-        length, owner = len(self.dataset), self._epochless_.active_owner()
+        length, owner = len(self.__wrapped__), self._epochless_.active_owner()
         if owner is not None and owner.source.can_afford_a_scan(True) and torch_hooks.a_loop_may_follow():
             tracker.advance(self, Scan())
         return length
 
     def stats(self) -> CacheStats:
         """Hits, misses, entries and bytes, over all processes."""
-        tiered, owner = self._epochless_.tiered, self._epochless_.owner
-        if owner is not None and (tiered is None or tiered is owner.tiered):
-            return owner.stats()
-        return CacheStats(0, 0, 0, 0) if tiered is None else tiered.stats()
+        return self._epochless_.offspring.with_theirs(self._epochless_.stats())
 
     def explain(self) -> str:
         """What is cached, what runs on every read and why, and how large the cache will be. It loads one sample."""
         tracker.advance(self, Scan())
-        return explanation.explain(_read(self, batched=False), self.stats(), self._epochless_.options)
+        return explanation.explain(_read(self, batched=False), self._epochless_.stats(), self._epochless_.options)
 
     def warm(self, num_workers: int | None = None, progress: bool = True) -> CacheStats:
         """Load every sample now, with one worker per core by default. Stops early when the cache is full.
@@ -212,12 +238,14 @@ class CachedDataset(Dataset[Any]):
         It goes on past samples that fail, warns of them, and lists them in the result's `errors`.
         """
         errors = warming.warm(self, num_workers, progress)
-        stats = self.stats()
+        stats = CachedDataset.stats(self)
         vars(stats).update({"errors": tuple(errors)} if errors else {})
         return stats
 
     def invalidate(self, indices: Any = None) -> None:
         """Forget one sample, several, or all, in every process and tier: say, after their files changed."""
+        for each in self._epochless_.offspring:  # whose indices may be others
+            CachedDataset.invalidate(each)
         tracker.advance(self, Scan())
         tiered = self._epochless_.tiered
         if tiered is None:
@@ -225,7 +253,7 @@ class CachedDataset(Dataset[Any]):
         if indices is None:
             tiered.forget_files()
             return tiered.invalidate(None)
-        listed = [normalised(index, self.dataset) for index in listed_indices(indices, self.dataset)]
+        listed = [normalised(index, self.__wrapped__) for index in listed_indices(indices, self.__wrapped__)]
         keys = [key_of(index, tiered.store.dense) for index in listed]
         if None in keys:
             raise TypeError(f"invalidate() takes an index, several, a slice or a mask, not {indices!r}.")
@@ -234,6 +262,8 @@ class CachedDataset(Dataset[Any]):
     def close(self) -> None:
         """Give the memory back, unless other processes share it by name. Later reads go to the source."""
         handle = self._epochless_
+        for each in handle.offspring:
+            CachedDataset.close(each)
         owner, handle.closed, handle.tiered = handle.active_owner(), True, None
         session, handle.session = handle.session, None
         if session is not None and session.threads is not None:
@@ -241,34 +271,23 @@ class CachedDataset(Dataset[Any]):
         if owner is not None:
             owner.close()
 
-    def __repr__(self) -> str:
-        return f"cached({self.dataset!r})"
+    def _epochless_check_(self, dataset: Any) -> None:
+        _check_source(dataset)
 
-    def __getattr__(self, name: str) -> Any:
-        if _is_own(name) or (name.startswith("__") and name.endswith("__")):
-            raise AttributeError(name)
-        return getattr(self.dataset, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "dataset":
-            _check_source(value)
-            old = vars(self).get("dataset")
-            if type(old) is Subset and type(value) is type(old.dataset) is not Subset:
-                warn(diagnostics.replaces_the_subset(value))
-        elif name == "after" and value is not None and not callable(value):
-            raise TypeError(f"after= takes a function of the sample, not {value!r}. Chain several with Compose.")
-        vars(self).__setitem__(name, value) if _is_own(name) else setattr(self.dataset, name, value)
-
-    def __delattr__(self, name: str) -> None:
-        delattr(self.dataset, name)
-
-    def __dir__(self) -> list[str]:
-        return sorted({*super().__dir__(), *dir(self.dataset)})
+    def _epochless_around_(self, dataset: Any) -> "CachedDataset":
+        handle = self._epochless_
+        made = CachedDataset(dataset, vars(self)["after"], handle.options)
+        handle.offspring.add(made._epochless_, made)
+        if handle.closed:
+            CachedDataset.close(made)
+        return made
 
     def __copy__(self) -> "CachedDataset":
         """A cache of a shallow copy of the source, which shares the entries until one of the two is edited."""
-        state, twin = self.__getstate__(), object.__new__(type(self))
-        twin.__setstate__(state | {"dataset": copy.copy(self.dataset)})
+        state, twin = self.__getstate__(), object.__new__(CachedDataset)
+        twin.__setstate__(state | {"dataset": copy.copy(self.__wrapped__)})
+        if (owner := twin._epochless_.owner) is not None:  # a `__reduce__` may make edits that the worker undoes
+            owner.keeps_its_form = torch_hooks.is_starting_workers()
         return twin
 
     @not_forwarded
@@ -278,8 +297,8 @@ class CachedDataset(Dataset[Any]):
         is_for_our_workers = tracker.current.scanned is not None  # which are given the variables themselves
         return {
             "format": PICKLE_FORMAT,
-            "dataset": self.dataset,
-            "after": self.after,
+            "dataset": self.__wrapped__,
+            "after": vars(self)["after"],
             "options": handle.options,
             "store": copy.copy(handle.tiered),
             "plan": handle.planned,
@@ -293,9 +312,10 @@ class CachedDataset(Dataset[Any]):
         if state["format"] > PICKLE_FORMAT:
             raise ValueError(f"This pickle of a cache has format {state['format']}. Upgrade epochless to read it.")
         handle = CacheHandle(state["options"], state["store"], state.get("plan"), state["closed"])
-        vars(self).update(dataset=state["dataset"], after=state["after"], _epochless_=handle)
+        vars(self).update(after=state["after"], _epochless_=handle)
+        self._epochless_hold_(state["dataset"])
         if get_worker_info() is None:
-            is_the_same = handle.make_plan(self.dataset)
+            is_the_same = handle.make_plan(self.__wrapped__)
             owner = _own(self, Scan(), state["retired_stats"])
             if not is_the_same:
                 owner.outdate()
@@ -303,16 +323,13 @@ class CachedDataset(Dataset[Any]):
             if state.get("variables"):
                 owner.expect_variables(state["variables"])
 
-    def _epochless_parts_(self) -> tuple[str, ...]:
-        return "dataset", "after", HANDLE
-
     def _epochless_advance_(self, scan: Scan) -> None:
         handle = self._epochless_
         if (owner := handle.active_owner()) is None:
             return
         with tracker.lock:
             handle.tiered = None  # if the scan fails or is interrupted, nothing is served until one succeeds
-            tiered, warnings = owner.advance(self.dataset, scan)
+            tiered, warnings = owner.advance(self.__wrapped__, scan)
             handle.adopt(owner.plan)
             handle.session = handle.session if handle.session and handle.session.tiered is tiered else None
             handle.tiered = tiered
@@ -332,7 +349,7 @@ class _Access:
 
     def __init__(self, cache: CachedDataset) -> None:
         options = cache._epochless_.options
-        self._cache, self.source, self.threads, self.ignore = cache, cache.dataset, options.threads, options.ignore
+        self._cache, self.source, self.threads, self.ignore = cache, cache.__wrapped__, options.threads, options.ignore
         self.looks_ahead = bool(options.threads or (options.storage.tiers and options.storage.tiers.directory))
 
     def saves_nothing(self) -> bool:
@@ -361,7 +378,13 @@ def _own(cache: CachedDataset, scan: Scan, retired_stats: tuple[int, int]) -> Ca
     handle = cache._epochless_
     assert handle.plan is not None
     owner = handle.owner = CacheOwner(
-        cache.dataset, handle.options, scan, handle.tiered, handle.plan, CacheStats(*retired_stats, 0, 0), earlier_tiers
+        cache.__wrapped__,
+        handle.options,
+        scan,
+        handle.tiered,
+        handle.plan,
+        CacheStats(*retired_stats, 0, 0),
+        earlier_tiers,
     )
     tracker.caches[id(cache)] = cache
     if handle.options.storage.portable:
@@ -375,12 +398,12 @@ def _read(cache: CachedDataset, batched: bool) -> Read:
     if owner is not None:
         tiered, plan = _up_to_date(cache, owner)
     else:
-        if handle.plan is None and not handle.make_plan(cache.dataset) and handle.tiered is not None:
-            handle.tiered.warn_once("plan", diagnostics.other_code(cache.dataset))
+        if handle.plan is None and not handle.make_plan(cache.__wrapped__) and handle.tiered is not None:
+            handle.tiered.warn_once("plan", diagnostics.other_code(cache.__wrapped__))
             handle.tiered = None
         tiered, plan = handle.tiered, handle.plan
     assert plan is not None
-    session, source = handle.session, cache.dataset
+    session, source = handle.session, cache.__wrapped__
     if tiered is not None and (session is None or not session.serves(tiered, source)):
         with tracker.lock:
             if (session := handle.session) is None or not session.serves(tiered, source):
@@ -388,7 +411,7 @@ def _read(cache: CachedDataset, batched: bool) -> Read:
                 session = handle.session = Session(source, plan, tiered, kept, options)
     if session is not None:
         session.follow(plan)
-    return Read(source, plan, tiered, session, owner, cache.after, options, batched, torch_hooks.epoch())
+    return Read(source, plan, tiered, session, owner, vars(cache)["after"], options, batched, torch_hooks.epoch())
 
 
 def _up_to_date(cache: CachedDataset, owner: CacheOwner) -> tuple[TieredCache | None, Plan | None]:
@@ -399,14 +422,10 @@ def _up_to_date(cache: CachedDataset, owner: CacheOwner) -> tuple[TieredCache | 
         if (
             tiered is not None
             and tiered is handle.tiered
-            and not (tiered.store.retired or owner.needs_a_scan(cache.dataset))
+            and not (tiered.store.retired or owner.needs_a_scan(cache.__wrapped__))
         ):
             return tiered, plan
         with tracker.lock:
             if handle.tiered is tiered:  # or another thread has just scanned
                 tracker.advance(cache, Scan())
                 return handle.tiered, handle.plan
-
-
-def _is_own(name: str) -> bool:
-    return name in ("dataset", "after") or name.startswith("_epochless_")

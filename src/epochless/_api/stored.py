@@ -27,7 +27,6 @@ _WRITTEN: dict[str, list[Any]] = {
         dataset.CachedDataset,
         mixed.MixedSampler,
         stream.CachedStream,
-        stream.SizedCachedStream,
     ],
     "epochless.stored": [
         LoaderStats,

@@ -83,8 +83,8 @@ def _draws(plan: Plan, source: Any, place: str) -> str | None:
         where = f" at {explain.place_of(function)}" if isinstance(function, types.FunctionType) else ""
     return (
         f"{type(source).__name__} draws random numbers or reads the clock{where}, and cached() found no costly, fixed "
-        "part before that, and no file that it can serve. Such samples are served uncached, so that none is frozen. "
-        f"{_REMEDY} To keep one draw of each sample on purpose, pass allow_random=True."
+        "part before that, and in that sample no file that it can serve. Such samples are served uncached, so that "
+        f"none is frozen. {_REMEDY} To keep one draw of each sample on purpose, pass allow_random=True."
     )
 
 
@@ -153,21 +153,14 @@ def other_code(source: Any) -> str:
 
 def misses_the_dataset(source: Any, name: str) -> str | None:
     """For an attribute that was assigned on a cached `Subset`, and that its dataset would have used."""
-    inner, depth = source, 1
+    inner, depth = source, 0
     while type(inner) is Subset:
         inner, depth = inner.dataset, depth + 1
     if inner is source or name in ("dataset", "indices") or not hasattr(inner, name):
         return None
     return (
-        f"{name} was assigned on a Subset, which does not use it: the .dataset of cached(subset) is the Subset itself. "
+        f"{name} was assigned on a Subset, which does not use it. "
         f"To reach the {type(inner).__name__} inside it, write\n\n    your_cache{'.dataset' * depth}.{name} = ..."
-    )
-
-
-def replaces_the_subset(inner: Any) -> str:
-    return (
-        f"A {type(inner).__name__} was assigned to the .dataset of cached(subset), which replaces the Subset itself "
-        "and so drops its indices. To replace the dataset inside it, write\n\n    your_cache.dataset.dataset = ..."
     )
 
 

@@ -48,6 +48,7 @@ class CacheOwner:
         self.source = SourceTracker(source, options.ignore, scan, plan)
         self.acts_in_workers = get_worker_info() is not None  # it was made in one, or no scan came before the fork
         self.retired_stats = retired_stats  # of earlier stores
+        self.keeps_its_form = False  # of entries, even before there are any
         self._find_earlier = find_earlier
         self._sentinel: Sentinel | None = None
         self._shared = tiered.shared_files.segment if tiered and tiered.shared_files else None
@@ -134,7 +135,7 @@ class CacheOwner:
         self.source.needs_scan = True
 
     def _plan_again(self, source: Any) -> None:
-        has_entries = self.tiered is not None and self.stats().hits + self.stats().misses > 0
+        has_entries = self.tiered is not None and (self.keeps_its_form or self.stats().hits + self.stats().misses > 0)
         plan = self.options.plan(source, self.plan.choices, has_entries)
         if (plan.digest, plan.shape) != (self.plan.digest, self.plan.shape):
             self.outdate()

@@ -36,6 +36,12 @@ class CacheStats:
         reasons = collections.Counter(self.not_stored) + collections.Counter(earlier.not_stored)
         return CacheStats(hits, misses, self.entries, self.bytes, checks).with_reasons(reasons)
 
+    def beside(self, other: "CacheStats") -> "CacheStats":
+        """With those of another cache that is in use."""
+        total = self.after(other)
+        vars(total).update(entries=self.entries + other.entries, bytes=self.bytes + other.bytes)
+        return total
+
     def __str__(self) -> str:
         refused = ", ".join(f"{count:,} {reason}" for reason, count in self.not_stored.items())
         return (

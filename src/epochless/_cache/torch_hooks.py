@@ -72,6 +72,10 @@ def before_copying(cache: Cache) -> None:
         tracker.advance(cache, Scan())
 
 
+def is_starting_workers() -> bool:
+    return bool(_scanned_for_new_workers())
+
+
 def a_loop_may_follow() -> bool:
     """Whether the program itself is asking for a cache's length."""
     if tracker.current.scanned is not None:

@@ -339,3 +339,30 @@ def _names_its_attribute(ops: list[_Op], getattr_at: int) -> bool:
     while ops[at].name in _ATTRIBUTE:
         at += 1
     return _is_whole_argument(ops, at)
+
+
+def calls_what_it_gets(frame: types.FrameType) -> bool:
+    """Whether a frame that is getting an attribute will call it, as in `a.b(c)`, and not keep it or pass it on."""
+    return _use_of_attribute(frame.f_code, frame.f_lasti) in _CALLED
+
+
+@functools.lru_cache(1024)
+def _use_of_attribute(code: types.CodeType, offset: int) -> tuple[int, int] | None:
+    """How the stack changes as the attribute is got, and again up to the call that takes it off, if one does."""
+    getting, *rest = (each for each in dis.get_instructions(code) if each.offset >= offset)
+    if getting.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+        return None
+    depth = first = dis.stack_effect(getting.opcode, getting.arg)
+    for each in rest:
+        depth += dis.stack_effect(each.opcode, each.arg, jump=False)
+        if each.opname.startswith("CALL") and "INTRINSIC" not in each.opname and depth <= 0:
+            return first, depth
+        if depth < 0 and each.opname != "PRECALL":
+            break
+    return None
+
+
+_CALLED = {
+    _use_of_attribute(code, next(each.offset for each in dis.get_instructions(code) if each.argval == "b"))
+    for code in (compile(call, "", "eval") for call in ("a.b()", "a.b(c=1)", "a.b(*c)"))
+}

@@ -78,6 +78,7 @@ LIBRARIES = [
         datasets={_DATASET: _FORMATTED},
         rows_depend_on_their_batch=_rows_depend_on_their_batch,
         formats_rows=_formats_rows,
+        is_read_by_columns=True,
     ),
     Library(
         "transformers",

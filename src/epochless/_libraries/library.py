@@ -87,6 +87,7 @@ class Library:
     decoders: Mapping[str, Callable[[bytes], Any]] = field(default_factory=dict)  # by the loader that they equal
     rows_depend_on_their_batch: Callable[[Any], bool] = lambda dataset: False
     formats_rows: Callable[[Any], bool] = lambda dataset: False  # so it is best asked for one at a time
+    is_read_by_columns: bool = False  # by code that knows its class, which would then bypass `after=`
 
     # Its transforms
     is_fixed_class: Callable[[type], bool] = lambda cls: False

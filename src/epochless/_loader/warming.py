@@ -25,7 +25,7 @@ class _Filling:
         self.cache = cache
 
     def __len__(self) -> int:
-        return len(self.cache.dataset)
+        return len(self.cache.__wrapped__)
 
     def __getitems__(self, indices: Sequence[int]) -> list[bool]:
         return [_access(self.cache).fill(indices)] * len(indices)
@@ -36,7 +36,7 @@ class _Filling:
 
 def warm(cache: Any, num_workers: int | None, progress: bool) -> list[SampleError]:
     """Returns the samples that failed."""
-    total, workers = len(cache.dataset), usable_cores() if num_workers is None else num_workers
+    total, workers = len(cache.__wrapped__), usable_cores() if num_workers is None else num_workers
     size = max(1, min(_LARGEST_CHUNK, total // (8 * max(1, workers))), _LOADS_PER_THREAD * _access(cache).threads)
     loader: DataLoader[Any] = DataLoader(
         _Filling(cache),  # type: ignore[arg-type]

@@ -247,7 +247,7 @@ class _Planner:
             self._wrappers += 1
             self._readers[key] = self._inside(name, dataset)
             self._wrappers, (self.changing, self.opens_first) = self._wrappers - 1, outer
-        return self._readers.get(key, Reader() if getattr(dataset, "after", True) is None else None)
+        return self._readers.get(key, Reader() if is_ours and vars(dataset).get("after", True) is None else None)
 
     def fixed_steps(self, pipeline: Any, name: str) -> FixedSteps:
         earlier = self._earlier_steps if self.choices.opens_presets or presets.opened(pipeline) is pipeline else {}
