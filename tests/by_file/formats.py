@@ -87,6 +87,8 @@ WRITERS = {
     "bits.png": image("1"),
     "deep.png": lambda path, rng: Image.fromarray(rng.integers(2**16, size=(96, 128)).astype("u2")).save(path),
     "rgb.webp": image(),
+    "upside_down.tif": image(compression="tiff_lzw", tiffinfo={274: 3}),
+    "sideways.tif": image(compression="tiff_lzw", tiffinfo={274: 6}),
     "rgb.tif": image(compression="tiff_adobe_deflate"),
     "rows.npy": lambda path, rng: np.save(path, volume(rng)),
     "columns.npy": lambda path, rng: np.save(path, volume(rng).T),

@@ -6,9 +6,11 @@ import io
 import os
 import random
 import shutil
+import sys
 import tarfile
 import time
 import warnings
+import weakref
 from pathlib import Path
 
 import formats
@@ -379,3 +381,46 @@ def test_a_cut_that_is_slower_than_loading_is_dropped(monkeypatch):
     assert [sum(loader) for _ in range(4)] == [64] * 4
     assert cache.stats().bytes == 0
     assert "Level: plain, because its samples are made as fast as the cache gives them" in cache.explain()
+
+
+@pytest.mark.parametrize("use", [lambda image: image.size, lambda image: image.resize((4, 4)).size])
+def test_one_item_of_a_stream_keeps_few_images_open(paths, use):
+    class Choosy(IterableDataset):
+        def __iter__(self):
+            seen = [weakref.ref(image) for path in paths * 10 if use(image := Image.open(path))]
+            yield sum(each() is not None for each in seen), read(paths[0])
+
+    cache = cached(Choosy())
+    gc.disable()
+    try:
+        assert max(next(iter(cache))[0] for _ in range(3)) <= 20
+    finally:
+        gc.enable()
+
+
+def test_many_frames_that_are_opened_before_any_is_used_are_served(paths, decodes):
+    class Clips(Photos):
+        def __getitem__(self, index):
+            frames = [Image.open(path) for path in random.sample(self.paths, COUNT)]
+            crops = [frame.convert("RGB").crop for frame in frames]
+            return [np.array(crop((-2, 0, 9, 9))) for crop in crops]
+
+    cache, results = cached(Clips(paths)), []
+    for dataset in Clips(paths), cache:
+        random.seed(0)
+        results.append([dataset[index] for index in range(6)])
+    assert_same(*results)
+    assert cache.stats().hits == 5
+
+
+def test_a_process_that_a_load_forks_is_not_profiled():
+    class Probe:
+        def __getitem__(self, index):
+            return sys.getprofile() is None
+
+    class Nested(IterableDataset):
+        def __iter__(self):
+            yield from torch.utils.data.DataLoader(Probe(), None, sampler=[0], num_workers=1)
+
+    list(Nested())  # an import would end the exploring
+    assert list(cached(Nested())) == [True]

@@ -253,3 +253,61 @@ def test_a_bad_file_fails_as_it_does_without_the_cache(title, damage, tmp_path):
             return repr(error)
 
     assert_same(*([outcome(source, index) for index in range(8)] for source in (cache, dataset)))
+
+
+@pytest.mark.parametrize("name", ["upside_down.tif", "sideways.tif"])
+@pytest.mark.filterwarnings("ignore::epochless.EpochlessWarning")
+def test_a_tiff_that_loading_turns_is_turned_once(name, tmp_path):
+    dataset = Drawn(formats.written(name, tmp_path, 2), opened)
+    assert_same(epochs(cached(dataset), 3), epochs(dataset, 3))
+
+
+@pytest.mark.skipif(not h5py, reason="not installed")
+def test_a_library_may_pass_more_than_the_key(tmp_path):
+    def as_floats(path):
+        with h5py.File(path, "r") as file:
+            return file["x"].astype("f4")[box()], file["x"][box()]
+
+    dataset = Drawn(formats.written("scan.h5", tmp_path, 2), as_floats)
+    assert_same(epochs(cached(dataset), 3), epochs(dataset, 3))
+
+
+@pytest.mark.parametrize("draws", [True, False])
+def test_two_dots_behind_a_link_lead_to_the_parent_of_its_target(draws, tmp_path):
+    (tmp_path / "far" / "train").mkdir(parents=True)
+    (tmp_path / "train").symlink_to(tmp_path / "far" / "train")
+    paths = [str(tmp_path / "train" / ".." / "x.npy"), str(tmp_path / "x.npy")]
+
+    class Both(Drawn):
+        def __getitem__(self, index):
+            return [np.load(path) for path in (random.sample(paths, 2) if draws else paths)]
+
+    for number, path in enumerate(paths):
+        np.save(path, [number])
+    cache = cached(dataset := Both(paths, None))
+    assert_same(epochs(cache, 3), epochs(dataset, 3))
+    np.save(paths[0], [7])
+    assert_same(epochs(cache, 2), epochs(dataset, 2))
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_an_image_that_is_replaced_while_it_waits_is_never_garbled(on_disk, tmp_path):
+    (path,), meanwhile = formats.written("rgb.png", tmp_path, 1), []
+
+    def late(path):
+        image = Image.open(path).convert("RGB")
+        while meanwhile:
+            meanwhile.pop()()
+        return np.array(image)
+
+    def replace():
+        Image.new("RGB", (300, 300)).save(path)
+        epochs(other := cached(Drawn([path], opened), **options), 2)
+        assert other.stats().hits
+
+    options = {"directory": tmp_path / "cache"} if on_disk else {}
+    epochs(cache := cached(Drawn([path], late), ignore="read", **options), 3)
+    meanwhile.append(replace)
+    with pytest.raises(OSError, match="was replaced while"):
+        cache[0]
+    assert cache[0].shape == (300, 300, 3)

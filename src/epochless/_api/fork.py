@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 
 from epochless._cache import torch_hooks
+from epochless._calls import serving
 from epochless._fast import loading
 from epochless._loader.execution import pool, worker
 from epochless._loader.ipc import slots
@@ -32,6 +33,7 @@ IN_CHILD: tuple[Hook, ...] = (
     tracker.after_fork,
     torch_hooks.after_fork,
     loading.after_fork,
+    serving.after_fork,
     # and then what belongs to the parent alone is let go, which takes those locks.
     election.after_fork,
     pool.after_fork,

@@ -24,7 +24,7 @@ import torch
 import xxhash
 
 from epochless._cache import rounds
-from epochless._cache.entries import listed_in
+from epochless._cache.entries import listed_in, version_in
 from epochless._cache.options import Storage, open_segment
 from epochless._cache.origin import Loaded, Origin
 from epochless._cache.tiered import TieredCache
@@ -122,7 +122,7 @@ def _version_of(package: str) -> str:
 def source_of(file: Any, anywhere: bool, since: int, takes_bytes: bool) -> Source | None:
     """`since`: what was written later, and only a moment ago, may be loading's own scratch file."""
     if isinstance(file, str | os.PathLike):
-        return _of_a_path(os.path.abspath(os.fsdecode(file)), since)
+        return _of_a_path(stamps.absolute(os.fsdecode(file)), since)
     if type(file) is int:
         return _of_a_descriptor(file, os.path.realpath(f"/proc/self/fd/{file}"), since)
     if type(file) is io.BufferedReader:
@@ -131,7 +131,7 @@ def source_of(file: Any, anywhere: bool, since: int, takes_bytes: bool) -> Sourc
         if type(raw := file.raw) is Unopened:
             return raw.source
         is_named = type(raw) is io.FileIO and isinstance(raw.name, str | os.PathLike)
-        return _of_a_descriptor(raw.fileno(), os.path.abspath(raw.name), since) if is_named else None
+        return _of_a_descriptor(raw.fileno(), stamps.absolute(os.fsdecode(raw.name)), since) if is_named else None
     if type(file) is io.BytesIO:
         file = None if file.closed or file.tell() else file.getvalue()
     elif type(file) is torch.Tensor:
@@ -158,7 +158,7 @@ def _of_a_path(path: str, since: int, status: os.stat_result | None = None) -> S
         return None
     if (load := recording.current()) is not None:
         load.note_read(path)
-    return Source(path, now.st_size, now.st_mtime_ns, now.st_ctime_ns)
+    return Source(path, now.st_size, stamps.version_of(now))
 
 
 def _of_a_descriptor(descriptor: int, path: str, since: int) -> Source | None:
@@ -181,7 +181,7 @@ class _File(Origin):
         if data is None or not isinstance(source.name, str):
             return Loaded(None, data)
         now = stamps.of_file(source.name)
-        if now is None or (now.size, now.modified, now.changed) != source[1:4]:
+        if now is None or version_in(now) != source.version:
             return Loaded(None)
         return Loaded(None, data, files=Files([now._replace(use=OPTIONAL)]))
 
@@ -212,17 +212,17 @@ class DecodedFiles:
         if store.segment.lock_held_here:
             return None
         latest = self._latest  # an image is looked up when it is opened, and again for its pixels
-        is_known = latest[:3] == (key, source[1:4], store.counter(GENERATION))
+        is_known = latest[:3] == (key, source.version, store.counter(GENERATION))
         generation, (cell,) = (latest[2], (1,)) if is_known else store.find([key])
         if cell <= 0:
             return None
         try:
             if not is_known:
                 row = store.values([cell])[0]
-                if any((each[1], each[2], each[4]) != source[1:4] for each in listed_in(row)[1:]):
+                if any(version_in(each) != source.version for each in listed_in(row)[1:]):
                     store.drop({key: cell})
                     return None
-                latest = self._latest = key, source[1:4], generation, *parts_of(row)
+                latest = self._latest = key, source.version, generation, *parts_of(row)
             seconds, meta, array = latest[3:]
             found = seconds, array.nbytes, take(meta, array)
         except Exception as error:

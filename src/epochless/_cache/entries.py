@@ -127,13 +127,17 @@ class Entries:
         return marshal.loads(self._store.values([offset])[0])
 
 
+def version_in(fields: tuple[Any, ...]) -> tuple[int, ...]:
+    return fields[1], fields[2], fields[4], fields[5]
+
+
 def _is_untouched(fields: tuple[Any, ...]) -> bool:
-    """The usual case, without making a `Stamp`. No file is replaced without a new time of change."""
+    """The usual case, without making a `Stamp`."""
     try:
         status = os.stat(fields[0])
     except OSError:
         return False
-    return (status.st_size, status.st_mtime_ns, status.st_ctime_ns) == (fields[1], fields[2], fields[4])
+    return stamps.version_of(status) == version_in(fields)
 
 
 def _is_a_gap(stamp: Stamp) -> bool:

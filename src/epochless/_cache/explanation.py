@@ -59,9 +59,9 @@ def of_a_stream(source: Any, tiered: TieredCache | None) -> str:
 
 def _of_calls(source: Any, stats: CacheStats, why: str) -> str:
     return (
-        f"{type(source).__name__}\nLevel: calls, because {why}. All of its code runs on every read, and each file "
-        f"that it decodes is cached.\nSize: {format_size(stats.bytes)} in {stats.entries:,} entries so far, with those "
-        "of other caches that share them."
+        f"{type(source).__name__}\nLevel: calls, because {why}. All of its code runs on every read, and the files "
+        f"that it decodes are cached, where that is exact and they fit.\nSize: {format_size(stats.bytes)} in "
+        f"{stats.entries:,} entries so far, with those of other caches that share them."
     )
 
 

@@ -237,7 +237,7 @@ class Loads(Origin):
             loaded.is_held_by_file = bool(scope.served or scope.decoded or scope.may_reach_a_reader)
         elif loaded.data is not None:
             read = {
-                os.path.abspath(each.path) for each in loaded.files.own if each.use in (stamps.READ, stamps.OPTIONAL)
+                stamps.absolute(each.path) for each in loaded.files.own if each.use in (stamps.READ, stamps.OPTIONAL)
             }
             is_all = read <= {use.source.name for use in scope.uses} and loaded.files.shared is None
             loaded.was_served = scope.head_was_served and is_all

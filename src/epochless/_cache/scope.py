@@ -24,6 +24,8 @@ from epochless._system.posix import Buffer
 if TYPE_CHECKING:
     from epochless._cache.by_file import ByFile
 
+_RECENT = 9  # images that are left to wait for their pixels
+
 
 class Keeps(enum.Enum):
     """What becomes of a file that is decoded."""
@@ -61,7 +63,8 @@ class Scope:
         self.saved = self.spent = self.head_seconds = 0.0  # seconds
         self.uses: list[Use] = []
         self.waiting: list[Use] = []  # files' bytes, for if the load is refused
-        self._at_the_end: list[Callable[[], None]] = []
+        self._at_the_end: list[Callable[[bool], bool]] = []
+        self._most_waiting = 2 * _RECENT
         self._latest: tuple[bytes, Any, Buffer] | None = None  # from beyond memory
         self._explorer: routes.Explorer | None = None
 
@@ -81,7 +84,7 @@ class Scope:
             serving.scope.reset(self._token)
             self._explorer, self._entry, self.has_ended = None, None, True
         while self._at_the_end:
-            self._at_the_end.pop()()
+            self._at_the_end.pop()(True)
         self._latest = None
         self._level.finish(self)
 
@@ -123,8 +126,11 @@ class Scope:
             return None
         return decoded.source_of(file, anywhere, self._level.shared.since, not self.has_encoded)
 
-    def at_the_end(self, action: Callable[[], None]) -> None:
+    def at_the_end(self, action: Callable[[bool], bool]) -> None:
         self._at_the_end += [action] * (not self.has_ended)
+        if len(waiting := self._at_the_end) > self._most_waiting:  # one item of a stream may open thousands of files
+            waiting[:-_RECENT] = [each for each in waiting[:-_RECENT] if not each(False)]
+            self._most_waiting = 2 * len(waiting)
 
     def has_room(self, size: int) -> bool:
         return self.keeps is Keeps.ALL and self._level.is_on and self._files.has_room(size)
@@ -164,17 +170,20 @@ class Scope:
         if found is None:
             tiered = files.tiered if self.keeps is Keeps.ALL else files.past_memory
             with recording.paused():
-                if self._latest is not None and self._latest[:2] == (key, source[1:4]):
+                if self._latest is not None and self._latest[:2] == (key, source.version):
                     row: Any = self._latest[2]
                 elif tiered is None or (tiered.far is None and (decode is None or not files.store.admitting)):
                     row = decode and make()
                 else:
                     row = files.through(tiered, key, source, recipe, make)
+                    if row is not None and not source.is_current():  # it may be its successor's
+                        row = decode and self._decode(key, source, recipe, decode, outer)
+                        return NotImplemented if row is None else row[0]
             if made and type(made[0]) is tuple:
                 self.spent += time.perf_counter() - started - made[0][1]
                 return made[0][0]
             if row := made[0] if made else row:
-                self._latest, (seconds, meta, array) = (key, source[1:4], row), decoded.parts_of(row)
+                self._latest, (seconds, meta, array) = (key, source.version, row), decoded.parts_of(row)
                 found = seconds, array.nbytes, take(meta, array)
         self.spent += (took := time.perf_counter() - started)
         if found is not None and counts and found[1]:

@@ -34,6 +34,13 @@ class Scope(Decodes, Protocol):
 scope = contextvars.ContextVar[Scope | None]("scope", default=None)
 
 
+def after_fork() -> None:
+    """A child that was started by a load never comes back to the end of its scope."""
+    scope.set(None)
+    if type(getattr(sys.getprofile(), "__self__", None)) is routes.Explorer:
+        sys.setprofile(None)
+
+
 class Hook:
     """What rewritten code calls. Outside a scope it changes nothing."""
 

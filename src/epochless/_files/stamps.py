@@ -65,6 +65,16 @@ class Files(NamedTuple):
     shared: Link | None = None
 
 
+def absolute(path: str) -> str:
+    """Behind a link, `..` leads to the target's parent."""
+    return os.path.realpath(path) if f"{os.sep}.." in path else os.path.abspath(path)
+
+
+def version_of(status: os.stat_result) -> tuple[int, int, int, int]:
+    """What tells one file from another at the same path: its size, its two times and its inode."""
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, _inode(status)
+
+
 def of_file(path: str) -> Stamp | None:
     """Without its contents. None unless it is an ordinary file."""
     status = _status(path)
@@ -161,9 +171,14 @@ def _status(path: str) -> os.stat_result | None:
 def _stamp(path: str, status: os.stat_result) -> Stamp:
     now = time.time_ns()
     modified, changed = (each if now - each > TOO_RECENT else -1 for each in (status.st_mtime_ns, status.st_ctime_ns))
-    return Stamp(path, status.st_size, modified, None, changed, status.st_ino if _keeps_inodes(status.st_dev) else 1)
+    return Stamp(path, status.st_size, modified, None, changed, _inode(status))
 
 
+def _inode(status: os.stat_result) -> int:
+    return status.st_ino if _keeps_inodes(status.st_dev) else 1
+
+
+@functools.cache
 def _keeps_inodes(device: int) -> bool:
     """Or each run would read all the files of a mounted bucket again."""
     return not file_system_of(device).startswith(_INVENT_INODES)

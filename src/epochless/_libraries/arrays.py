@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from epochless._libraries import pillow, python
-from epochless._libraries.decoding import Decodes, Made, encoder, is_a_path, is_data, whole
+from epochless._libraries.decoding import Decodes, Made, by_key, encoder, is_a_path, is_data, whole
 from epochless._libraries.library import Library
 
 
@@ -28,6 +28,7 @@ def _from_file(files: Decodes, real: Any, /, *args: Any, **kwargs: Any) -> Any:
     )
 
 
+@by_key
 def _from_an_archive(files: Decodes, real: Any, key: Any, /) -> Any:
     archive = real.__self__.zip
     if type(key) is not str or archive is None or (source := files.source(archive.fp, anywhere=True)) is None:

@@ -6,6 +6,7 @@ It gives just what `real(*args, **kwargs)` would, or NotImplemented for a call t
 """
 
 import enum
+import io
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -15,6 +16,7 @@ import torch
 
 from epochless import _codec as codec
 from epochless._codec import arrays
+from epochless._files import stamps
 from epochless._system.signals import ignoring_failure
 
 LARGEST_WHOLE = 2**29  # bytes up to which a file is decoded whole for the sake of a part
@@ -33,9 +35,24 @@ class Source(NamedTuple):
 
     name: str | bytes  # its absolute path, or the digest of its bytes
     size: int
-    modified: int = 0
-    changed: int = 0
+    version: tuple[int, ...] = ()  # of one with a path
     data: Any = None  # if it is in memory
+
+    def is_current(self) -> bool:
+        try:
+            return self.data is not None or stamps.version_of(os.stat(self.name)) == self.version
+        except OSError:
+            return False
+
+    def opened(self) -> Any:
+        """For an object that was made from the file's entry, and turns out to need the file."""
+        if self.data is not None:
+            return io.BytesIO(self.data)
+        file = io.FileIO(self.name)
+        if stamps.version_of(os.fstat(file.fileno()))[:2] != self.version[:2]:
+            file.close()
+            raise OSError(f"{self.name!r} was replaced while a sample was being read from it. Read the sample again.")
+        return file
 
 
 class Made(NamedTuple):
@@ -64,7 +81,8 @@ class Decodes(Protocol):
 
     def keep(self, source: Source, recipe: Recipe, stored: Stored, seconds: float) -> None: ...
     def has_room(self, size: int) -> bool: ...
-    def at_the_end(self, action: Callable[[], None]) -> None: ...
+    def at_the_end(self, action: Callable[[bool], bool]) -> None:
+        """It is told whether this is the end, since a long sample asks early too, and says whether it is done."""
 
 
 def is_plain(value: Any) -> bool:
@@ -117,6 +135,13 @@ def whole(
         return files.read(source, recipe, _taken, decode)
 
     return reader
+
+
+def by_key(reader: Reader) -> Reader:
+    """For a `__getitem__`, to which its own library may pass more than the key."""
+    return lambda files, real, /, *args, **kwargs: (
+        reader(files, real, *args) if len(args) == 1 and not kwargs else NotImplemented
+    )
 
 
 def encoder(files: Decodes, real: Any, /, *args: Any, **kwargs: Any) -> Any:

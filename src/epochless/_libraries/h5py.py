@@ -4,12 +4,13 @@ import math
 from typing import Any
 
 from epochless._libraries import chunks
-from epochless._libraries.decoding import Decodes
+from epochless._libraries.decoding import Decodes, by_key
 from epochless._libraries.library import Library
 
 _BLOCK = 2**16  # bytes up to which small chunks are held together
 
 
+@by_key
 def _slice(files: Decodes, real: Any, key: Any, /) -> Any:
     """Of compressed data, in a file that is only read."""
     data = real.__self__

@@ -21,6 +21,7 @@ from epochless._system.signals import ignoring_failure
 _FORMATS = "JPEG", "PNG", "WEBP", "TIFF"
 _MODES = "1", "L", "LA", "P", "RGB", "RGBA", "CMYK", "I", "I;16", "F"
 _CHANNELS = {"RGB": 3, "L": 1}  # the modes whose pixels may wait
+_ORIENTATION, _XMP = 274, 700  # tags of TIFF
 _SET_BY_LOADING = frozenset({"_im", "im", "fp", "_fp", "palette", "pyaccess", "_exif", *STAND_INS})
 
 
@@ -32,7 +33,7 @@ def settings() -> Any:
     """For libraries that decode through Pillow."""
     import PIL
 
-    return PIL.__version__, recipe()
+    return PIL.__version__, recipe(), getattr(sys.modules.get("PIL.Image"), "MAX_IMAGE_PIXELS", 0)
 
 
 def _open(files: Decodes, real: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +67,7 @@ class _File:
         found = self.files.find(self.source, self.recipe, lambda meta, array: take(array))
         if found is not NotImplemented:
             return found
-        with self._real(self.source.name if self.source.data is None else io.BytesIO(self.source.data)) as image:
+        with self.source.opened() as file, self._real(file) as image:
             return take(np.frombuffer(image.tobytes(), np.uint8))  # the cache has been emptied meanwhile
 
 
@@ -79,12 +80,13 @@ class _Waiting:
         self._unused = object()
         file.files.at_the_end(self._load_if_kept)
 
-    def _load_if_kept(self) -> None:
+    def _load_if_kept(self, is_the_end: bool) -> bool:
         """An image that outlives its sample gets its pixels now, while its file is as it was."""
         if sys.getrefcount(self._image) == sys.getrefcount(self._unused):
             self.leave()  # so that it is freed at once
         elif self._is_promised():
             self.load()
+        return "load" not in vars(self._image)
 
     def _is_promised(self) -> bool:
         return "load" in vars(self._image) and _Waiting._waits(self)
@@ -127,6 +129,8 @@ class _Waiting:
         return self._file.pixels(np.ndarray.tobytes)
 
     def _real(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if "load" not in vars(self._image) and self._waits():  # only this method was left to refer to it
+            self.load()
         return getattr(type(self._image), name)(self._image, *args, **kwargs)
 
     def _waits(self) -> bool:
@@ -149,8 +153,11 @@ class _Opened(_Waiting):
         super().__init__(file, image)
         self._meta, self._stream, self._head = meta, image.fp, image.fp.tell()
         self._decoding, self._is_settled = self._how_it_decodes(), False
-        if meta is NotImplemented and isinstance(file.source.name, str):
-            file.files.at_the_end(self.leave)  # or only the garbage collector would close its file
+
+    def _load_if_kept(self, is_the_end: bool) -> bool:
+        if is_the_end and self._meta is NotImplemented and self._file.source.data is None:
+            self.leave()  # or only the garbage collector would close its file
+        return super()._load_if_kept(is_the_end)
 
     def load(self) -> Any:
         if not self._waits() and not self._is_settled and self._is_as_opened():
@@ -202,6 +209,8 @@ class _Opened(_Waiting):
     def _decode(self) -> Made:
         image, stream, self._is_settled = self.leave(), self._stream, True
         before = {name: item.copy() if type(item) in (list, dict) else item for name, item in vars(image).items()}
+        tags = image.tag_v2 if image.format == "TIFF" else {}
+        is_turned = tags.get(_ORIENTATION, 1) != 1 or "Orientation" in str(tags.get(_XMP))  # by loading it
         stream.seek(0)
         head = stream.read(self._head) if isinstance(self._file.source.name, str) else b""
         is_exclusive, image._exclusive_fp = image._exclusive_fp, False
@@ -221,7 +230,7 @@ class _Opened(_Waiting):
                 info = before["info"]
                 changes["info"] = {key: item for key, item in image.info.items() if info.get(key, info) is not item}
             with ignoring_failure():
-                if (image.mode, image.size) == self._form and not (image.format == "TIFF" and 274 in before["tag_v2"]):
+                if (image.mode, image.size) == self._form and not is_turned:
                     return (head, pickle.dumps(changes), end), np.frombuffer(image.tobytes(), np.uint8)
             return None
 

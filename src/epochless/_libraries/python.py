@@ -55,14 +55,14 @@ class Unopened(io.RawIOBase):
         return self._head.tell()
 
     def fileno(self) -> int:
-        return self._opened().fileno()
+        return int(self._opened().fileno())
 
     def close(self) -> None:
         super().close()
         self._file.close()
 
-    def _opened(self) -> io.RawIOBase:
-        self._file = file = io.FileIO(self.source.name)
+    def _opened(self) -> Any:
+        self._file = file = self.source.opened()
         file.seek(self._head.tell())
         vars(self).update({name: getattr(file, name) for name in ("readinto", "readall", "seek", "tell", "fileno")})
         return file

@@ -4,13 +4,14 @@ import os
 from typing import Any
 
 from epochless._libraries import chunks
-from epochless._libraries.decoding import Decodes
+from epochless._libraries.decoding import Decodes, by_key
 from epochless._libraries.library import Library
 
 _MOST_KNOWN = 256
 _described: dict[int, tuple[Any, str]] = {}  # each array's metadata, which keeps its address taken, and that in words
 
 
+@by_key
 def _slice(files: Decodes, real: Any, key: Any, /) -> Any:
     array = real.__self__
     if type(getattr(array, "store", None)).__name__ != "LocalStore" or array.shards is not None or array.order != "C":
