@@ -33,6 +33,12 @@ def paths(tmp_path):
     return formats.written("rgb.png", tmp_path / "data", COUNT)
 
 
+@pytest.fixture(autouse=True)
+def loads_do_little_but_decode(monkeypatch):
+    """However busy the machine is."""
+    monkeypatch.setattr("epochless._cache.duplicates._LITTLE", 60)
+
+
 @pytest.fixture
 def decodes(log, monkeypatch):
     """Of each image that Pillow really decodes, in this process and its forks."""

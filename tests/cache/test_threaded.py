@@ -23,6 +23,8 @@ from torch.utils.data import Subset
 from torchvision import datasets, transforms
 
 from epochless import DataLoader, EpochlessWarning, cached
+from epochless._verify import thread_safety
+from epochless._verify.holdings import Holdings
 
 ALONE = 16  # samples that the server answers at once, since a process makes its first loads alone
 
@@ -538,3 +540,64 @@ def test_a_bad_number_is_refused(threads):
 @pytest.mark.parametrize("threads", [None, "4", 4.0, np.int64(4)])
 def test_numbers_as_people_give_them(threads):
     assert cached([1], threads=threads)[0] == 1
+
+
+class Equalised(Web):
+    """Its object is set and then used, and keeps the setting in compiled code."""
+
+    def __init__(self, url, length):
+        import cv2
+
+        super().__init__(url, length)
+        self.equaliser, self.image = cv2.createCLAHE(), np.arange(4096).reshape(64, 64).astype(np.uint8) // 9
+
+    def __getitem__(self, index):
+        with build_opener(ProxyHandler({})).open(f"{self.url}/{index}") as response:
+            self.equaliser.setClipLimit(response.read()[0] + 1)
+        let_others_run()
+        return self.equaliser.apply(self.image), self.equaliser.getClipLimit()
+
+
+class Tokenised(Web):
+    def __init__(self, url, length):
+        tokenizers, transformers = pytest.importorskip("tokenizers"), pytest.importorskip("transformers")
+        super().__init__(url, length)
+        backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, unk_token="?"))
+        backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+        self.tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+
+    def __getitem__(self, index):
+        before = len(self.tokenizer("a " * 900, max_length=index + 1, truncation=True).input_ids)
+        with build_opener(ProxyHandler({})).open(f"{self.url}/{index}") as response:
+            return before, len(self.tokenizer("a " * 900, max_length=response.read()[0] + 9, truncation=True).input_ids)
+
+
+@pytest.mark.parametrize("cls", [Equalised, Tokenised])
+@pytest.mark.filterwarnings("ignore:.*cannot tell if you change it")
+def test_loads_take_turns_at_what_hides_its_state_while_downloads_overlap(cls, server):
+    expected = plain(cls(server.url, 64), 1)
+    barrier, cache = server.answer_only_when_asked_by(8), cached(cls(server.url, 64), threads=8)
+    assert_same(epochs(DataLoader, cache, 1), expected)
+    assert (barrier.broken, cache.stats().entries) == (False, 64)
+
+
+def a_tar_file_system(folder):
+    with tarfile.open(folder / "a.tar", "w"):
+        pass
+    return pytest.importorskip("fsspec").filesystem("tar", fo=str(folder / "a.tar"), skip_instance_cache=True)
+
+
+@pytest.mark.parametrize(
+    ("make", "is_safe"),
+    [
+        (a_tar_file_system, False),
+        (lambda folder: pytest.importorskip("pyarrow").OSFile(__file__), False),
+        (lambda folder: type("Own", (zipfile.ZipFile,), {})(folder / "a.zip", "w"), False),
+        (lambda folder: pytest.importorskip("fsspec").filesystem("file"), True),
+        (lambda folder: pytest.importorskip("lmdb").open(str(folder)), True),
+    ],
+)
+def test_only_what_is_known_to_be_safe_is_shared(make, is_safe, tmp_path):
+    (source := Web("", 1)).url = make(tmp_path)
+    holdings = Holdings(source, None)
+    assert (thread_safety.hazard(holdings) is None and not thread_safety.guarded(holdings)) == is_safe

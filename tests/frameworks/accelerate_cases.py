@@ -211,3 +211,13 @@ def misuse(folder):
     same(list(loader), [2] * 12)
     with pytest.raises(ValueError, match="without a batch"):
         next(build("map", length=1, drop_last=True)[2].steps())
+
+
+def is_a_torch_loader(folder):
+    accelerator = Accelerator(cpu=True)
+    loader = prepare(accelerator, DataLoader(Rows(), 4, seed=0))
+    same((isinstance(loader, torch.utils.data.DataLoader), loader.batch_size), (True, 4))
+    same(accelerator.prepare(loader) is loader, True)
+    accelerator.save_state(folder / "state")
+    accelerator.load_state(folder / "state")
+    same(column(loader, INDEX), list(range(len(Rows()))))

@@ -299,3 +299,17 @@ def validation_after_a_failed_batch(folder):
     with pytest.warns(EpochlessWarning):
         trainer(max_epochs=1, num_sanity_val_steps=0).fit(model, loader, DataLoader(Rows()))
     same((len(model.seen[0]), len(model.seen["validation"])), (len(loader), len(loader)))
+
+
+def options_of_a_subclass(folder):
+    class Project(DataLoader):
+        def __init__(self, dataset, **kwargs):
+            super().__init__(dataset, max_restarts=7, **kwargs)
+
+    options = {"seed": 5, "shard": True, "max_errors": 2, "unwatched": ["log"]}
+    fabric = lightning.Fabric(accelerator="cpu", **placement())
+    fabric.launch()
+    original = Project(Rows(), batch_size=2, shuffle=True, **options)
+    rebuilt = fabric.setup_dataloaders(original)._dataloader
+    same((rebuilt is original, {name: getattr(rebuilt, name) for name in options}), (False, options))
+    same(sorted(itertools.chain(*everyones(column(rebuilt, INDEX)))), list(range(len(Rows()))))

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import textwrap
 
 import pytest
 import torch
@@ -86,3 +87,19 @@ def streams_share_a_seed_only_if_they_take_their_part(folder):
     same(len(set(everything(Resampling()))), 24)
     with pytest.warns(EpochlessWarning, match=r"same first batch .* seed=0 \+ rank"):
         everything(ResamplingAndLogging())
+
+
+class Whole(data.IterableDataset):
+    remedy = ""
+
+    def __iter__(self):
+        scope = {"samples": iter(range(24))}
+        exec(self.remedy, scope)
+        return scope["samples"]
+
+
+def a_stream_that_each_rank_yields_whole_is_named(folder):
+    with pytest.warns(EpochlessWarning, match="Several ranks yield the same samples of Whole") as caught:
+        in_step(DataLoader(stream := Whole(), 4))
+    stream.remedy = textwrap.dedent(str(caught[0].message).partition("\n\n")[2])
+    same(sorted(itertools.chain(*everyones(torch.cat(in_step(DataLoader(stream, 4))).tolist()))), list(range(24)))

@@ -14,6 +14,7 @@ run = server_fixture("seed_cases")
     [
         "same_batches_are_warned_of",
         "others_are_not",
+        "a_stream_that_each_rank_yields_whole_is_named",
         "a_tensor_parallel_group_shares_its_batches",
         "streams_share_a_seed_only_if_they_take_their_part",
     ],

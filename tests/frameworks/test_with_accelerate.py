@@ -73,3 +73,7 @@ def test_importing_epochless_imports_no_framework():
     frameworks = {"accelerate", "transformers", "lightning", "datasets", "timm", "monai", "pyarrow"}
     program = f"import sys, epochless.integrations; print(sys.modules.keys() & {frameworks})"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_what_it_returns_is_a_torch_loader_and_is_not_prepared_twice(run, tmp_path):
+    run("is_a_torch_loader", tmp_path)

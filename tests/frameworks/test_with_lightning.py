@@ -76,3 +76,7 @@ def test_a_data_modules_methods_keep_the_workers_and_the_cache(run, tmp_path, me
 
 def test_validation_runs_when_a_whole_batch_has_failed(run, tmp_path):
     run("validation_after_a_failed_batch", tmp_path)
+
+
+def test_a_subclass_keeps_our_options_when_it_is_rebuilt(run, tmp_path):
+    run("options_of_a_subclass", tmp_path, world=2)

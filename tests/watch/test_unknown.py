@@ -59,9 +59,13 @@ UNREADABLE = {
 
 @pytest.mark.parametrize("add", UNREADABLE.values(), ids=UNREADABLE)
 def test_a_cache_names_it_once(add):
-    dataset = Images(2)
+    class Recorded(Images):
+        def __getitem__(self, index):
+            return self.records is None
+
+    dataset = Recorded(2)
     add(dataset)
-    with pytest.warns(EpochlessWarning, match=r'Images.records holds .*ignore=\["records"\]') as caught:
+    with pytest.warns(EpochlessWarning, match=r'Recorded.records holds .*ignore=\["records"\]') as caught:
         loader = DataLoader(cached(dataset))
         list(loader), list(loader)
     assert count_ours(caught) == 1

@@ -2,6 +2,9 @@
 
 Pickles name functions and classes by module. The names here are part of the stored formats, and stay as they are
 when the code moves. Apart from the package itself, none of these modules is a file.
+
+Public classes keep their own modules, where `inspect` looks for their source. So a module that defines one must leave
+its name in `_compat.pickles` if it moves.
 """
 
 import pkgutil
@@ -57,7 +60,8 @@ _WRITTEN: dict[str, list[Any]] = {
 def register() -> None:
     for name, definitions in _WRITTEN.items():
         for definition in definitions:
-            definition.__module__ = name
+            if name != "epochless" and definition not in (LoaderStats, stats.CacheStats):
+                definition.__module__ = name
             setattr(_module(name), definition.__name__, definition)
     for name, members in pickles.NAMES.items():
         for member, place in members.items():

@@ -63,6 +63,19 @@ class _Yielding:
             vars(cache)["after"] = checked_after(value)
 
 
+class _Source:
+    """The dataset that was given to `cached`. The class has none, or `inspect` would take it for a decorator's."""
+
+    def __get__(self, cache: Any, owner: type | None = None) -> Any:
+        if cache is None or "dataset" not in (held := cache.__dict__):  # the second while it is being unpickled
+            raise AttributeError("__wrapped__")
+        return held["dataset"]
+
+    def __set__(self, cache: Any, dataset: Any) -> None:
+        cache._epochless_check_(dataset)
+        cache._epochless_hold_(dataset)
+
+
 def checked_after(after: Any) -> Any:
     if after is not None and not callable(after):
         raise TypeError(f"after= takes a function of the sample, not {after!r}. Chain several with Compose.")
@@ -106,6 +119,7 @@ def _ours(cache: Any) -> type:
 class Wrapper:
     """Its `__dict__` holds `dataset`, `after` and the handle. A prefix keeps our names from hiding the source's."""
 
+    __wrapped__: Any = _Source()
     dataset: Any = _Yielding("dataset")
     after: Any = _Yielding("after")
 
@@ -122,19 +136,6 @@ class Wrapper:
         vars(self)["dataset"] = dataset
         inner = vars(type(dataset)).get("_epochless_source_class_")
         _set_class(self, _class_for(_ours(self), inner() if inner else type(dataset)))
-
-    @property
-    def __wrapped__(self) -> Any:
-        """The dataset that was given to `cached`."""
-        try:
-            return vars(self)["dataset"]
-        except KeyError:  # while it is being unpickled
-            raise AttributeError("__wrapped__") from None
-
-    @__wrapped__.setter
-    def __wrapped__(self, dataset: Any) -> None:
-        self._epochless_check_(dataset)
-        self._epochless_hold_(dataset)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

@@ -37,7 +37,7 @@ from epochless._store.shm.cache_store import Key
 from epochless._store.shm.segment import HITS
 from epochless._system.posix import Buffer
 from epochless._system.signals import ignoring_failure, is_interruption, pass_on_interruption
-from epochless._system.stopwatch import LOADING, TRANSFORMS, lapped, laps
+from epochless._system.stopwatch import LOADING, TRANSFORMS, keeping_the_blame, lapped, laps
 from epochless._verify import equality, probes, variables
 from epochless._verify.observer import Observer, Trial
 
@@ -153,7 +153,8 @@ class Loads(Origin):
     def unfinished(self, key: Key, value: Any) -> None:
         """Its transforms would have drawn before the error."""
         if self.finish is not None:
-            self.finish(key, value)
+            with keeping_the_blame():
+                self.finish(key, value)
 
     def refused(self, refusal: Refusal) -> None:
         tiered = self._session.tiered

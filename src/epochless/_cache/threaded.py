@@ -15,6 +15,7 @@ from epochless._cache import diagnostics
 from epochless._cache.origin import PLAIN, Loaded
 from epochless._cache.thread_pool import ThreadPool
 from epochless._cache.tiered import TieredCache
+from epochless._calls.turns import Turn
 from epochless._plan.plan import Plan
 from epochless._system import rng
 from epochless._verify import thread_safety
@@ -34,6 +35,8 @@ class ThreadedLoads:
         self._tiered, self._pool = tiered, ThreadPool(count)
         self._probes, self._scratch = 0, Scratch()
         self._holdings: Holdings | None = None
+        self._guarded: dict[int, Any] = {}
+        self._lock = threading.Lock()
 
     @property
     def are_ready(self) -> bool:
@@ -68,7 +71,8 @@ class ThreadedLoads:
 
         def load_one(index: Any) -> Loaded:
             try:
-                return load(index)
+                with Turn(self._guarded, self._lock).loading() if self._guarded else contextlib.nullcontext():
+                    return load(index)
             except (ValueError, RuntimeError) as error:
                 if _NEEDS_MAIN_THREAD.search(str(error)):
                     refusals.append(str(error).rstrip("."))
@@ -101,7 +105,7 @@ class ThreadedLoads:
             if (why := thread_safety.hazard(holdings)) is not None:
                 self.give_up(observer.source, why)
                 return False
-            self._holdings = holdings
+            self._holdings, self._guarded = holdings, thread_safety.guarded(holdings)
         return True
 
 

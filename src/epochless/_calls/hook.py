@@ -76,6 +76,8 @@ class Sites:
         made = None
         if (load := current()) is not None:
             made = _prepared(load, (id(self), site), callee, args, kwargs)
+            if load.turn is not None and type(made) is not _Followed:
+                made = load.turn.around(made, callee, args, kwargs)
             if site in self._harmless:
                 self._count(site, made is None)
             if type(made) is _Followed:
@@ -96,8 +98,9 @@ class Sites:
             take = functools.partial(self._take, site=site) if site in self._harmless else _take
             return callees.Indexed(functools.partial(take, load, table))
         read = _reader_of(table)
+        is_guarded = read is None and load.turn is not None and load.turn.touch(table)
         if site in self._harmless:
-            self._count(site, read is None)
+            self._count(site, read is None and not is_guarded)
         return serving.Hook.at(table) if read is None else callees.Indexed(read)
 
     def into(self, site: int, table: Any) -> Any:
@@ -111,6 +114,8 @@ class Sites:
     def over(self, items: Any) -> Any:
         if (load := current()) is not None and id(items) in load.held.files:
             load.touch(items)
+        if load is not None and load.turn is not None and type(items) not in _PLAIN:
+            load.turn.touch(items)
         return items
 
     def tolerates(self) -> None:

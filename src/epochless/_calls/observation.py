@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
+from epochless._calls import turns
 from epochless._calls.chance import Chance, generator_of
 from epochless._files import recording
 from epochless._files.recording import Recording
@@ -55,7 +56,7 @@ class Observation:
 
     def __init__(self, files: Recording, held: Held, ends_at_a_failure: bool = False) -> None:
         self.files, self.held, self._ends_at_a_failure = files, held, ends_at_a_failure
-        self.is_open = True
+        self.is_open, self.turn = True, turns.current.get()
         self.draw: str | None = None  # the place of the first
         self.has_failed = self.asked_which_process = False
         self.position: str | None = None  # a file of the source's that was read from wherever the last load left it

@@ -16,6 +16,7 @@ from epochless._libraries.decoding import Reader
 
 _GENERATOR = 0x20  # a flag of code
 _LEAST_BYTES = 64
+_MOST_CALLS = 50_000  # that are looked at in one sample
 _OURS_ON_ROUTES = "epochless._plan.", "epochless._fast.pipeline", "epochless._libraries.", "epochless._cache.read"
 
 _IN_PYTHON = {(name.partition(".")[0], name.rpartition(".")[2]): reader for name, reader in readers.ALL.items()}
@@ -49,16 +50,21 @@ class Explorer:
 
     def __init__(self, entry: types.FrameType, found: Found, is_in_a_reader: Callable[[], bool]) -> None:
         self._entry, self._found, self._is_in_a_reader = entry, found, is_in_a_reader
-        self.is_whole = sys.getprofile() is None  # and no import, which would take far longer, has ended it
-        if self.is_whole:
+        self.is_whole = True  # or an import, which would take far longer, has ended it, and another try will see more
+        self._calls_left = _MOST_CALLS * (sys.getprofile() is None)
+        if self._calls_left:
             sys.setprofile(self._event)
 
     def stop(self) -> None:
-        if self.is_whole:
+        if self._calls_left:
+            self._calls_left = 0
             sys.setprofile(None)
 
     def _event(self, frame: Any, event: str, callee: Any) -> None:
-        if event == "call":
+        if self._calls_left == 1:
+            self.stop()
+        elif event == "call":
+            self._calls_left -= 1
             if (name := frame.f_code.co_name) in readers.LAST_NAMES:
                 self._note(frame.f_back, _reader_running(frame, name))
             elif name == "<module>":

@@ -1,9 +1,14 @@
 """Whose code something is: the program's own, or Python's or an installed package's."""
 
+import contextlib
+import csv
 import functools
+import os
+import site
 import sys
 import sysconfig
 import types
+from pathlib import Path
 from typing import Any
 
 from epochless._codec.classes import MAIN
@@ -35,7 +40,29 @@ def _is_users_module(name: str, address: int) -> bool:
 
 
 def _is_installed(file: str) -> bool:
-    return "/site-packages/" in file or "/dist-packages/" in file or file.startswith(sysconfig.get_path("stdlib"))
+    """In one of Python's own folders, or listed by a package's metadata, as after `pip install --target`. An editable
+    install lists none of its code."""
+    paths = os.path.abspath(file), os.path.realpath(file)
+    if any(path.startswith(_pythons_folders()) for path in paths):
+        return True
+    return any(path.startswith(_listed_in(folder)) for path in paths for folder in Path(path).parents)
+
+
+@functools.cache
+def _pythons_folders() -> tuple[str, ...]:
+    folders = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+    return tuple(os.path.join(form(each), "") for each in folders for form in (os.path.abspath, os.path.realpath))
+
+
+@functools.cache
+def _listed_in(folder: Path) -> tuple[str, ...]:
+    """The packages and modules that were installed there."""
+    found = set()
+    with contextlib.suppress(OSError):
+        for record in folder.glob("*.dist-info/RECORD"):
+            listed = (row[0].partition("/") for row in csv.reader(record.read_text("utf-8").splitlines()) if row)
+            found |= {f"{folder}/{top}{slash}" for top, slash, _ in listed}
+    return tuple(found)
 
 
 def is_users(definition: type | types.FunctionType) -> bool:

@@ -1,5 +1,6 @@
 """Albumentations and AlbumentationsX."""
 
+import random
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,17 @@ def _is_fixed(step: Any) -> bool:
 
 class _Compose(Compose):
     def can_be_split(self, pipeline: Any) -> bool:
-        return not any(getattr(pipeline, name, None) for name in ("processors", "save_applied_params"))
+        """Nor if it has compiled its steps into another attribute, which a shorter twin would still run."""
+        is_compiled = any("compiled" in name or "children" in name for name in vars(pipeline))
+        return not (is_compiled or any(getattr(pipeline, name, None) for name in ("processors", "save_applied_params")))
 
     def takes(self, pipeline: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        return not args and all(isinstance(value, np.ndarray) for value in kwargs.values())
+        """Not what it would refuse before its first step, and might accept after it."""
+        if args or not all(isinstance(value, np.ndarray) for value in kwargs.values()):
+            return False
+        roles = {getattr(pipeline, "_additional_targets", {}).get(name, name) for name in kwargs}
+        is_of_one_size = roles <= {"image", "mask"} and len({value.shape[:2] for value in kwargs.values()}) == 1
+        return len(kwargs) == 1 or is_of_one_size or not getattr(pipeline, "is_check_shapes", True)
 
     def step(self, pipeline: Any, at: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         return args, pipeline.transforms[at](**kwargs)
@@ -43,13 +51,26 @@ class _Compose(Compose):
             vars(pipeline).update({name: item for name, item in vars(shorter).items() if item is not before.get(name)})
 
 
+def _seed(transform: Any, seed: int) -> None:
+    """`set_random_seed` would edit the transform, and AlbumentationsX's would add a worker's own seed."""
+    transform.set_random_state(np.random.default_rng(seed), random.Random(seed))
+
+
+# What AlbumentationsX keeps its generators in.
+_OF_CHANCE = (
+    *("_configured_random_generator", "_configured_py_random", "_concurrent_random_generator", "_concurrent_py_random"),
+    *("_rng_context", "_rng_initialized", "_rng_epoch", "_rng_process_id", "_rng_source_thread_id", "_seed_lock"),
+    *("_manual_random_state", "_invocation_index", "_thread_rng_streams"),
+)
+
 LIBRARIES = [
     Library(
         "albumentations",
-        inner_state={"BasicTransform": {"params", "applied_config"}},
+        inner_state={"BasicTransform": {"params", "applied_config"}, "InvocationRngOwner": _OF_CHANCE},
         is_fixed_class=lambda cls: cls.__name__ in _FIXED,
         is_fixed_step=_is_fixed,
         draws=lambda cls: cls.__name__ != "Compose",
         compose=_Compose(),
+        seeds=_seed,
     )
 ]

@@ -37,7 +37,7 @@ LIBRARIES = [
     Library(
         "h5py",
         descriptions={"HLObject": _describe_hdf5},
-        is_shareable=True,
+        shareable=("File", "Group", "Dataset"),
         readers={"h5py._hl.dataset.Dataset.__getitem__": _slice},
         files_behind=lambda item: [item.file.filename],
     )

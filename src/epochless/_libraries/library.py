@@ -76,7 +76,7 @@ class Library:
 
     # Its handles
     is_client: bool = False  # of servers: pools, tokens and statistics change with every request
-    is_shareable: bool = False  # by threads
+    shareable: tuple[str, ...] = ()  # by threads: classes by their names in the package, or "module.*"
     files_behind: Callable[[Any], list[str]] | None = None
 
     # Its functions that decode a file, by their full names. `decoding.py` says what stands in for one
@@ -94,5 +94,6 @@ class Library:
     is_fixed_step: Callable[[Any], bool] = lambda step: True  # of such a class
     draws: Callable[[type], bool | None] = lambda cls: None  # None: ask the next base class
     compose: Compose | None = None
+    seeds: Callable[[Any, int], None] | None = None  # in the place of its `set_random_seed`
     random_functions: tuple[str, ...] = ()  # in the package's top module, with a generator that Python cannot see
     drawing_methods: tuple[str, ...] = ()

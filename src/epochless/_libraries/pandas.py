@@ -62,6 +62,7 @@ _READERS += " json._json.read_json"
 LIBRARIES = [
     Library(
         "pandas",
+        shareable=("DataFrame", "Series", "Index", "RangeIndex"),  # to be read
         descriptions={
             "NDFrame": _describe_table,
             "Index": _describe_index,

@@ -91,6 +91,11 @@ class DataLoader(data.DataLoader[_T_co]):
         shard: bool | tuple[int, int] = False,
         max_errors: int | float | str = 0,
     ) -> None:
+        if (original := lightning.being_rebuilt(type(self), sys._getframe().f_back)) is not None:
+            kept = original._our_options()  # it passes only torch's arguments to a subclass with `**kwargs`
+            seed, max_restarts = kept.get("seed") if seed is None else seed, kept["max_restarts"]
+            unwatched, shard = unwatched or kept["unwatched"], shard or kept.get("shard", False)
+            max_errors = max_errors or kept.get("max_errors", 0)
         # Plain attributes under their own names, which is where Lightning finds them when it rebuilds a loader.
         self.seed = vars(self).get("seed") if seed is None else as_int(seed, "seed", negative=True)
         self._seed_is_ours = seed is not None or type(self).__init__ is DataLoader.__init__  # not a subclass's own
@@ -151,11 +156,7 @@ class DataLoader(data.DataLoader[_T_co]):
             warn(f"{type(loader).__name__} has an __iter__ of its own. What that adds is not taken over.")
         options = {name: getattr(loader, name) for name in _PLAIN_OPTIONS}
         if isinstance(loader, DataLoader):
-            options.update(seed=loader.seed, max_restarts=loader.max_restarts, unwatched=loader.unwatched)
-            options.update(
-                {"max_errors": loader.max_errors} if loader._max_errors_is_ours and loader.max_errors else {}
-            )
-            options.update({"shard": loader.shard} if loader._shard_is_ours and loader.shard else {})
+            options |= {"seed": loader.seed, **loader._our_options()}
         if loader.batch_size is None and loader.batch_sampler is not None:
             return cls(loader.dataset, batch_sampler=loader.batch_sampler, **options | ours)
         options.update(batch_size=loader.batch_size, drop_last=loader.drop_last)
@@ -165,6 +166,16 @@ class DataLoader(data.DataLoader[_T_co]):
         if not ours.keys() & {"batch_size", "drop_last"}:
             vars(taken)["batch_sampler"] = loader.batch_sampler
         return taken
+
+    def _our_options(self) -> dict[str, Any]:
+        """Without a subclass's own attributes of those names."""
+        optional: dict[str, Any] = {
+            "seed": self._seed_is_ours,
+            "max_errors": self._max_errors_is_ours and self.max_errors,
+        }
+        optional["shard"] = self._shard_is_ours and self.shard
+        names = "max_restarts", "unwatched", *(name for name, is_set in optional.items() if is_set)
+        return {name: getattr(self, name) for name in names}
 
     def __iter__(self) -> Any:
         if isinstance(self.dataset, _DATAPIPES):

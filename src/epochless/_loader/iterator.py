@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import itertools
+import math
 import os
 import time
 import warnings
@@ -12,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from epochless._loader import diagnostics
+from epochless._loader import diagnostics, traps
 from epochless._loader.config import LoaderConfig
 from epochless._loader.edits import Edits
 from epochless._loader.errors.tolerance import Tolerance
@@ -411,7 +413,7 @@ class LoaderIterator(BaseIterator):
 
     def _await_job(self, plan: EpochPlan) -> Job | None:
         """None if the pass is over."""
-        timeout, executor = plan.config.timeout, self._executor
+        executor = self._executor
         # Results that are pinned, or that tell of a stream's end, are worth taking in before their turn.
         eager = executor and not executor.is_inline and (executor.pins or (plan.endless and plan.config.stream))
         while True:
@@ -433,11 +435,23 @@ class LoaderIterator(BaseIterator):
             if plan.phase is Phase.STARTED:
                 plan.record_for_checkpoint()
             self._look_ahead(plan, executor)
-            exits, eager = executor.poll(0.0 if dispatcher.ready() is not None else timeout or None), False
+            exits, eager = executor.poll(0.0) if dispatcher.ready() is not None else self._wait(plan, executor), False
             if exits:
                 self._replace(plan, exits)
             elif exits is None and dispatcher.ready() is None:
                 self._time_out(plan, executor)
+
+    def _wait(self, plan: EpochPlan, executor: Executor) -> list[WorkerExit] | None:
+        """None once `timeout=` has run out."""
+        left = plan.config.timeout or math.inf
+        while plan.config.forks and "frozen" not in self._runtime.warned and left > (pause := traps.FROZEN_AFTER / 12):
+            if (exits := executor.poll(pause)) is not None or plan.dispatcher.ready() is not None:
+                return exits
+            left -= pause
+            if message := executor.frozen(job.worker for job in plan.dispatcher.jobs if not job.done):
+                self._runtime.warned.add("frozen")
+                warn(message)
+        return executor.poll(None if left == math.inf else left)
 
     def _time_out(self, plan: EpochPlan, executor: Executor) -> None:
         """Raises, unless `max_errors=` may put it down to a sample."""
@@ -454,11 +468,7 @@ class LoaderIterator(BaseIterator):
     def _prepare(self, plan: EpochPlan, job: Job) -> _Delivery:
         executor, dispatcher = self._executor, plan.dispatcher
         assert executor is not None
-        for message in executor.take_warnings():  # here, where one that is raised as an error breaks nothing
-            if message not in self._runtime.warned:
-                self._runtime.warned.add(message)
-                warn(message)
-        self._give_notice(plan)
+        self._give_warnings(plan)  # here, where one that is raised as an error breaks nothing
         if job.pinned is not None:
             job.error = job.pinned.exception()
             job.batch = None if job.error else job.pinned.result()
@@ -477,8 +487,10 @@ class LoaderIterator(BaseIterator):
             self._look_ahead(plan, executor, leaving=1)
         return dispatcher, dispatcher.after(job), job
 
-    def _give_notice(self, plan: EpochPlan) -> None:
-        while (message := plan.notice()) is not None:
+    def _give_warnings(self, plan: EpochPlan) -> None:
+        for message in itertools.chain(
+            self._executor.take_warnings() if self._executor else (), iter(plan.notice, None)
+        ):
             if message not in self._runtime.warned:
                 self._runtime.warned.add(message)
                 warn(message)
@@ -532,7 +544,7 @@ class LoaderIterator(BaseIterator):
 
     def _finish(self, plan: EpochPlan, endless: bool) -> bool:
         """True if the iteration ends with this pass."""
-        self._give_notice(plan)
+        self._give_warnings(plan)
         position, empty = self._state.position, plan.phase is Phase.STARTED
         if empty and plan.saved is not None:
             plan.commit()

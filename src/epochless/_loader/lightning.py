@@ -32,6 +32,17 @@ def is_calling(caller: types.FrameType | None) -> bool:
     return caller is not None and _module_of(caller).endswith(".utilities.combined_loader")
 
 
+def being_rebuilt(cls: type, caller: types.FrameType | None) -> Any:
+    """The loader of that class of which Lightning or Fabric is making another, with a sampler of theirs."""
+    for _ in range(_DEPTH):
+        if caller is None:
+            break
+        if caller.f_code.co_name == "_reinstantiate_wrapped_cls" and _module_of(caller).endswith(".utilities.data"):
+            return original if type(original := caller.f_locals.get("orig_object")) is cls else None
+        caller = caller.f_back
+    return None
+
+
 def loop_setting_up(caller: types.FrameType | None) -> tuple[Any, bool]:
     """Lightning's fit loop, if that is asking for its first iterator, and whether it has yet to start running."""
     if caller is None or not is_calling(caller):

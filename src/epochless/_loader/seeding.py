@@ -1,5 +1,6 @@
 """Seeds: torch's for a new worker, and one for each batch under `seed=`."""
 
+import functools
 import random
 import re
 from collections.abc import Callable
@@ -9,12 +10,15 @@ import numpy as np
 import torch
 import xxhash
 
+from epochless import _libraries as libraries
+from epochless._code.authors import package_of
+from epochless._loader.randomness.equals import Equals
 from epochless._system import rng
 from epochless._watch import kinds
 from epochless._watch.bindings import Bindings
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import AttributeFilter, Path, Roots
-from epochless._watch.walk import Graph
+from epochless._watch.walk import Graph, Node
 
 _T = TypeVar("_T")
 
@@ -52,7 +56,7 @@ class Seeder:
     def __init__(self, roots: Roots) -> None:
         self._roots = roots
         self._remade: set[str] = set()  # in every load, so that seeding them beforehand is no use
-        self._has_loaded = False
+        self._has_loaded, self._equals = False, Equals()
         self._search()
 
     def held(self) -> list[Any]:
@@ -91,9 +95,9 @@ class Seeder:
 
     def _seed_found(self, seed: int, held: bool) -> None:
         for name, generator in self._generators.items() if held else ():
-            rng.seed(generator, derive_seed(seed, name))
+            rng.seed(generator, derive_seed(seed, self._seeded_as[name]))
         for name, method in self._transforms:
-            method(derive_seed(seed, name) & 0x7FFFFFFF)
+            method(derive_seed(seed, self._seeded_as[name]) & 0x7FFFFFFF)
 
     def _made_since(self, before: dict[str, Any]) -> set[str]:
         self._follow_rebinding()
@@ -113,8 +117,11 @@ class Seeder:
     def _search(self) -> None:
         graph = Graph(self._roots, _WithoutTransformsGenerators())
         nodes = [(node, _seeding_method(type(node.value))) for node in graph.objects]
-        self._transforms = [(str(node.path), getattr(node.value, method)) for node, method in nodes if method]
+        self._transforms = [(str(node.path), _way_to_seed(node.value, method)) for node, method in nodes if method]
         self._generators = graph.generators()
+        nested = sorted((node for node, method in nodes if method), key=_place)
+        self._seeded_as = self._equals.of_generators(self._generators)
+        self._seeded_as |= self._equals.of_transforms({str(node.path): node.value for node in nested})
         # A cache looks at the generators' states to tell a random load, and code may save and restore them.
         self.reads_states = bool(graph.caches) or any(map(_STATE_FUNCTIONS.search, names_read(graph)))
         self.holds_torchscript = any(issubclass(type(node.value), _TORCHSCRIPT) for node in graph.nodes.values())
@@ -148,8 +155,20 @@ def _seeding_method(cls: type) -> str | None:
     return next((name for name in _SEEDING_METHODS if callable(getattr(cls, name, None))), None)
 
 
+def _way_to_seed(transform: Any, name: str) -> Callable[[int], Any]:
+    method = getattr(transform, name)
+    seeds = libraries.ALL.get(package_of(method), libraries.UNKNOWN).seeds
+    return method if seeds is None or name != _SEEDING_METHODS[0] else functools.partial(seeds, transform)
+
+
+def _place(node: Node) -> list[tuple[bool, Any]]:
+    return [(isinstance(step, str), step) for step in node.path.steps()]
+
+
 class _WithoutTransformsGenerators(AttributeFilter):
     """A transform with a seeding method seeds those itself."""
+
+    sees_through_caches = True  # so that one changes no seed
 
     def attributes(self, owner: Any, path: Path, found: dict[str, Any]) -> dict[str, Any]:
         if _seeding_method(type(owner)):

@@ -5,6 +5,7 @@ over samples with `laps`, which also tells an error which sample was in hand. Ea
 stage. Under any other loader no stopwatch runs, and the marks do nothing.
 """
 
+import contextlib
 import itertools
 import os
 import resource
@@ -138,6 +139,16 @@ def _laps(watch: Stopwatch, indices: Iterable[_T]) -> Iterator[_T]:
             watch.note(index, now - last, watch.is_new)
         last, watch.is_new = now, False
     watch.in_hand = NO_SAMPLE
+
+
+@contextlib.contextmanager
+def keeping_the_blame() -> Iterator[None]:
+    """For other samples' work, between an error and its report."""
+    watch = _running.watch
+    in_hand = watch and watch.in_hand
+    yield
+    if watch is not None:
+        watch.in_hand = in_hand
 
 
 def lapped(dataset: Any, load: Callable[[Any], _T]) -> Callable[[Any], _T]:

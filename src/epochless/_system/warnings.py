@@ -9,8 +9,6 @@ from collections.abc import Callable
 class EpochlessWarning(UserWarning):
     """Something costs speed or memory, or was repaired. The data is still right."""
 
-    __module__ = "epochless"
-
 
 _forward: Callable[[str], None] | None = None
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep

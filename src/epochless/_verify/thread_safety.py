@@ -1,19 +1,29 @@
 """What two loads of a source must not share: a position in a file, or a place for work in hand."""
 
+import collections
+import inspect
 import io
+import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
+from epochless import _libraries as libraries
 from epochless._code.authors import package_of
 from epochless._verify.holdings import Holdings
 from epochless._watch import buffers, kinds
 from epochless._watch.buffers import Place
 from epochless._watch.kinds import Kind
 from epochless._watch.paths import ROOT, Path, Roots
-from epochless._watch.traits import traits_of
+from epochless._watch.traits import StandIn, traits_of
 from epochless._watch.walk import MOST_WALKED, Node
 
 _LARGEST_BUFFER = 2**26  # bytes
+_MADE_FOR_THREADS = (
+    *("_thread", "_weakrefset", "concurrent", "epochless", "logging", "multiprocessing", "queue", "threading"),
+    *("tqdm", "weakref"),
+)
+_WITHOUT_STATE = "builtins", "functools", "operator", "_struct"
 
 
 def hazard(holdings: Holdings) -> str | None:
@@ -28,6 +38,32 @@ def hazard(holdings: Holdings) -> str | None:
         if not _is_shareable(value) and not (value is None and name in made_lazily):
             return f"its loads assign `{name}` and read it again"
     return None
+
+
+def guarded(holdings: Holdings) -> dict[int, Any]:
+    """By address, the objects that hide their state and are not known to be safe, and all that leads to one."""
+    nodes, holders = holdings.nodes(), collections.defaultdict[int, list[Node]](list)
+    shareable = {node.path for node in nodes if type(node.value) is not Roots and _is_shareable(node.value)}
+    waiting = [node for node in nodes if _hides_its_state(node) and shareable.isdisjoint(_lineage(node.path))]
+    for node in nodes if waiting else ():
+        for child in *node.items, *(node.attributes or {}).values():
+            holders[id(child)].append(node)
+    found = {}
+    while waiting:
+        if id((node := waiting.pop()).value) not in found:
+            found[id(node.value)] = node.value
+            waiting += holders[id(node.value)]
+    return found
+
+
+def _hides_its_state(node: Node) -> bool:
+    cls = type(node.value)
+    if node.kind is not Kind.OPAQUE:
+        return traits_of(cls).is_client
+    owner = getattr(node.value, "__self__", None) if inspect.isbuiltin(node.value) else None
+    if owner is not None and not inspect.ismodule(owner):  # such as `matcher.match`
+        return kinds.kind_of(type(owner)) is Kind.OPAQUE
+    return package_of(cls) not in _WITHOUT_STATE and not (callable(node.value) and hasattr(node.value, "__name__"))
 
 
 def buffer_hashes(holdings: Holdings) -> dict[str, bytes]:
@@ -84,9 +120,24 @@ def _is_a_buffer(node: Node) -> bool:
 
 def _is_shareable(value: Any) -> bool:
     cls = type(value)
+    if cls is StandIn:
+        return False
     if issubclass(cls, io.IOBase):
         return value.closed or not value.readable()
-    return traits_of(cls).is_client or (traits_of(cls).is_shareable and not hasattr(cls, "__next__"))
+    return not hasattr(cls, "__next__") and _is_known_to_be_safe(cls)
+
+
+@kinds.per_class
+def _is_known_to_be_safe(cls: type) -> bool:
+    """By its exact class, or by the module that makes it. A subclass may add any state."""
+    if package_of(cls) in _MADE_FOR_THREADS or issubclass(cls, threading.local):
+        return True
+    for library in libraries.ALL.values():
+        for name in library.shareable if library.package in sys.modules else ():
+            module, _, member = f"{library.package}.{name}".rpartition(".")
+            if cls.__module__ == module if member == "*" else vars(sys.modules.get(module, sys)).get(member) is cls:
+                return True
+    return False
 
 
 def _lineage(path: Path | None) -> Iterator[Path]:

@@ -122,10 +122,9 @@ def _is_plain_data(cls: type) -> bool:
 def is_handle(value: Any) -> bool:
     """Whether a value is a way to something outside it, such as a file, a connection or a running iterator."""
     cls = type(value)
-    kind = kind_of(cls)
+    kind, closes = kind_of(cls), any(hasattr(cls, name) for name in ("close", "release", "__exit__", "__next__"))
     if kind is Kind.RESOURCE:
-        return package_of(cls) != "pyarrow"
-    closes = any(hasattr(cls, name) for name in ("close", "release", "__exit__", "__next__"))
+        return closes or package_of(cls) != "pyarrow"
     if kind is Kind.OBJECT:
         return closes and package_of(cls) not in ("PIL", "xarray") and not is_users(cls)
     return kind is Kind.OPAQUE and (closes or package_of(cls) in _HANDLE_PACKAGES)

@@ -78,6 +78,7 @@ class AttributeFilter:
     """Says what a walk leaves out. This one leaves out nothing."""
 
     heads: Mapping[FunctionType, Sequence[FunctionType]] = MappingProxyType({})  # the parts of functions that count
+    sees_through_caches = False  # a cached dataset's source then has the cache's own path
 
     def attributes(self, owner: Any, path: Path, found: dict[str, Any]) -> dict[str, Any]:
         """Those of an object's attributes that count. `found` is shared, and must not be changed."""

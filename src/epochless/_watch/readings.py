@@ -6,8 +6,10 @@ the loader and each cache share one.
 """
 
 import collections
+import contextlib
 import io
 import itertools
+import marshal
 import pickle
 import sys
 import time
@@ -32,6 +34,7 @@ from epochless._watch.traits import StandIn, traits_of
 _CHUNK = 4096  # items pickled at a time, which keeps pickle's memo in the processor's cache
 _LARGE_CHUNK = 2**20  # bytes from which the memo is kept, since the next chunk may reach the same things
 _SAFE_RECURSION = 10_000  # beyond this limit, pickle would overrun the C stack before it raises
+_MANY_FLOATS = 16
 _MANY_ARRAYS = 64  # from which they are examined together
 _HASHED_TOGETHER = 2**16  # bytes from which an array waits, to be hashed with the others in threads
 # What costs about as much as visiting one value
@@ -216,6 +219,7 @@ class _Reader:
         self._parts: dict[int, Any] = {}
         self._classes: dict[type, None] = {}
         self._arrays: list[Array] = []  # left out of the pickle, in order
+        self._not_floats: set[tuple[type, str]] = set()  # attributes
         self._adapted = False
 
     def read(self, value: Any, items: Sequence[Any]) -> Reading:
@@ -278,7 +282,13 @@ class _Reader:
     def _record(self, value: Any) -> tuple[int, dict[str, Any]]:
         traits = traits_of(type(value))
         self._adapted |= traits.adapted
-        return self._class(type(value)), traits.visible(kinds.attributes(value))
+        held = traits.visible(kinds.attributes(value))
+        for name, item in held.items():
+            if type(item) is list and len(item) >= _MANY_FLOATS and (type(value), name) not in self._not_floats:
+                if (packed := _packed_floats(item)) is None:
+                    self._not_floats.add((type(value), name))
+                held[name] = item if packed is None else (_placeholder, packed)
+        return self._class(type(value)), held
 
     def _flattened(self, value: Any) -> Any:
         cls = type(value)
@@ -353,6 +363,14 @@ class _FingerprintPickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         return self.reader.reduce(value)
+
+
+def _packed_floats(items: list[Any]) -> bytes | None:
+    """Pickle counts a reference to each, and so copies every page that a forked worker shares. marshal does not."""
+    with contextlib.suppress(ValueError):
+        if (data := marshal.dumps(items, 2))[5::9] == b"g" * len(items):
+            return xxhash.xxh3_128_digest(data)
+    return None
 
 
 def _placeholder(*arguments: Any) -> None:

@@ -40,7 +40,6 @@ class Traits:
         self.inner_state, self.derived = listed("inner_state").union(lazy), listed("derived")
         self.no_part_of_a_sample, self.loaded_lazily = listed("no_part_of_a_sample"), listed("loaded_lazily")
         self.is_client = not self.users and any(library.is_client for library, _ in known)
-        self.is_shareable = any(library.is_shareable for library, _ in known)
         self._made_on_demand = {name for library, _ in known for name in library.made_on_demand}
         self._stand_ins = {key: how for library, name in known for key, how in library.stand_ins.get(name, {}).items()}
         self.adapted = bool(self.inner_state or self._made_on_demand or self.no_part_of_a_sample)

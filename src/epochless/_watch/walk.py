@@ -9,6 +9,8 @@ It is iterative, and reaches each value once. It goes in rounds:
 """
 
 import collections
+import itertools
+import math
 import types
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,6 +36,7 @@ from epochless._watch.variables import Anchor, Filled, Variable, VariableKey
 # followed one by one. One with fewer than _FEW is not worth a survey.
 MOST_WALKED = 4096
 _FEW = 16
+_SAMPLED = 3
 
 
 @dataclass(slots=True, eq=False)
@@ -189,6 +192,11 @@ class _Walk:
             kind = kinds.kind_of(type(value))
             if kind is Kind.ATOM or id(value) in nodes:
                 continue
+            if self._keep.sees_through_caches and hasattr(type(value), "_epochless_around_"):
+                self._graph.caches.append(value)
+                nodes[id(value)], held = Node(value, Kind.ATOM, path, False, inner), kinds.attributes(value)
+                stack += (held.get("after"), Path(path, "after")), (held.get("dataset"), path)
+                continue
             node = nodes[id(value)] = Node(value, kind, path, self._addressable, inner)
             if kind is Kind.OBJECT and not callable(value):
                 self._add_object(node)
@@ -252,13 +260,15 @@ class _Walk:
         node.form = type(value)
         if self._follows_code:
             self._code.add_class(type(value))
-        if not self._reads_data and kinds.mutable_base(value) and _is_long(value):
+        if not self._reads_data and ((kinds.mutable_base(value) and _is_long(value)) or _holds_many_records(value)):
             return ()
         items = self._scan.children(value)
         if self._limit is not None and len(items) > self._limit:
             return ()
         node.held = items if len(items) <= MOST_WALKED else None
-        if isinstance(value, set | frozenset) or _is_bulk(items):  # no position in a set holds in another process
+        if (
+            isinstance(value, set | frozenset) or _holds_many_records(value) or _is_bulk(items)
+        ):  # no position in a set holds in another process
             self._read(node)
             return ()
         node.items = items
@@ -365,6 +375,28 @@ def _is_long(container: Any) -> bool:
         return False
     first = next(iter(base.values(container) if issubclass(base, dict) else base.__iter__(container)))
     return not issubclass(type(first), torch.utils.data.Dataset)
+
+
+def _holds_many_records(container: Any) -> bool:
+    """Whether a short container is bulk data by what lies deeper, as scenes with their objects are."""
+    return type(container) in (list, tuple, dict) and len(container) >= _FEW and _records_in(container) > MOST_WALKED
+
+
+def _records_in(value: Any, depth: int = 5) -> float:
+    """An estimate from the first items of each container. It is nan with anything that must be followed on its own."""
+    cls = type(value)
+    if cls in (list, tuple, dict):
+        first = [*itertools.islice(value.values() if cls is dict else value, _SAMPLED if len(value) >= _FEW else None)]
+        counts = [_records_in(item, depth - 1) for item in first] if depth and first else [0]
+        return (
+            math.nan if any(map(math.isnan, counts)) else sum(counts) if len(value) < _FEW else min(counts) * len(value)
+        )
+    if (kind := kinds.kind_of(cls)) in (Kind.ATOM, Kind.ARRAY):
+        return kind is Kind.ARRAY
+    if kind is not Kind.OBJECT or callable(value) or hasattr(cls, "__getitem__") or hasattr(cls, "__iter__"):
+        return math.nan
+    held = itertools.islice(kinds.attributes(value).values(), 4 * _FEW if depth else 0)
+    return 1 + sum(_records_in(item, depth - 1) for item in held)
 
 
 def _is_bulk(items: Sequence[Any]) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard
 from accelerate.utils import synchronize_rng_states
+from torch.utils import data
 from torch.utils.data import IterableDataset
 
 from epochless._loader import checkpoint
@@ -68,11 +69,14 @@ class _Source:
         return getattr(self.loader, name)
 
 
-class PreparedLoader:
+class PreparedLoader(data.DataLoader[Any]):
     """Has the methods of `DataLoader`, and the attributes of a loader that Accelerate has prepared.
 
-    It runs one pass at a time. Every rank must make the same calls on it.
+    It runs one pass at a time. Every rank must make the same calls on it. It is one of torch's loaders only for those
+    who ask, as Accelerate does to find DeepSpeed's batch size.
     """
+
+    multiprocessing_context = property(lambda self: self._loader.multiprocessing_context)
 
     def __init__(self, adapter: Any, loader: DataLoader[Any]) -> None:
         dispatches = self.dispatches(adapter)
@@ -100,7 +104,7 @@ class PreparedLoader:
             )
         return isinstance(adapter, DataLoaderDispatcher)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Any:
         self._abandon()
         loop = self._loop = object()
         self._source.keeps_workers = False

@@ -78,6 +78,9 @@ class Executor(Protocol):
     def stacks(self, worker_ids: Iterable[int]) -> str:
         """Where these workers are."""
 
+    def frozen(self, worker_ids: Iterable[int]) -> str | None:
+        """Ask again and again while they are silent. A warning, once one of them has long been at a lock."""
+
     def abort(self, worker_ids: Iterable[int], headline: str) -> list[WorkerExit]:
         """Kill workers that are stuck."""
 

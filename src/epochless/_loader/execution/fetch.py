@@ -16,6 +16,7 @@ from epochless._loader.schedule import fingerprint, notices
 from epochless._loader.schedule.cursor import ShardState
 from epochless._loader.schedule.sampler_chain import is_stateful
 from epochless._loader.seeding import CollateSeeder, Seeder, derive_seed
+from epochless._loader.traps import Yielded
 from epochless._system import rng
 from epochless._system.signals import ignoring_failure
 from epochless._system.stopwatch import COLLATING
@@ -31,6 +32,7 @@ class Fetcher:
 
     shard: ShardState | None = None
     copy_only = False  # the last batch was only copied from memory
+    yielded: Yielded | None = None
 
     def __init__(self, roots: Roots) -> None:
         self._roots = roots
@@ -67,7 +69,7 @@ class StreamFetcher(Fetcher):
         self._batch_size, self._drop_last = batch_size, drop_last
         self._iterator: Iterator[Any] = iter(())
         self._seed: int | None = None
-        self._stateful = self._exhausted = False
+        self._stateful = self._exhausted = self._was_opened = False
         self._replays = False  # it has no state, and is yet to be read up to its place
         self._fingerprint: int | None = None
         self._reads = self._restarted_at = 0  # batches since it was opened; and see ShardState
@@ -87,6 +89,11 @@ class StreamFetcher(Fetcher):
         self.shard, self._iterator, self._seed = shard, iter(()), message.seed
         self._exhausted, self._replays, self._stateful, self._random = shard.ended, False, False, None
         self._fingerprint, self._reads, self._probe = 0, 0, None
+        worker = get_worker_info()
+        self.yielded = (
+            Yielded() if worker and worker.num_workers > 1 and not (self._was_opened or shard.taken) else None
+        )
+        self._was_opened = True
         self._memoryless, self._restarted_at = shard.memoryless, shard.restarted_at
         state = None if shard.state is None else codec.decode(shard.state)
         if state is None and shard.taken and len(shard.random or ()) > len(self._in_use()):
@@ -191,6 +198,10 @@ class StreamFetcher(Fetcher):
             self.seeder.seed(derive_seed(self._seed, number), held=False)
         items = list(itertools.islice(self._iterator, self._batch_size or 1))
         self._exhausted = len(items) < (self._batch_size or 1)
+        if (before := self.yielded) is not None:
+            self.yielded = None
+            with ignoring_failure():
+                self.yielded = before.after(items)
         if not self._stateful:
             self._note(items)
         if not items or (self._exhausted and self._drop_last):

@@ -59,6 +59,9 @@ class InlineExecutor:
     def abort(self, worker_ids: Iterable[int], headline: str) -> list[WorkerExit]:
         raise NotImplementedError
 
+    def frozen(self, worker_ids: Iterable[int]) -> None:
+        return None
+
     def grow(self, size: int) -> None:
         raise NotImplementedError
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from epochless import _codec as codec
-from epochless._loader import diagnostics
+from epochless._loader import diagnostics, traps
 from epochless._loader.config import LoaderConfig
 from epochless._loader.execution import pinning, updates
 from epochless._loader.execution.executor import Job, WorkerExit
@@ -28,6 +28,7 @@ from epochless._loader.ipc.messages import (
     UpdateRejected,
 )
 from epochless._loader.seeding import derive_seed
+from epochless._loader.traps import Frozen, RepeatedStream, Yielded
 from epochless._system import ulimits
 from epochless._system.signals import is_interruption, pass_on_interruption
 from epochless._watch.compare import Changes
@@ -55,6 +56,7 @@ class ProcessExecutor:
         self._jobs: dict[int, Job] = {}
         self._submitted = 0
         self._warnings: list[str] = []
+        self._repeated, self._frozen = RepeatedStream(), Frozen()
 
     def missing(self) -> set[int]:
         return set(range(self.size)) - self._pool.workers.keys()
@@ -95,7 +97,8 @@ class ProcessExecutor:
     def _launch(self, snapshot: Snapshot) -> None:
         config = self._config
         shape = config.stream, config.batched, config.batch_size, config.drop_last, config.unwatched
-        missing = [WorkerConfig(worker_id, self.size, self.seed, *shape) for worker_id in sorted(self.missing())]
+        draws_again = config.seed is None and (self.size > 1 or not config.persistent)
+        missing = [WorkerConfig(each, self.size, self.seed, *shape, draws_again) for each in sorted(self.missing())]
         try:
             self._pool.launch(missing, StartupPayload(snapshot))
         except BaseException:
@@ -245,6 +248,11 @@ class ProcessExecutor:
                 raise
             job.error = error
         job.timing, job.unpacking = message.timing, time.perf_counter() - started
+        if message.yielded is not None and message.shard is not None:
+            found = self._repeated.message(
+                job.worker, Yielded(*message.yielded), message.shard.ended, self._config.dataset
+            )
+            self._warnings += [found] if found else []
         job.shard, job.done, self.copy_only = message.shard, True, message.copy_only
 
     def _lose(self, worker_id: int) -> WorkerExit:
@@ -277,6 +285,11 @@ class ProcessExecutor:
             f"Worker {worker_id} is here:\n{self._pool.workers[worker_id].stack()}"
             for worker_id in sorted(set(worker_ids))
         )
+
+    def frozen(self, worker_ids: Iterable[int]) -> str | None:
+        workers = self._pool.workers
+        stuck = [each for each in set(worker_ids) & workers.keys() if self._frozen.is_frozen(workers[each].process.pid)]
+        return traps.frozen_after_fork(self.stacks(stuck[:1])) if stuck else None
 
     def abort(self, worker_ids: Iterable[int], headline: str) -> list[WorkerExit]:
         exits = []

@@ -4,14 +4,16 @@ import functools
 import os
 from dataclasses import dataclass
 from multiprocessing import reduction
+from multiprocessing.context import get_spawning_popen
 from typing import Any, Protocol
 
+from epochless._store.shm import segment
 from epochless._system import ulimits
 from epochless._system.signals import pass_on_interruption
 from epochless._system.warnings import warn
 from epochless._transfer import payload
 from epochless._transfer.payload import PayloadSpans, SharedPayload
-from epochless._transfer.pickler import WorkerPickler, can_ship
+from epochless._transfer.pickler import Pickled, WorkerPickler, can_ship
 from epochless._watch import assignments, kinds
 from epochless._watch.baseline import WorkerBaseline
 from epochless._watch.paths import AttributeFilter, Path, Roots
@@ -33,13 +35,19 @@ class StartupPayload:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._payload: SharedPayload | None = None
+        self._for_all: list[PayloadSpans] | None = None  # unless each worker needs a pickle of its own
+        self._segments: list[Any] = []
 
     def load(self, keep: AttributeFilter) -> WorkerBaseline:
         return WorkerBaseline(self._snapshot, keep)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Called by multiprocessing at the one moment when its locks and shared values can be pickled."""
-        graph = self._snapshot.graph
+        starting = vars(get_spawning_popen())
+        if self._payload is not None and (spans := self._for_all) is not None:
+            starting[segment.KEPT_FOR_A_CHILD] = self._segments
+            return _Shipped, (reduction.DupFd(self._payload.fd), spans[-1], spans[:-1])
+        graph, descriptors = self._snapshot.graph, len(starting.get("_fds", ()))
         try:
             roots = WorkerPickler().ship(graph.roots)
         except Exception as error:
@@ -58,7 +66,14 @@ class StartupPayload:
                 "copy of its own, which takes more time and memory."
             )
             return _Copied, ([(stream, list(map(bytes, buffers))) for stream, buffers in pickles],)
+        # Descriptors are passed to one child, and torch may count the references to shared memory as it pickles it.
+        if descriptors == len(starting.get("_fds", ())) and not any(map(_may_be_counted, pickles)):
+            self._for_all, self._segments = spans, starting.get(segment.KEPT_FOR_A_CHILD, [])
         return _Shipped, (reduction.DupFd(shared.fd), spans[-1], spans[:-1])
+
+
+def _may_be_counted(pickled: Pickled) -> bool:
+    return b"torch.multiprocessing.reductions" in pickled[0]
 
 
 def _culprit(roots: Roots) -> str:

@@ -39,6 +39,7 @@ from epochless._loader.ipc.messages import (
     Warned,
 )
 from epochless._loader.ipc.slots import WorkerSlots
+from epochless._loader.traps import RepeatedGenerators
 from epochless._system.posix import keep_freed_memory
 from epochless._system.signals import ignoring_failure
 from epochless._system.stopwatch import TRANSPORT, Stopwatch
@@ -68,6 +69,7 @@ class WorkerConfig:
     batch_size: int | None
     drop_last: bool
     unwatched: Excluded
+    draws_again: bool = False  # another worker, now or later, starts from the same copy of the dataset
 
 
 def main(
@@ -146,6 +148,7 @@ class _Worker:
         self._slots, self._watch = WorkerSlots(self._send), Stopwatch(owns_process=True)
         self._task_id = -1
         self._private_caches: PrivateCaches | None = None
+        self._generators: RepeatedGenerators | None = None
         self._broken: Exception | None = None  # by worker_init_fn or the dataset's arrival; fails every task
         self._unopened: Exception | None = None  # by iter(dataset); fails the next task
         forward_warnings(lambda message: self._send(Warned(message)))
@@ -214,7 +217,11 @@ class _Worker:
             is_sized = self._config.batched and hasattr(request.indices, "__len__")
             with ignoring_failure():  # it is only advice
                 self._private_caches.after_batch(len(request.indices) if is_sized else self._config.batch_size or 1)
-        return Done(task.id, packed, None, fetcher.shard, copy_only, timing, failed, making.basis or None)
+        if self._generators is not None and task.seed is None:
+            self._generators.after_batch()
+        return Done(
+            task.id, packed, None, fetcher.shard, copy_only, timing, failed, making.basis or None, fetcher.yielded
+        )
 
     def _announce(self, place: int | None) -> None:
         self._send(Loading(self._task_id, place))
@@ -262,14 +269,19 @@ class _Worker:
     def _start(self, base_seed: int) -> None:
         seeding.seed_worker(base_seed, self._config.id)
         self._identify(base_seed, self._roots.dataset)
-        self._broken = None
+        self._broken, config = None, self._config
+        if config.id == 0 and config.draws_again and not config.stream:
+            with ignoring_failure():
+                self._generators = RepeatedGenerators(self._baseline.graph)
         try:
             if (init_fn := self._baseline.graph.roots.worker_init_fn) is not None:
                 init_fn(self._config.id)
                 self._baseline.started()
+                if self._generators is not None:
+                    self._generators.started()
         except Exception as error:
             self._broken = error
-        if (config := self._config).id == 0:
+        if config.id == 0:
             with ignoring_failure():
                 self._private_caches = PrivateCaches(
                     self._baseline.graph, config.unwatched, config.count, config.stream

@@ -136,6 +136,7 @@ class Done(NamedTuple):
     timing: Timing | None = None
     failed: tuple[tuple[int, Failure], ...] = ()  # the places that were left out
     basis: dict[str, int] | None = None  # the caches' stores that it was made from, with their counts of outdatings
+    yielded: tuple[Any, ...] | None = None  # of a stream's first pass: `traps.Yielded`
 
 
 class Ready(NamedTuple):

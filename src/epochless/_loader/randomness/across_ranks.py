@@ -11,6 +11,7 @@ from epochless._loader import diagnostics
 from epochless._loader.config import LoaderConfig
 from epochless._loader.schedule.sampler_chain import SamplerChain
 from epochless._loader.seeding import names_read
+from epochless._loader.traps import repeats_the_stream
 from epochless._system.signals import ignoring_failure
 from epochless._system.torch_compat import default_store
 from epochless._system.warnings import warn
@@ -37,12 +38,14 @@ def _takes_its_share(stream: Any) -> bool:
 
 
 def _share_of(config: LoaderConfig) -> tuple[int, int] | None:
-    for member in SamplerChain(config.sampler, config.dataset).members:
-        for names in _SHARES:
-            index, count = (getattr(member, name, None) for name in names)
-            if isinstance(index, int) and isinstance(count, int):
-                return index, count
-    return None
+    """A wrapper that deals out nothing may leave that to a sampler inside it, whatever that calls its world."""
+    members = SamplerChain(config.sampler, config.dataset).members
+    pairs = ([getattr(member, name, None) for name in names] for member in members for names in _SHARES)
+    shares = [(index, count) for index, count in pairs if isinstance(index, int) and isinstance(count, int)]
+    if (share := next((each for each in shares if each[1] > 1), None)) is not None:
+        return share
+    ranks = (value for each in members for name, value in getattr(each, "__dict__", {}).items() if _RANK.search(name))
+    return next(((rank, 0) for rank in ranks if type(rank) is int and rank > 0), shares[0]) if shares else None
 
 
 def _has_a_group() -> bool:
@@ -50,7 +53,7 @@ def _has_a_group() -> bool:
 
 
 class Twins:
-    """Warns if the seed has given two ranks the same first batch.
+    """Warns if the seed, or a stream that does not split itself, has given two ranks the same first batch.
 
     Each rank leaves a digest of that batch in the process group's store. That is no collective call, so a loader
     that only one rank runs waits for nobody. The second to arrive warns, and leaves word for the first.
@@ -64,12 +67,15 @@ class Twins:
 
     def look(self, config: LoaderConfig, seed_shuffled: bool, indices: Any, batch: Any) -> None:
         """With each pass's first batch. Only the loader's first counts."""
-        if self._has_looked or config.seed is None or config.world == 1:
+        if self._has_looked or config.world == 1:
             return
         self._has_looked = True
-        if config.rank_was_given or not (_takes_its_share(config.dataset) if config.stream else seed_shuffled):
+        if config.rank_was_given or not (config.stream or seed_shuffled):
             return
-        self._message = diagnostics.same_batches(config)
+        is_the_seeds = config.seed is not None and (not config.stream or _takes_its_share(config.dataset))
+        self._message = (
+            diagnostics.same_batches(config) if is_the_seeds else repeats_the_stream(config.dataset, "ranks")
+        )
         if _has_a_group():
             self._announce(config, batch if config.stream else indices)
         elif not config.stream and not _knows_its_rank(config):

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import BatchSampler, RandomSampler
 
 from epochless import _codec as codec
-from epochless._loader.config import LoaderConfig
+from epochless._loader.config import LoaderConfig, length_of
 from epochless._loader.ranks import Part
 from epochless._loader.schedule import fingerprint, storable
 from epochless._loader.schedule.cursor import Cursor, Tally
@@ -124,6 +124,8 @@ class Batching:
                 if len(indices) > left and isinstance(indices, _SEQUENCES):  # its batches are not the same size
                     indices, self._draws = indices[:left], itertools.chain([(indices[left:], drawn[1])], self._draws)
                 self._count(indices)
+        if self.stateful and not self._tally.samples and self._cursor.position == length_of(self._chain.members[0]):
+            self._tally = saved  # its state at the end of a pass is also that in which it began
         self.matches = self._tally.samples == saved.samples and saved.fingerprint in (None, self._tally.fingerprint)
 
     def _count(self, indices: Any, past_state: int = 0) -> None:

@@ -19,6 +19,7 @@ Command = Sequence[bytes | str | int]
 Announced = Callable[[Any], int]  # tells from a reply how many bytes it says will follow
 
 _SLOWEST_RATE = 1e6  # bytes a second: low enough for hundreds of workers behind one network link
+_DEMOTED = "READONLY"
 _PIECE = 1 << 18  # A socket's timeout covers a whole `sendall`, so large values go out in pieces.
 _UNANNOUNCED = 30_000_000  # bytes: a full server refuses to announce its values, which deserve time all the same
 
@@ -97,20 +98,26 @@ class Client:
             if (connection := self._take_idle()) is not None:
                 # The server may have restarted, or closed a connection that lay idle.
                 with contextlib.suppress(self._errors.ConnectionError):
-                    return self._send(trip, connection)
+                    replies = self._send(trip, connection)
+                    if not any(isinstance(reply, Refusal) and reply.code == _DEMOTED for reply in replies or ()):
+                        trip.replies = replies
+                        return
+                    while connection is not None:  # after a failover, the address leads to another server
+                        _hang_up(connection)
+                        connection = self._take_idle()
             if not trip.abandoned:
-                self._send(trip, self._kind(**self._settings))
+                trip.replies = self._send(trip, self._kind(**self._settings))
         except Exception as error:
             trip.failure = self._describe(error)
         finally:
             if trip.abandoned:
                 _hang_up(trip.connection)
 
-    def _send(self, trip: Trip, connection: Any) -> None:
+    def _send(self, trip: Trip, connection: Any) -> list[Any] | None:
         trip.connection = connection
         connection.connect()
         if trip.abandoned:  # A late write could undo a later `forget`.
-            return
+            return None
         connection.send_packed_command(_pieces(connection.pack_commands(trip.commands)))
         replies: list[Any] = []
         unannounced = _UNANNOUNCED if trip.announced else 0
@@ -122,10 +129,12 @@ class Client:
                 replies.append(self._refusal(error))
                 coming, unannounced = unannounced, 0
             trip.deadline += coming / _SLOWEST_RATE
-        trip.replies = replies
+        return replies
 
     def _refusal(self, error: Exception) -> Refusal:
         code, target = str(error).partition(" ")[0], None
+        if isinstance(error, self._errors.ReadOnlyError) or _DEMOTED in str(error):  # the second from a script
+            code = _DEMOTED
         if code in ("MOVED", "ASK"):  # MOVED 3999 host:port, where no host means this server's
             host, _, port = str(error).rpartition(" ")[2].rpartition(":")
             target = Endpoint(host.strip("[]?") or self._endpoint.host, int(port))

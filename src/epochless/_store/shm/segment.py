@@ -97,6 +97,9 @@ _open: "weakref.WeakValueDictionary[str, Segment]" = weakref.WeakValueDictionary
 _opening = threading.RLock()
 
 
+KEPT_FOR_A_CHILD = "_epochless_segments"  # an attribute of the object that starts one
+
+
 class Segment:
     """A process's handle on a segment.
 
@@ -182,7 +185,7 @@ class Segment:
         discovery.offer()
         if (starting := get_spawning_popen()) is None:
             return attach_segment, (self.name, os.getpid())
-        vars(starting).setdefault("_epochless_segments", []).append(self)  # it attaches after start() has returned
+        vars(starting).setdefault(KEPT_FOR_A_CHILD, []).append(self)  # it attaches after start() has returned
         return attach_segment, (self.name, os.getpid(), True)
 
     def with_lock(self, action: Callable[..., Any], *arguments: Any) -> Any:
