@@ -307,7 +307,7 @@ def options_of_a_subclass(folder):
             super().__init__(dataset, max_restarts=7, **kwargs)
 
     options = {"seed": 5, "shard": True, "max_errors": 2, "unwatched": ["log"]}
-    fabric = lightning.Fabric(accelerator="cpu", **placement())
+    fabric = lightning.Fabric(**placement())
     fabric.launch()
     original = Project(Rows(), batch_size=2, shuffle=True, **options)
     rebuilt = fabric.setup_dataloaders(original)._dataloader

@@ -76,6 +76,7 @@ class PreparedLoader(data.DataLoader[Any]):
     who ask, as Accelerate does to find DeepSpeed's batch size.
     """
 
+    _is_accelerate_prepared = True
     multiprocessing_context = property(lambda self: self._loader.multiprocessing_context)
 
     def __init__(self, adapter: Any, loader: DataLoader[Any]) -> None:
