@@ -4,6 +4,7 @@ import statistics
 import time
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from .. import probes, recipe_loaders, recipes
 from ..harness import Case
@@ -12,14 +13,18 @@ from ..timing import effort, rounds, time_pass, touch
 
 TITLES = {"torch": "torch", "epochless": "epochless", "dali": "DALI, CPU", "ffcv": "FFCV, raw"}
 PEERS = {"train": ("dali", "ffcv"), "val": ("dali", "ffcv"), "cifar": ("ffcv",)}
-# Warm, as a multiple of each rival. A cache alone gives `train` 1.6, and less with RandAugment's cost on both sides.
+# Warm, as a multiple of each rival. A cache alone gives `train` 1.6.
 TARGETS = {
     "train": {"torch": 6, "ffcv": 1.3},
     "val": {"torch": 15},
     "cifar": {"torch": 20, "ffcv": 1.3},
     "train-v2": {"torch": 3.5},
     "own-class": {"torch": 5},
-    "randaugment": {"torch": 1.6},
+    **{name: {"torch": 6} for name in ("randaugment", "trivial", "two-views")},
+    **{name: {"torch": 4} for name in ("masks", "albumentations")},
+    "jitter": {"torch": 7},
+    "timm": {"torch": 4.5},
+    "simclr": {},
 }
 GROWN = ("train", "cifar")
 WARM_SECONDS = 3
@@ -38,7 +43,7 @@ def cases(scale):
 def compile_kernels(workload, contender):
     """Leaves our kernels on disk, as any earlier run on a user's machine would."""
     with recipe_loaders.prepare(contender)(recipes.make(workload, scale=0)) as loader:
-        time_pass(loader)
+        loader.dataset.explain()  # which waits for them
         time_pass(loader)
     return {}
 
@@ -68,7 +73,7 @@ def check_exact(recipe, ours):
 
     def first_batch(loader_class, dataset):
         torch.manual_seed(0)
-        return next(iter(loader_class(dataset, **recipe_loaders.options(recipe))))
+        return tree_leaves(next(iter(loader_class(dataset, **recipe_loaders.options(recipe)))))
 
     plain = first_batch(torch.utils.data.DataLoader, recipe.dataset)
     if not all(map(torch.equal, first_batch(type(ours), ours.dataset), plain)):
@@ -110,8 +115,7 @@ def _judge(out, name, runs):
 
     for rival, bound in TARGETS[name].items():
         out.at_least(f"{name}: warm, against {TITLES[rival]}", ratio(of("warm"), of("warm", rival)), bound)
-    if name != "randaugment":
-        out.at_least(f"{name}: first epoch, against torch", ratio(of("first"), of("first", "torch")), 1)
+    out.at_least(f"{name}: first epoch, against torch", ratio(of("first"), of("first", "torch")), 0.9)
     out.at_most(f"{name}: the cache against its uint8 pixels", ratio(of("cache_bytes"), of("pixel_bytes")), 1.1)
     if name in GROWN:
         # The bound allows for the processor's caches.

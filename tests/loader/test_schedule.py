@@ -17,6 +17,9 @@ class FakeExecutor:
 
     copy_only = is_inline = pins = False
 
+    def frozen(self, workers):
+        return None
+
     def __init__(self, config, seed):
         self.size, self.prefetch_per_worker, self.seed = config.workers, config.prefetch, seed
         self.snapshot, self.chance, self.lengths = None, random.Random(0), [3, 1]

@@ -89,6 +89,7 @@ def test_a_generator_that_every_worker_repeats(start):
         (Noise, {}),
     ],
 )
+@pytest.mark.filterwarnings("error::epochless.EpochlessWarning")
 def test_one_that_does_not_repeat_is_not_named(make, options):
     with DataLoader(make(), 2, **options) as loader:
         assert len(set(torch.cat(list(loader)).tolist())) == 8

@@ -204,7 +204,7 @@ class CachedDataset(Wrapper, Dataset[Any]):
     _epochless_: CacheHandle
 
     def __init__(self, dataset: Any, after: Callable[..., Any] | None, options: Options) -> None:
-        vars(self)["after"], self.__wrapped__ = after, dataset
+        self.__wrapped__, vars(self)["after"] = dataset, after
         handle = self._epochless_ = CacheHandle(options, None, None, False)
         scan = Scan()
         handle.adopt(plan_for(dataset, options.plan(dataset, Choices()), options, scan))
@@ -312,8 +312,8 @@ class CachedDataset(Wrapper, Dataset[Any]):
         if state["format"] > PICKLE_FORMAT:
             raise ValueError(f"This pickle of a cache has format {state['format']}. Upgrade epochless to read it.")
         handle = CacheHandle(state["options"], state["store"], state.get("plan"), state["closed"])
-        vars(self).update(after=state["after"], _epochless_=handle)
         self._epochless_hold_(state["dataset"])
+        vars(self).update(after=state["after"], _epochless_=handle)
         if get_worker_info() is None:
             is_the_same = handle.make_plan(self.__wrapped__)
             owner = _own(self, Scan(), state["retired_stats"])

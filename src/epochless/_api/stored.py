@@ -2,9 +2,6 @@
 
 Pickles name functions and classes by module. The names here are part of the stored formats, and stay as they are
 when the code moves. Apart from the package itself, none of these modules is a file.
-
-Public classes keep their own modules, where `inspect` looks for their source. So a module that defines one must leave
-its name in `_compat.pickles` if it moves.
 """
 
 import pkgutil
@@ -20,19 +17,20 @@ from epochless._loader import dataloader
 from epochless._loader.schedule import mixed, samplers
 from epochless._loader.stats import LoaderStats
 from epochless._store.shm import segment
+from epochless._system import warnings
 
 # What is written today.
 _WRITTEN: dict[str, list[Any]] = {
-    "epochless": [
-        containers.SharedDict,
-        containers.SharedList,
-        dataloader.DataLoader,
-        dataset.CachedDataset,
-        mixed.MixedSampler,
-        stream.CachedStream,
-    ],
+    # Each of these stands for one file, in which `inspect` then finds the class.
+    "epochless.cache.containers": [containers.SharedDict, containers.SharedList],
+    "epochless.cache.dataset": [dataset.CachedDataset],
+    "epochless.cache.stats": [stats.CacheStats],
+    "epochless.cache.stream": [stream.CachedStream],
+    "epochless.loader.loader": [dataloader.DataLoader],
+    "epochless.loader.mixed": [mixed.MixedSampler],
+    "epochless.loader.progress": [LoaderStats],
+    "epochless.warnings": [warnings.EpochlessWarning],
     "epochless.stored": [
-        LoaderStats,
         decoded.FileStore,
         format_1.EntriesOfFormat1,
         format_2.EntriesOfFormat2,
@@ -43,7 +41,6 @@ _WRITTEN: dict[str, list[Any]] = {
         samplers.RandomSampler,
         samplers.SequentialSampler,
         segment.attach_segment,
-        stats.CacheStats,
         tiered.attach_cache,
     ],
     "epochless.codec.arrays": [
@@ -60,8 +57,12 @@ _WRITTEN: dict[str, list[Any]] = {
 def register() -> None:
     for name, definitions in _WRITTEN.items():
         for definition in definitions:
-            if name != "epochless" and definition not in (LoaderStats, stats.CacheStats):
-                definition.__module__ = name
+            line = vars(definition).get("__firstlineno__")  # which a class loses with its module
+            if isinstance(definition, type) and name != "epochless.stored":
+                _module(name).__file__ = sys.modules[definition.__module__].__file__
+            definition.__module__ = name
+            if line is not None:
+                definition.__firstlineno__ = line
             setattr(_module(name), definition.__name__, definition)
     for name, members in pickles.NAMES.items():
         for member, place in members.items():

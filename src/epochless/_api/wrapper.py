@@ -140,7 +140,7 @@ class Wrapper:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         held = vars(self)
-        if "dataset" not in held:
+        if "after" not in held:
             return type(self)
         if held["after"] is not None and known.library_behind(held["dataset"]).is_read_by_columns:
             return type(self)

@@ -32,7 +32,7 @@ def lend(files: DecodedFiles, use: Use, cache: TieredCache, key: Key, entry: byt
         if (offset := entry.find(_reversed(array) if is_reversed else pixels)) >= 0:
             note = cache.identity, name_of(key), head, offset, len(pixels), is_reversed, xxhash.xxh3_64_digest(use.row)
             name = files.name_on_disk(use.key, use.source, use.recipe)
-            return _disk(files).put([(name + _NOTE, pickle.dumps(note, 5))]) if use.source.is_current() else None
+            return _disk(files).put([(name + _NOTE, pickle.dumps(note, 5))]) if decoded.is_current(use.source) else None
     if len(pixels) <= _LARGEST_COPY * len(entry):
         files.through(files.past_memory, use.key, use.source, use.recipe, lambda: use.row)
 
@@ -41,7 +41,7 @@ def row(files: DecodedFiles, key: bytes, source: Source, recipe: Recipe) -> byte
     name = files.name_on_disk(key, source, recipe) + _NOTE
     if (note := _disk(files).get([name]).get(name)) is None:
         return None
-    if not source.is_current():  # so the name may be that of its successor
+    if not decoded.is_current(source):  # so the name may be that of its successor
         return None
     identity, name, head, offset, length, is_reversed, expected = pickle.loads(note)
     pixels = _disk(files).of(identity).get([name]).get(name, b"")[offset : offset + length]

@@ -5,8 +5,6 @@ What one process learns, the others read in the cache's segment: the routes amon
 
 import time
 import types
-from collections.abc import Callable
-from typing import Any
 
 from epochless._cache import borrowed, diagnostics
 from epochless._cache.decoded import DecodedFiles, FileStore
@@ -47,7 +45,6 @@ class ByFile:
         self.files = DecodedFiles(shared, tiered, _note_full)
         ours, theirs = self._words, self.files.store.segment.words  # no cycle must delay freeing the memory
         tiered.store.beside = lambda: theirs[USED] if ours[BY_FILE] & IN_USE else 0
-        self.faster: dict[int, Callable[..., Any]] = {}
         self.expects_a_refusal: bool | None = None  # as its latest load here had one
         self._routes: dict[types.CodeType, bool] = {}
         self._known_routes, self._guesses = 0, set[types.CodeType]()

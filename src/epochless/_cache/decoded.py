@@ -142,6 +142,13 @@ def source_of(file: Any, anywhere: bool, since: int, takes_bytes: bool) -> Sourc
     return Source(xxhash.xxh3_128_digest(file), len(file), data=file) if is_bytes else None
 
 
+def is_current(source: Source) -> bool:
+    try:
+        return source.data is not None or stamps.version_of(os.stat(source.name)) == source.version
+    except OSError:
+        return False
+
+
 def _of_a_path(path: str, since: int, status: os.stat_result | None = None) -> Source | None:
     try:
         now = os.stat(path)

@@ -76,6 +76,8 @@ def _level(plan: Plan, stats: CacheStats) -> str:
 
 
 def _fast_steps(read: Read) -> Iterator[str]:
+    if read.plan.pipelines:
+        loading.has_kernels(wait=True)
     cached = {id(step) for each in read.plan.steps for step in each.steps[: each.latest_count]}
     steps = [found for each in read.plan.pipelines for found in fast.prepare(each) if id(found[0]) not in cached]
     known = [(type(step).__name__, is_fast) for step, is_fast in steps if catalogue.name_of_form(type(step))]

@@ -25,7 +25,6 @@ from epochless._cache.tiered import TieredCache
 from epochless._calls import hook
 from epochless._calls.observation import Unreachable, is_ordinary
 from epochless._codec import images
-from epochless._fast import pipeline as fast
 from epochless._files import recording, stamps
 from epochless._files.kept import KeptFiles
 from epochless._plan.cut import RESULT, Turn
@@ -55,8 +54,8 @@ class Session:
         self.threads = ThreadedLoads(tiered, options.threads) if options.threads > 1 else None
         self.by_file, self.thrift = None if options.encoded else ByFile.of(tiered), Thrift(tiered)
         self.has_warned = False  # of plain reads
+        self.follows_images = False
         self.asked_for: set[Key] = set()  # from the disk, ahead of their turn
-        self._take_pipelines(plan)
 
     @functools.cached_property
     def duplicates(self) -> Duplicates:
@@ -65,11 +64,6 @@ class Session:
     def follow(self, plan: Plan) -> None:
         if plan is not self.observer.plan:
             self.observer.follow(plan)
-            self._take_pipelines(plan)
-
-    def _take_pipelines(self, plan: Plan) -> None:
-        if self.by_file is not None:
-            self.by_file.faster = dict.fromkeys(map(id, plan.pipelines), fast.call)
 
     def serves(self, tiered: TieredCache, source: Any) -> bool:
         return tiered is self.tiered and self.pid == os.getpid() and source is self.observer.source

@@ -21,12 +21,13 @@ from epochless._cache.keys import key_of, normalised
 from epochless._cache.loads import Loads, Session, samples_together
 from epochless._cache.options import Options
 from epochless._cache.origin import PLAIN, Loaded
-from epochless._cache.owner import CacheOwner
+from epochless._cache.owner import FOLLOWS_IMAGES, CacheOwner
 from epochless._cache.tiered import Finished, Gather, Gathered, SampleChunks, TieredCache, Values
-from epochless._calls import hook, observation, serving
+from epochless._calls import following, hook, observation, serving
+from epochless._codec import images
 from epochless._codec.batch.chunked_collate import collate_chunks
 from epochless._codec.batch.gather import Allocate
-from epochless._fast import catalogue
+from epochless._fast import catalogue, loading
 from epochless._plan import known
 from epochless._plan.pipelines import Outdated
 from epochless._plan.plan import Plan
@@ -70,6 +71,18 @@ class Read:
         return self._timed(indices, lambda: self._batch(indices, collate, allocate))
 
     def _timed(self, indices: Sequence[Any], read: Callable[[], _T]) -> _T:
+        has_a_tail = self.plan.reader.is_split or self.after is not None
+        token = images.may_wait.set(has_a_tail and loading.is_ready())
+        served = following.operations_served
+        try:
+            return self._with_a_timer(indices, read)
+        finally:
+            images.may_wait.reset(token)
+            if served != following.operations_served and self.session and not self.session.follows_images:
+                self.session.follows_images = True
+                self.session.tiered.segment.set_flag(FOLLOWS_IMAGES)
+
+    def _with_a_timer(self, indices: Sequence[Any], read: Callable[[], _T]) -> _T:
         tiered = self.tiered
         if tiered is None or (is_plain := gains.wants_a_plain_read(tiered)) is None or self.options.allow_random:
             return read()
@@ -160,7 +173,7 @@ class Read:
         if keys is None or not indices:
             return self._uncached(indices, keys is None)
         self._tails = self._level(False)
-        if self.plan.reader.is_split:
+        if self.plan.reader.is_split or self.after is not None:
             catalogue.refresh()
         gather = None if allocate is None or self.after is not None else self._gather(allocate)
         self._defer = allocate is not None and self.after is None and bool(self.plan.pipelines)
@@ -234,8 +247,8 @@ class Read:
         sample = value.sample if type(value) is Finished else self._finish(index, value)
         if self.after is None:
             return sample
-        after = self.after if observation.current() is None else functools.partial(hook.call, self.after)
-        return after(sample, index) if self.options.with_index else after(sample)
+        call: Any = serving.enter if observation.current() is None else hook.call
+        return call(self.after, sample, index) if self.options.with_index else call(self.after, sample)
 
     def _finish(self, index: Any, value: Any) -> Any:
         assert self._loads is not None

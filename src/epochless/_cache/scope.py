@@ -55,7 +55,7 @@ class Scope:
     def __init__(self, level: "ByFile", keeps: Keeps, is_a_head: bool, explores: bool, guesses: bool) -> None:
         self._level, self._files, self.keeps, self.is_a_head = level, level.files, keeps, is_a_head
         self.began_as_a_head = is_a_head
-        self.explores, self.is_guessing, self.faster = explores, guesses, level.faster
+        self.explores, self.is_guessing = explores, guesses
         self.is_on_a_route, self.may_guess = level.is_on_a_route, level.may_guess
         self.is_in_a_reader = self.has_encoded = self.is_in_use = self.was_explored = self.head_was_served = False
         self.has_ended = self._is_off_the_routes = self.has_found_a_route = False
@@ -176,7 +176,7 @@ class Scope:
                     row = decode and make()
                 else:
                     row = files.through(tiered, key, source, recipe, make)
-                    if row is not None and not source.is_current():  # it may be its successor's
+                    if row is not None and not decoded.is_current(source):  # it may be its successor's
                         row = decode and self._decode(key, source, recipe, decode, outer)
                         return NotImplemented if row is None else row[0]
             if made and type(made[0]) is tuple:

@@ -82,6 +82,8 @@ class Sites:
                 self._count(site, made is None)
             if type(made) is _Followed:
                 return made
+        else:  # behind the cut
+            return serving.Hook.call(callee, *args, **kwargs)
         made = made or functools.partial(callee, *args, **kwargs)
         here = serving.scope.get()
         return (here and serving.prepared(here, made, (), {})) or made

@@ -11,8 +11,9 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from epochless._calls import callees, readers, rewrite, routes
+from epochless._calls import callees, following, readers, rewrite, routes
 from epochless._code import source, syntax
+from epochless._fast import pipeline as fast
 from epochless._libraries.decoding import Decodes, Reader
 
 _TAKE_ITERABLES: dict[Any, slice] = {iter: slice(1), enumerate: slice(1), zip: slice(None)}
@@ -24,7 +25,6 @@ class Scope(Decodes, Protocol):
     calls: int  # that have come by the hook
     is_guessing: bool
     is_in_a_reader: bool
-    faster: dict[int, Callable[..., Any]]  # by the address of a callee, what does the same for one argument
 
     def is_on_a_route(self, code: types.CodeType) -> bool: ...
     def may_guess(self, code: types.CodeType) -> bool: ...
@@ -42,7 +42,7 @@ def after_fork() -> None:
 
 
 class Hook:
-    """What rewritten code calls. Outside a scope it changes nothing."""
+    """What rewritten code calls. Outside a scope it only follows images."""
 
     @staticmethod
     def call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -50,7 +50,8 @@ class Hook:
         if not callable(callee):
             return callee  # so that Python says so
         here = scope.get()
-        return (here and prepared(here, callee, args, kwargs)) or functools.partial(callee, *args, **kwargs)
+        made = (here and prepared(here, callee, args, kwargs)) or with_images(callee, args, kwargs)
+        return made or functools.partial(callee, *args, **kwargs)
 
     @staticmethod
     def at(table: Any) -> Any:
@@ -110,11 +111,32 @@ def prepared(here: Scope, callee: Any, args: tuple[Any, ...], kwargs: dict[str, 
     if type(callee) in (type, types.BuiltinFunctionType):
         changed = _for_a_builtin(here, callee, args)
         return None if changed is None else functools.partial(callee, *changed, **kwargs)
-    if here.faster and len(args) == 1 and not kwargs and (faster := here.faster.get(id(callee))) is not None:
-        callee, args = faster, (callee, *args)
-        return functools.partial(_followed(here, callee, None, args, {}) or callee, *args)
+    if len(args) == 1 and not kwargs and following.has_an_image(args) and fast.takes(callee, args[0]):
+        return None
     twin = _followed(here, *callees.behind(callee), args, kwargs)
     return None if twin is None else functools.partial(twin, *args, **kwargs)
+
+
+def with_images(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
+    return following.prepared(callee, args, kwargs, _copy_of)  # type: ignore[no-any-return]
+
+
+def _step(step: Any, value: Any) -> Any:
+    here = scope.get()
+    is_on_a_route = here is not None and not fast.takes(step, value)
+    made = prepared(here, step, (value,), {}) if here and is_on_a_route else None
+    made = made or following.prepared(step, (value,), {}, _copy_of, True)
+    return step(value) if made is None else made()
+
+
+def enter(callee: Any, /, *args: Any) -> Any:
+    """A call of ours, of code that may make images of its own."""
+    function, owner = callees.behind(callee)
+    if function is None or following.has_an_image(args) or scope.get() is not None:
+        return call(callee, *args)
+    if (twin := _copy_of(function)) is None or not following.is_worth_it(twin.__code__):
+        return callee(*args)
+    return twin(*args) if owner is None else twin(owner, *args)
 
 
 def _for_a_builtin(here: Scope, callee: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
@@ -135,13 +157,16 @@ def _followed(here: Scope, function: Any, owner: Any, args: tuple[Any, ...], kwa
     is_a_guess = here.is_guessing and (not here.calls or routes.is_a_good_guess(function, owner, args, kwargs))
     if not here.is_on_a_route(code) and not (is_a_guess and here.may_guess(code)):
         return None
+    twin = _copy_of(function)
+    return twin if owner is None or twin is None else types.MethodType(twin, owner)
+
+
+def _copy_of(function: types.FunctionType) -> types.FunctionType | None:
+    code = function.__code__
     if (known := _copies.get(id(code))) is None:
         tree = source.definition_of(function, {})
         known = _copies[id(code)] = code, None if tree is None else compiled(function, tree.args, tree.body, {})
-    if known[1] is None:
-        return None
-    twin = source.bound(known[1], function)
-    return twin if owner is None else types.MethodType(twin, owner)
+    return None if known[1] is None else source.bound(known[1], function)
 
 
 def compiled(function: Any, arguments: ast.arguments, body: list[ast.stmt], constants: dict[str, Any]) -> Any:
@@ -150,3 +175,4 @@ def compiled(function: Any, arguments: ast.arguments, body: list[ast.stmt], cons
 
 
 _copies: dict[int, tuple[types.CodeType, types.CodeType | None]] = {}  # the code keeps its address taken
+fast.follow = _step

@@ -19,6 +19,7 @@ PACKAGES_TAKEN_AS_FIXED = frozenset({"torch", "numpy", "epochless", *sys.stdlib_
 _TAGS = {
     "Roots": "epochless.watch.walk.Roots",
     "CachedDataset": "epochless.cache.dataset.CachedDataset",
+    "_OfOneSource": "builtins.type",
     "Memoized": "epochless.cache.memoize.Memoized",
     "SharedList": "epochless.cache.containers.SharedList",
     "DataLoader": "epochless.loader.loader.DataLoader",

@@ -4,11 +4,16 @@ Pillow is imported only once an image is at hand. Stored pickles name the `rebui
 """
 
 import contextlib
+import contextvars
 import io
+import math
 import pickle
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from epochless._system.signals import ignoring_failure, pass_on_interruption
 
@@ -19,6 +24,89 @@ STAND_INS = "load", "copy", "convert", "crop", "tobytes"
 _NOT_CARRIED = frozenset(
     {"_im", "im", "_mode", "_size", "_readonly", "readonly", "palette", "pyaccess", "_exif", "fp", "_fp", "map", "png"}
 ).union(STAND_INS)
+
+
+class Held(Protocol):
+    """The pixels of an RGB or grey image that Pillow has not been given yet."""
+
+    def array(self, box: tuple[int, int, int, int] | None = None) -> Any:
+        """Height × width × channels, contiguous, and not to be written to."""
+
+
+class Array(NamedTuple):
+    """The simplest of those."""
+
+    pixels: Any
+
+    def array(self, box: tuple[int, int, int, int] | None = None) -> Any:
+        return self.pixels if box is None else self.pixels[box[1] : box[3], box[0] : box[2]].copy()
+
+
+class _Load:
+    """Stands in for an image's `load`, which Pillow calls before it touches the pixels."""
+
+    __slots__ = "_form", "_image", "held"
+
+    def __init__(self, image: Any, held: Held) -> None:
+        self._image, self._form, self.held = weakref.ref(image), (image.mode, image.size), held
+
+    def __call__(self) -> Any:
+        image, real = self._image(), rebuild_image(self.held.array(), *self._form, None, {}, None, None, False)
+        if image is not None and waiting_in(image) is self.held:
+            image.im = real.im
+        if image is not None:
+            vars(image).pop("load", None)
+        return (real if image is None else image).load()
+
+    def waiting(self, image: Any) -> Held | None:
+        """Not once it has been closed, or given other pixels."""
+        state = vars(image)
+        return self.held if state.get("_im", state.get("im")) is None else None
+
+
+may_wait = contextvars.ContextVar("may_wait", default=False)  # the images that are decoded go to code that we follow
+
+
+def waiting_image(held: Held, mode: str, size: tuple[int, int], info: dict[Any, Any]) -> Any:
+    """A real image that is not loaded yet, as one from a file is."""
+    image = sys.modules["PIL.Image"].Image()
+    image._mode, image._size, image.info = mode, size, info
+    image.load = _Load(image, held)
+    return image
+
+
+def waiting_in(image: Any) -> Held | None:
+    """Also for one from the cache of decoded files."""
+    load = vars(image).get("load")
+    waiting = getattr(getattr(load, "__self__", load), "waiting", None)
+    return None if waiting is None else waiting(image)
+
+
+def pixels_of(image: Any) -> Any:
+    """Of an RGB or grey image, as `Held.array` gives them. `tobytes` would copy them twice."""
+    if (held := waiting_in(image)) is not None:
+        return held.array()
+    image.load()
+    shape, encoder = (
+        (image.height, image.width, len(image.mode)),
+        sys.modules["PIL.Image"]._getencoder(image.mode, "raw", image.mode),
+    )
+    encoder.setimage(image.im, (0, 0, *image.size))
+    return np.frombuffer(encoder.encode(math.prod(shape))[2], np.uint8).reshape(shape)
+
+
+def load_waiting(values: Iterable[Any]) -> None:
+    for value in values:
+        if is_image(value) and type(vars(value).get("load")) is _Load:
+            value.load()
+
+
+def unbound(method: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """The function and all of its arguments. For a stand-in, those of Pillow's own method."""
+    owner = method.__self__
+    if (image := getattr(owner, "_epochless_image_", None) if hasattr(type(owner), "waiting") else None) is None:
+        return method.__func__, (owner, *args)
+    return getattr(type(image), method.__name__, None), (image, *args)
 
 
 def is_image(value: Any) -> bool:
@@ -72,11 +160,18 @@ def rebuild_image(
     attributes: dict[str, Any],
     exif: Any,
     cls: Any,
+    waits: bool | None = None,
 ) -> Any:
     from PIL import Image
 
-    image = Image.new(mode, size, None)  # not filled
-    image.frombytes(pixels)
+    if mode in ("RGB", "L") and (may_wait.get() if waits is None else waits) and _can_wait(cls):
+        array = np.frombuffer(pixels, np.uint8).reshape(size[1], size[0], len(mode))
+        held = Array(array if waits or type(pixels) is bytes else array.copy())
+        image = Image.Image()
+        image._mode, image._size = mode, size
+    else:
+        held, image = None, Image.new(mode, size, None)  # not filled
+        image.frombytes(pixels)
     if palette is not None:
         image.putpalette(palette[1], palette[0])
         image.load()
@@ -85,7 +180,14 @@ def rebuild_image(
         vars(image).update(vars(loaded), **({"fp": None} if "tile" in attributes else {}))
     vars(image).update(attributes)
     _restore_exif(image, exif)
+    if held is not None:
+        vars(image)["load"] = _Load(image, held)
     return image
+
+
+def _can_wait(cls: Any) -> bool:
+    """Other formats' classes do more when they are loaded."""
+    return cls is None or cls.__module__ in ("PIL.JpegImagePlugin", "PIL.PngImagePlugin")
 
 
 def unloaded_in(value: Any, depth: int = 4) -> Iterator[Any]:

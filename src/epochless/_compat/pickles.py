@@ -27,6 +27,7 @@ NAMES = {
     "store.client": {"Address": "_store.remote.address.Address"},
     "store.segment": {"Segment": "_store.shm.segment.Segment"},
     "store.tiers": {"TierOptions": "_store.tiers.TierOptions"},
+    "stored": {"CacheStats": "_cache.stats.CacheStats", "LoaderStats": "_loader.stats.LoaderStats"},  # of format 2
     "watch.walk": {"Excluded": "_watch.paths.Excluded"},
 }
 

@@ -18,7 +18,7 @@ import torch
 
 from epochless._code import code
 from epochless._code.authors import is_users, package_of
-from epochless._fast.loading import has_kernels
+from epochless._fast import loading
 from epochless._system.signals import ignoring_failure
 from epochless._watch import kinds
 
@@ -141,9 +141,11 @@ def fast_form(step: Any) -> "FastStep | None":
     # A check of timm's step seeds `random` for a moment, which the main thread must never find it in.
     if _known.credit < _LOOKUPS_PER_CHECK or threading.current_thread() is not threading.main_thread():
         return None
+    if not loading.has_kernels():  # or not yet
+        return None
     _known.credit = min(_known.credit, _CHECKS_AT_ONCE * _LOOKUPS_PER_CHECK) - _LOOKUPS_PER_CHECK
     fast = None
-    if is_stock(type(step)) and has_kernels():
+    if is_stock(type(step)):
         from epochless._fast.checks import checked_form
 
         with ignoring_failure():

@@ -1,6 +1,8 @@
 """Comparing a fast form with the user's step, on noise of sizes that take its branches."""
 
+import copy
 import random
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -43,19 +45,28 @@ class _OwnGenerator(TorchFunctionMode):
 
 
 def checked_form(name: str, step: Any) -> FastStep | None:
-    """It takes the kinds of image on which it has agreed with the step. A lookup checks each kind as it meets it."""
+    """It takes the kinds of image on which it has agreed with the step. The usual ones are tried now, for the sake of
+    forked workers, and any other when it is met."""
     with ignoring_failure():
         fast = _FORMS[name](step)
         if isinstance(fast, values.Lookup):
             return fast
-        for kind in pixels.PIL, pixels.TENSOR:
-            for channels in pixels.MODES:
-                fast.checked.add(key := (kind == pixels.PIL, channels))
-                verdicts = set(_verdicts(fast, kind, channels))
-                if verdicts != {True}:
-                    fast.checked.remove(key)
-        return fast if fast.checked else None
+        fast.check = _check
+        for is_pillows in True, False:
+            if is_pillows or fast.is_v2 or not any(fast.checked.values()):
+                _check(fast, is_pillows, 3)
+        return fast if any(fast.checked.values()) else None
     return None
+
+
+def _check(fast: FastStep, is_pillows: bool, channels: int) -> None:
+    """Only in the main thread, as `catalogue.fast_form` explains. Others go on using `fast`."""
+    if threading.current_thread() is threading.main_thread():
+        trial, key, verdicts = copy.copy(fast), (is_pillows, channels), {False}
+        trial.checked = {key: True}
+        with ignoring_failure():
+            verdicts = set(_verdicts(trial, pixels.PIL if is_pillows else pixels.TENSOR, channels))
+        fast.checked[key] = verdicts == {True}
 
 
 def _verdicts(fast: FastStep, kind: str, channels: int) -> Iterator[bool]:
@@ -68,7 +79,8 @@ def _verdicts(fast: FastStep, kind: str, channels: int) -> Iterator[bool]:
         (40, 3),
         (9, 9),
         (3, 40),
-        (3 * height + 1, 2 * width + 5),
+        (3 * height + 1, min(2 * width + 5, 150)),
+        (min(3 * height + 1, 150), 2 * width + 5),
     )
     noise = np.random.default_rng(0)
     for seed, size in enumerate(sizes):

@@ -1,6 +1,7 @@
 """The fast forms of the steps that move pixels: flips, crops, padding and resizing."""
 
 import random
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,8 @@ class FastStep:
     def __init__(self, step: Any) -> None:
         """`step` is a private copy."""
         self.step, self.is_v2 = step, ".v2" in type(step).__module__
-        self.checked: set[tuple[bool, int]] = set()  # whether it is a PIL image, and the channels
+        self.checked: dict[tuple[bool, int], bool] = {}  # by whether it is a PIL image, and the channels
+        self.check: Callable[[FastStep, bool, int], None] = lambda *_: None  # fills that in
 
     def is_worth_a_copy(self, value: Any) -> bool:
         """Of an image that one of the user's steps has made."""
@@ -42,7 +44,9 @@ class FastStep:
         # A v1 step makes a plain tensor of v2's Image, unless it leaves the image alone.
         if form.kind == IMAGE and not self.is_v2:
             return False
-        return form.kind != ARRAY and (form.kind == PIL, form.channels) in self.checked
+        if form.kind != ARRAY and (key := (form.kind == PIL, form.channels)) not in self.checked:
+            self.check(self, *key)
+        return form.kind != ARRAY and self.checked.get(key, False)
 
     def apply(self, picture: Picture, draws: Draws) -> bool:
         """False, with nothing drawn or changed, to leave this picture to the user's step."""

@@ -14,6 +14,7 @@ from numba import float64, int32, int64, uint8, uint16, uint32
 from numba import uint64 as index
 from numba.extending import intrinsic
 
+from epochless._fast import loading
 from epochless._system.signals import pass_on_interruption
 
 NEAREST, BILINEAR, BICUBIC = 0, 1, 2  # Pillow's filters, numbered by their reach in pixels
@@ -21,21 +22,23 @@ TORCH_BILINEAR = 3  # the same filter, with weights that fit 16 bits
 CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
 
 _BITS = 22  # of Pillow's fixed-point weights
-_BYTES = numba.types.Array(uint8, 1, "C", readonly=True)
+BYTES = numba.types.Array(uint8, 1, "C", readonly=True)
 
 
-def _compiled(*signatures: Any) -> Callable[[Any], Any]:
+def compiled(*signatures: Any, **options: Any) -> Callable[[Any], Any]:
     def compile(function: Any) -> Any:
         try:
-            return numba.njit(list(signatures), cache=True, nogil=True, error_model="numpy")(function)
+            return numba.njit(list(signatures), cache=True, nogil=True, error_model="numpy", **options)(function)
         except Exception as error:  # no folder can be written to, or a file there is damaged
             pass_on_interruption(error)
-            return numba.njit(list(signatures), nogil=True, error_model="numpy")(function)
+            if loading.is_missing(error):
+                raise
+            return numba.njit(list(signatures), nogil=True, error_model="numpy", **options)(function)
 
     return compile
 
 
-@_compiled(float64(float64, int64))
+@compiled(float64(float64, int64))
 def _filter(distance: float, method: int) -> float:
     x = abs(distance)
     if x >= method:
@@ -45,7 +48,7 @@ def _filter(distance: float, method: int) -> float:
     return (1.5 * x - 2.5) * x * x + 1 if x < 1.0 else (((x - 5) * x + 8) * x - 4) * -0.5
 
 
-@_compiled(int32[:, ::1](int64, int64, int64))
+@compiled(int32[:, ::1](int64, int64, int64))
 def _taps(size: int, wanted: int, method: int) -> Any:
     """For each new line: its first old line, how many it blends, and their weights, followed by zeros."""
     is_coarse, method = method == TORCH_BILINEAR, BILINEAR if method == TORCH_BILINEAR else method
@@ -79,7 +82,7 @@ def _taps(size: int, wanted: int, method: int) -> Any:
     return taps
 
 
-@_compiled(uint8[::1](_BYTES, int64, int64, int64, int32[:, ::1]))
+@compiled(uint8[::1](BYTES, int64, int64, int64, int32[:, ::1]))
 def _blend(source: Any, start: int, stride: int, length: int, taps: Any) -> Any:
     """Resize across lines of `length` bytes."""
     out, sums = np.empty(len(taps) * length, np.uint8), np.empty(length, np.int32)
@@ -138,7 +141,7 @@ def _block_intrinsic(typing: Any, source: Any, at: Any, stride: Any, out: Any, t
 _transpose_block: Any = _block_intrinsic  # which is called without its first argument
 
 
-@_compiled(uint8[::1](_BYTES, int64, int64, int64, int64, int64))
+@compiled(uint8[::1](BYTES, int64, int64, int64, int64, int64))
 def _transposed(source: Any, start: int, stride: int, lines: int, length: int, depth: int) -> Any:
     """Of `lines` lines of `length` pixels of `depth` bytes. Three bytes become four, the last of them arbitrary."""
     wide = 1 if depth == 1 else 4
@@ -160,7 +163,7 @@ def _transposed(source: Any, start: int, stride: int, lines: int, length: int, d
     return out
 
 
-@_compiled(numba.typeof((np.empty(0, np.uint8), 0))(_BYTES, *[int64] * 8, numba.boolean, numba.boolean))
+@compiled(numba.typeof((np.empty(0, np.uint8), 0))(BYTES, *[int64] * 8, numba.boolean, numba.boolean))
 def resize(
     source: Any,
     start: int,
@@ -176,6 +179,14 @@ def resize(
 ) -> Any:
     """As Pillow and torch do, in two passes with rounding between. Returns the bytes, and how many a pixel has."""
     wide = 1 if depth == 1 else 4
+    if depth == 1 and method == NEAREST:  # as a mask is
+        down, across = _taps(height, new_height, method), _taps(width, new_width, method)
+        out = np.empty(new_height * new_width, np.uint8)
+        for y in range(new_height):
+            at = start + down[y, 0] * stride + (width - 1 if mirrored else 0)
+            for x in range(new_width):
+                out[index(y * new_width + x)] = source[index(at - across[x, 0] if mirrored else at + across[x, 0])]
+        return out, wide
     if vertically_first:
         rows = _blend(source, start, stride, width * depth, _taps(height, new_height, method))
         columns = _transposed(rows, 0, width * depth, new_height, width, depth)
@@ -190,7 +201,7 @@ def resize(
     return rows, wide
 
 
-@_compiled(uint8[::1](_BYTES))
+@compiled(uint8[::1](BYTES))
 def interleaved(planes: Any) -> Any:
     """The pixels of three planes."""
     out, count = np.empty(len(planes), np.uint8), index(len(planes) // 3)
@@ -201,7 +212,7 @@ def interleaved(planes: Any) -> Any:
     return out
 
 
-@_compiled(int64(int64, int64, int64))
+@compiled(int64(int64, int64, int64))
 def _inside(at: int, size: int, border: int) -> int:
     """The line that padding shows at this place, or -1 for the fill."""
     if 0 <= at < size:
@@ -239,9 +250,9 @@ def _four_intrinsic(typing: Any, source: Any, at: Any, step: Any, table: Any, ou
 _look_up_four: Any = _four_intrinsic
 
 
-@_compiled(
+@compiled(
     *(
-        numba.void(_BYTES, int64[:, ::1], *[int64] * 6, _BYTES, item[:, ::1], item[:, :, :, ::1])
+        numba.void(BYTES, int64[:, ::1], *[int64] * 6, BYTES, item[:, ::1], item[:, :, :, ::1])
         for item in (uint8, uint16, uint32)
     )
 )

@@ -9,8 +9,9 @@ import numpy as np
 from epochless._fast import kernels
 
 METHODS = {0: kernels.NEAREST, 2: kernels.BILINEAR}  # by Pillow's numbers
-# Elsewhere Pillow may fuse multiplications with additions, which rounds a rare bicubic weight the other way.
-if platform.machine() == "x86_64":
+# Elsewhere a library may fuse multiplications with additions, which rounds a rare value the other way.
+ROUNDS_AS_WE_DO = platform.machine() == "x86_64"
+if ROUNDS_AS_WE_DO:
     METHODS[3] = kernels.BICUBIC
 
 Rule = Callable[[int, int, int, int], bool]

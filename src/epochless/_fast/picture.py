@@ -12,7 +12,7 @@ import torch
 
 from epochless._codec import arrays, images
 from epochless._codec.batch.chunked_collate import Deferred
-from epochless._fast import kernels, passes, pixels
+from epochless._fast import colour_kernels, kernels, passes, pixels
 from epochless._fast.pixels import ARRAY, IMAGE, MODES, PIL, TENSOR, Pixels
 
 _NO_FILL = np.zeros(3, np.uint8)
@@ -47,6 +47,7 @@ class Picture(Deferred):
     dx: Any
     patch: tuple[slice, slice, torch.Tensor] | None = None  # erased last
     changed = False
+    _held: "Picture | None" = None  # by the image that this is a picture of
 
     def __init__(self, array: Any, form: Form, origin: Any) -> None:
         """`array` is dense, and [images ×] height × width × channels. `origin` is what an unchanged picture is."""
@@ -62,9 +63,22 @@ class Picture(Deferred):
             return cls(array, form_of_bytes(value.kind, array.shape[-1], array.strides[-1] != 1), value)
         if (kind := pixels.kind_of(value)) is None:
             return None
+        if kind == PIL and type(held := images.waiting_in(value)) is Picture:
+            twin = object.__new__(cls)
+            vars(twin).update(vars(held), origin=value, has_info=True, changed=False, _held=held)
+            return twin
         array = pixels.array_of(value, kind)
         planar = kind not in (PIL, ARRAY) and bool(pixels.is_planar(value))
         return cls(array, form_of_bytes(kind, array.shape[-1], planar), value)
+
+    @classmethod
+    def of_planes(cls, planes: Any, height: int, width: int, origin: Any) -> "Picture":
+        """A PIL image that has the `info` of `origin`, if there is one."""
+        made = object.__new__(cls)
+        made.form, made.origin = form_of_bytes(PIL, len(planes) // (height * width), False), origin
+        made.has_info, made.changed, made.is_batch, made._start = True, True, False, 0
+        made._show(planes, width, 1, height * width, height, width)
+        return made
 
     @property
     def is_foreign(self) -> bool:
@@ -127,8 +141,7 @@ class Picture(Deferred):
                 self._is_inside and (self._right == 1 if self.form.channels == 1 else self._plane == 1 < self._right)
             ):
                 self._show_array(self._pixels())
-            start = self.top * self._down + min(self.left, self.left + self.dx * (self.width - 1)) * self._right
-            lines = self._source, start, self.dy * self._down, self._right, self.height, self.width
+            lines = self._source, self._corner(), self.dy * self._down, self._right, self.height, self.width
             resized, right = kernels.resize(*lines, height, width, method, order, self.dx < 0)
             self._show(resized, width * right, right, 1, height, width)
         self.changed = True
@@ -148,6 +161,37 @@ class Picture(Deferred):
             return {form.kind: self._pixels()}
         return None
 
+    def planes(self) -> Any:
+        """The bytes of one image, flat, and not to be written to."""
+        channels, height, width = self.shape
+        if not (self.is_whole and (self.dy, self.dx, self._down, self._right) == (1, 1, width, 1)):
+            if self._is_inside and channels == 3 and self._plane == 1:
+                lines = self._corner(), self.dy * self._down, self._right, height, width
+                planes = colour_kernels.planes(self._source, *lines, self.dx < 0)
+            else:
+                planes = self._bytes().ravel()
+            self._show(planes, width, 1, height * width, height, width)
+            if self._held is not None and not self.changed:  # an enhancer asks twice
+                self._held.__dict__ = vars(self) | {"origin": None, "changed": True, "_held": None}
+        return self._source
+
+    def looked_up(self, table: Any) -> Any:
+        out = np.empty(self.shape, np.uint8)
+        self._paint(table, out)
+        return out.ravel()
+
+    def array(self, box: tuple[int, int, int, int] | None = None) -> Any:
+        return images.Array(self._pixels()).array(box)
+
+    def waiting(self) -> Any:
+        """Like `real`, for code that we follow. The picture is then that image's."""
+        if self.form.kind != PIL or self.is_foreign:
+            return self.real()
+        if not self.changed:
+            return self.origin.real(True)
+        info, self.origin, self._held = self._info(), None, None
+        return images.waiting_image(self, MODES[self.form.channels], (self.width, self.height), info)
+
     def write(self, out: Any) -> None:
         """Into contiguous [images ×] channels × height × width, of unsigned integers as wide as the dtype."""
         self._paint(self.form.table, out)
@@ -163,13 +207,16 @@ class Picture(Deferred):
             return self._bytes()[0] if form.channels == 1 else self._pixels().copy()
         if form.kind == PIL:
             mode, size = MODES[form.channels], (self.width, self.height)
-            return images.rebuild_image(self._pixels(), mode, size, None, {"info": self._info()}, None, None)
+            return images.rebuild_image(self._pixels(), mode, size, None, {"info": self._info()}, None, None, False)
         tensor = torch.empty(self.shape, dtype=form.dtype, device=arrays.CPU)
         self.write(arrays.elements_of(tensor))
         if not form.planar:
             strides = pixels.strides_of(*self.shape, planar=False)
             tensor = torch.empty_strided(self.shape, strides, dtype=form.dtype, device=arrays.CPU).copy_(tensor)
         return pixels.as_kind(tensor, form.kind)
+
+    def _corner(self) -> Any:
+        return self.top * self._down + min(self.left, self.left + self.dx * (self.width - 1)) * self._right
 
     def _show(self, source: Any, down: int, right: int, plane: int, height: int, width: int) -> None:
         self._source, self._down, self._right, self._plane, self._size = source, down, right, plane, (height, width)
@@ -197,7 +244,8 @@ class Picture(Deferred):
         is_as_it_lies = (self.dy, self.dx, self._down, self._right) == (1, 1, width * channels, channels)
         if self.is_whole and is_as_it_lies and (channels == 1 or self._plane == 1):
             return self._source.reshape(height, width, channels)
-        planes = self._bytes().ravel()
+        is_planar = self.is_whole and (self.dy, self.dx, self._down, self._right) == (1, 1, width, 1)
+        planes = self._source if is_planar else self._bytes().ravel()
         return (planes if channels == 1 else kernels.interleaved(planes)).reshape(height, width, channels)
 
     def _info(self) -> dict[Any, Any]:

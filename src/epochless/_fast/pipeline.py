@@ -6,16 +6,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from epochless._codec import arrays
+from epochless._codec import arrays, images
 from epochless._codec.batch import gather
 from epochless._codec.batch.chunked_collate import Deferred
 from epochless._codec.batch.gather import Allocate
-from epochless._fast import catalogue, draws, pixels, presets
+from epochless._fast import catalogue, draws, loading, operations, pixels, presets
 from epochless._fast.pixels import PIL, Pixels
 
 if TYPE_CHECKING:
     from epochless._fast.geometry import FastStep
     from epochless._fast.picture import Picture
+
+# Calls a step that has no fast form, and follows the image into it. The hook puts its own function here.
+follow: Callable[[Any, Any], Any] = lambda step, value: step(value)  # noqa: E731
 
 _ONE_BY_ONE = draws.Draws()
 _can_be_batched = functools.cache(draws.can_be_batched)
@@ -47,6 +50,16 @@ def prepare(pipeline: Any) -> list[tuple[Any, bool]]:
     return [(step, catalogue.fast_form(step) is not None) for step in flattened([pipeline])]
 
 
+def prepare_to_follow(objects: Iterable[Any]) -> bool:
+    """Likewise for a dataset whose images have been followed into other code. False if it is too early."""
+    if loading.has_kernels():
+        operations.check_all()
+        catalogue.refresh()
+        for each in objects:
+            catalogue.fast_form(each)
+    return loading.is_ready()
+
+
 def real(value: Any) -> Any:
     return value.real() if isinstance(value, Pixels | Deferred) else value
 
@@ -56,15 +69,32 @@ def image_of(value: Any) -> Any:
     return value.real() if type(value) is Pixels else value
 
 
-def call(pipeline: Any, value: Any, defer: bool = False) -> Any:
+def takes(step: Any, value: Any) -> bool:
+    """Whether `call` would do more than to call it."""
+    if pixels.kind_of(value) is None:
+        return False
+    if catalogue.is_a_compose(type(inner := presets.opened(step))):
+        return next(flattened([step])) is not inner
+    return catalogue.fast_form(step) is not None
+
+
+def call(pipeline: Any, value: Any, defer: bool = False, waits: bool | None = None) -> Any:
     """`pipeline(value)`. With `defer`, the result goes nowhere but into a default batch, and may be a `Deferred`."""
-    return run([pipeline], value, defer)
+    return run([pipeline], value, defer, waits)
 
 
-def run(steps: Iterable[Any], value: Any, defer: bool) -> Any:
-    """Each step in turn."""
+def run(steps: Iterable[Any], value: Any, defer: bool, waits: bool | None = None) -> Any:
+    """Each step in turn. With `waits`, the result goes to code that we follow."""
     value = begin(steps, value, defer)
-    return value if defer and isinstance(value, Deferred) and value.may_defer else real(value)
+    if defer and isinstance(value, Deferred) and value.may_defer:
+        return value
+    return _waiting(value) if (images.may_wait.get() if waits is None else waits) else real(value)
+
+
+def _waiting(value: Any) -> Any:
+    if isinstance(value, Deferred):
+        return value.waiting()  # type: ignore[attr-defined]
+    return value.real(True) if type(value) is Pixels else value
 
 
 def begin(steps: Iterable[Any], value: Any, defer: bool = False) -> Any:
@@ -79,7 +109,7 @@ def begin(steps: Iterable[Any], value: Any, defer: bool = False) -> Any:
         if fast and picture and _may_take(fast, picture, forms[at + 1 :], defer) and fast.apply(picture, _ONE_BY_ONE):
             value = value if picture.is_foreign else picture
         else:
-            value = step(real(value))
+            value = follow(step, _waiting(value)) if loading.has_kernels() else step(real(value))
             if fast is None:
                 forms[at + 1 :] = map(catalogue.fast_form, steps[at + 1 :])  # it may have edited them
     return value
@@ -98,8 +128,8 @@ def for_a_batch(steps: Iterable[Any], kind: str, array: Any) -> Callable[[Alloca
         return None
     from epochless._fast.picture import Picture
 
-    def through(images: Any, numbers: draws.Draws) -> "Picture | None":
-        picture = Picture.of(Pixels(kind, images, None))
+    def through(some: Any, numbers: draws.Draws) -> "Picture | None":
+        picture = Picture.of(Pixels(kind, some, None))
         is_done = picture and all(fast and fast.takes(picture) and fast.apply(picture, numbers) for fast in forms)
         return picture if is_done and picture and picture.may_defer else None
 
@@ -118,7 +148,8 @@ def _picture_for(fast: "FastStep", value: Any) -> "Picture | None":
         return value  # type: ignore[return-value]
     from epochless._fast.picture import Picture
 
-    return Picture.of(value) if type(value) is Pixels or fast.is_worth_a_copy(value) else None
+    is_free = type(value) is Pixels or (images.is_image(value) and images.waiting_in(value) is not None)
+    return Picture.of(value) if is_free or fast.is_worth_a_copy(value) else None
 
 
 def _may_take(fast: "FastStep", picture: "Picture", later: list["FastStep | None"], defer: bool) -> bool:

@@ -53,7 +53,7 @@ def strides_of(channels: int, height: int, width: int, *, planar: bool) -> tuple
 def array_of(image: Any, kind: str) -> Any:
     """A copy."""
     if kind == PIL:
-        return np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, -1)
+        return images.pixels_of(image)
     if kind == ARRAY:
         return image.reshape(*image.shape[:2], -1).copy()
     return arrays.elements_of(image).transpose(1, 2, 0).copy("K")
@@ -108,11 +108,14 @@ class Pixels:
     def info(self) -> dict[Any, Any]:
         return dict(self._besides()[0].get("info", {}))
 
-    def real(self) -> Any:
+    def real(self, waits: bool | None = None) -> Any:
         if self.made is None:
             height, width, channels = self.array.shape
             if self.kind == PIL:
-                self.made = images.rebuild_image(self.array, MODES[channels], (width, height), None, *self._besides())
+                attributes, exif, cls = self._besides()
+                self.made = images.rebuild_image(
+                    self.array, MODES[channels], (width, height), None, attributes, exif, cls, waits
+                )
             else:
                 self.array = np.require(self.array, requirements="W")  # Pillow's own, on a miss, is not
                 self.made = as_kind(torch.from_numpy(self.array.transpose(2, 0, 1)), self.kind)

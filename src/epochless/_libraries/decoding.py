@@ -16,7 +16,6 @@ import torch
 
 from epochless import _codec as codec
 from epochless._codec import arrays
-from epochless._files import stamps
 from epochless._system.signals import ignoring_failure
 
 LARGEST_WHOLE = 2**29  # bytes up to which a file is decoded whole for the sake of a part
@@ -38,18 +37,12 @@ class Source(NamedTuple):
     version: tuple[int, ...] = ()  # of one with a path
     data: Any = None  # if it is in memory
 
-    def is_current(self) -> bool:
-        try:
-            return self.data is not None or stamps.version_of(os.stat(self.name)) == self.version
-        except OSError:
-            return False
-
     def opened(self) -> Any:
         """For an object that was made from the file's entry, and turns out to need the file."""
         if self.data is not None:
             return io.BytesIO(self.data)
         file = io.FileIO(self.name)
-        if stamps.version_of(os.fstat(file.fileno()))[:2] != self.version[:2]:
+        if ((now := os.fstat(file.fileno())).st_size, now.st_mtime_ns) != self.version[:2]:
             file.close()
             raise OSError(f"{self.name!r} was replaced while a sample was being read from it. Read the sample again.")
         return file

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from epochless._codec import images
 from epochless._codec.images import STAND_INS
 from epochless._libraries import python
 from epochless._libraries.decoding import Decodes, Made, Recipe, Source, Stored, encoder, is_a_path
@@ -91,6 +92,18 @@ class _Waiting:
     def _is_promised(self) -> bool:
         return "load" in vars(self._image) and _Waiting._waits(self)
 
+    @property
+    def _epochless_image_(self) -> Any:
+        return self._image
+
+    def waiting(self, image: Any) -> "_Waiting | None":
+        return self if self._waits() else None
+
+    def array(self, box: tuple[int, int, int, int] | None = None) -> Any:
+        (width, height), channels = self._image.size, _CHANNELS[self._image.mode]
+        left, top, right, bottom = box or (0, 0, width, height)
+        return self._file.pixels(lambda flat: flat.reshape(height, width, channels)[top:bottom, left:right].copy())
+
     def leave(self) -> Any:
         for name in STAND_INS:
             vars(self._image).pop(name, None)
@@ -113,7 +126,14 @@ class _Waiting:
 
     def convert(self, *args: Any, **kwargs: Any) -> Any:
         is_a_copy = (*args, *kwargs.values()) == (self._image.mode,) and kwargs.keys() <= {"mode"}
-        return self.copy() if is_a_copy and self._waits() else self._real("convert", *args, **kwargs)
+        if is_a_copy and self._waits():
+            return self.copy()
+        if is_a_copy and images.may_wait.get() and (image := self._image).mode in _CHANNELS:
+            image.load()  # a miss, whose pixels are about to be taken out anyway
+            return images.waiting_image(
+                images.Array(images.pixels_of(image)), image.mode, image.size, image.info.copy()
+            )
+        return self._real("convert", *args, **kwargs)
 
     def crop(self, *args: Any, **kwargs: Any) -> Any:
         box = args[0] if len(args) == 1 and not kwargs and type(args[0]) in (tuple, list) else ()

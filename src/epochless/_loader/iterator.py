@@ -443,8 +443,9 @@ class LoaderIterator(BaseIterator):
 
     def _wait(self, plan: EpochPlan, executor: Executor) -> list[WorkerExit] | None:
         """None once `timeout=` has run out."""
-        left = plan.config.timeout or math.inf
-        while plan.config.forks and "frozen" not in self._runtime.warned and left > (pause := traps.FROZEN_AFTER / 12):
+        left, pause = plan.config.timeout or math.inf, traps.FROZEN_AFTER / 12
+        looks = plan.config.forks and left > 2 * traps.FROZEN_AFTER  # or the time-out shows as much
+        while looks and left > pause and "frozen" not in self._runtime.warned:
             if (exits := executor.poll(pause)) is not None or plan.dispatcher.ready() is not None:
                 return exits
             left -= pause

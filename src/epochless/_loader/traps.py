@@ -93,8 +93,9 @@ class RepeatedGenerators:
 
     def after_batch(self) -> None:
         if moved := [name for name, pair in self._held.items() if rng.mark(pair[:1]) != pair[1]]:
+            name = re.sub(r"^(dataset\.)+", "dataset.", moved[0])
             warn(
-                f"{moved[0]} is a random generator that each new worker gets a copy of, so all workers draw the same "
+                f"{name} is a random generator that each new worker gets a copy of, so all workers draw the same "
                 "numbers from it, and new workers do so again in every epoch. Pass seed=0 to epochless.DataLoader, "
                 "which seeds it for each batch."
             )

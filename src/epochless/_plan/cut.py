@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from epochless._calls import hook, observation, serving
+from epochless._calls import following, hook, observation, serving
 from epochless._calls.hook import Sites
 from epochless._calls.rewrite import OURS
 from epochless._code import source, syntax
@@ -71,7 +71,8 @@ class Cut:
         for name, value in state.items():
             if pixels.kind_in(value):
                 state[name] = pixels.unpack(value) if name in self.images else pixels.unpack(value).real()
-        resume = self._resume if serving.scope.get() is None else self._resume_served
+        is_followed = serving.scope.get() is not None or following.is_worth_it(self._resume_served.__code__)
+        resume = self._resume_served if is_followed else self._resume
         return resume(*args, **kwargs, **{CUT: self, STATE: state})
 
     def keep(self, variables: dict[str, Any]) -> dict[str, Any]:
@@ -131,7 +132,7 @@ class Cut:
 
     def prepare(self) -> None:
         """So that workers which are forked later need not."""
-        self._whole.copy_of(self.function), self._resume
+        self._whole.copy_of(self.function), self._resume, self._resume_served
 
     @functools.cached_property
     def _whole(self) -> Sites:

@@ -129,7 +129,7 @@ class KnownReader(Reader):
             if pipeline is not None:
                 transform = functools.partial(fast.call, pipeline, defer=defer)
             value = image if pipeline is not None else fast.real(image), *value[1:]
-        return self.rule.finish(dataset, transform, value)
+        return serving.call(self.rule.finish, dataset, transform, value)
 
     def is_idle(self, dataset: Any) -> bool:
         return not (self.encoded or self.steps) and all(getattr(dataset, name) is None for name in self.rule.used)

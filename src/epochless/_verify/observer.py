@@ -113,7 +113,7 @@ class Observer:
             harmful = harmful or (name if is_harmful else None)
         refusal = None if harmful is None else Refusal(Reason.STATE, f"its loads change `{harmful}` and read it", True)
         is_rebound = any(each.is_direct and each.name == harmful for each in changes)
-        if is_rebound and harmful not in holdings.written and self._had_company:
+        if is_rebound and harmful not in holdings.written | holdings.filled_names() and self._had_company:
             # If another thread has edited it, the next scan starts a new store, and there is nothing to warn of.
             refusal = Refusal(Reason.CHANGED, f"`{harmful}` has changed during a load", True)
         unjudged = (each.name for each in changes if plan is None or each.name in self.ignored)

@@ -1,0 +1,120 @@
+"""The operations of torchvision that give tensors, and the costly ones on its tensors of bytes."""
+
+import collections
+import functools
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+
+from epochless._codec import arrays
+from epochless._fast import colour_kernels, passes, pixels, tensor_kernels
+from epochless._fast.draws import Draws
+from epochless._fast.operations import operation
+from epochless._fast.picture import Picture
+from epochless._fast.values import Lookup
+
+_V1, _V2 = "torchvision.transforms._functional_tensor.", "torchvision.transforms.v2.functional."
+_HALF_A_STEP = 2.0**-17  # between floats of 32 bits below 256
+_NEGLIGIBLE = 1e-9
+_MOST_SHAPES = 64
+
+_lookup_for = functools.cache(Lookup)
+
+
+@operation("torchvision.transforms.functional.to_tensor", lambda image: [(image,)])
+def _to_tensor(real: Any, pic: Any) -> Any:
+    if pixels.kind_of(pic) != pixels.PIL or torch.get_default_dtype() is not torch.float32:
+        return NotImplemented
+    picture, lookup = Picture.of(pic), _lookup_for(real)
+    return picture.real() if picture and lookup.takes(picture) and lookup.apply(picture, Draws()) else NotImplemented
+
+
+def _planes(tensor: Any) -> Any:
+    """Channels × height × width, contiguous."""
+    if pixels.kind_of(tensor) != pixels.TENSOR or not passes.ROUNDS_AS_WE_DO:
+        raise TypeError(tensor)
+    array = arrays.elements_of(tensor)
+    if array.flags.c_contiguous:
+        return array
+    return colour_kernels.planes(array.ravel("K"), 0, array.strides[1], 3, *array.shape[1:], False).reshape(array.shape)
+
+
+def _turn_hue(real: Any, image: Any = None, hue_factor: Any = None) -> Any:
+    if type(hue_factor) is not float or not abs(hue_factor) <= 0.5 or len(image) != 3:
+        return NotImplemented
+    turned = tensor_kernels.turn_hue(_planes(image).ravel(), hue_factor, ".v2." in real.__module__)
+    return torch.from_numpy(turned.reshape(image.shape)).clone()
+
+
+for _name in _V1 + "adjust_hue", _V2 + "_color.adjust_hue_image":
+    operation(_name, lambda image: [(image, at / 14) for at in (-7, -1, 0, 3, 7)], True)(_turn_hue)
+
+
+_sightings = collections.Counter[Any]()
+_layouts: dict[Any, tuple[int, ...] | None] = {}  # of the result, or None where the library sums in another order
+
+
+def _blur(real: Any, image: Any, kernel_size: Any, sigma: Any) -> Any:
+    """The library's convolution chooses its way by shape, layout and threads. So each such case is probed."""
+    (across, down), (channels, height, width) = kernel_size, image.shape
+    if not (
+        type(across) is type(down) is int and across % 2 == down % 2 == 1 and 1 < across < width and 1 < down < height
+    ):
+        return NotImplemented
+    if type(sigma) is not list or [type(each) is float and each > 0 for each in sigma] != [True, True]:
+        return NotImplemented
+    planes, weights = _planes(image), _weights(real, kernel_size, sigma)
+    case = real, image.shape, image.stride(), across, down, torch.get_num_threads(), torch.backends.mkldnn.enabled
+    if case not in _layouts:
+        if len(_sightings) >= _MOST_SHAPES:
+            _sightings.clear()
+        _sightings[case] += 1
+        if _sightings[case] < 2 or len(_layouts) >= _MOST_SHAPES:  # sizes that never recur are not worth it
+            return NotImplemented
+        _layouts[case] = _probe(real, image, kernel_size)
+    if (strides := _layouts[case]) is None:
+        return NotImplemented
+    factors = [weights.sum(axis, np.float64) for axis in (1, 0)]
+    factors = [np.where(each > _NEGLIGIBLE, each / np.sqrt(each.sum()), 0).astype(np.float32) for each in factors]
+    theirs = np.minimum(255.0 * weights, _HALF_A_STEP).sum()
+    ours = 2 * _HALF_A_STEP * (sum(map(np.count_nonzero, factors)) + 4) + 255 * abs(np.outer(*factors) - weights).sum()
+    blurred = tensor_kernels.blur(
+        _padded(planes, weights).ravel(), channels, height, width, weights, *factors, theirs + ours
+    )
+    result = torch.empty_strided(image.shape, strides, dtype=torch.uint8, device=arrays.CPU)
+    for out, plane in zip(arrays.elements_of(result), blurred.reshape(image.shape), strict=True):
+        out[:] = plane
+    return result
+
+
+def _weights(real: Any, kernel_size: Any, sigma: Any) -> Any:
+    make = sys.modules[real.__module__]._get_gaussian_kernel2d
+    return make(kernel_size, sigma, dtype=torch.float32, device=arrays.CPU).numpy()
+
+
+def _padded(planes: Any, weights: Any) -> Any:
+    return np.pad(planes, [(0, 0), *((side // 2,) * 2 for side in weights.shape)], "reflect")
+
+
+def _probe(real: Any, like: Any, kernel_size: Any) -> tuple[int, ...] | None:
+    """On floats, since rounding to bytes hides all but a few of the differences that another order makes."""
+    noise, sigma = np.random.default_rng(0), [float(side) for side in kernel_size]
+    image = torch.empty_like(like).copy_(torch.from_numpy(noise.integers(256, size=like.shape, dtype=np.uint8)))
+    expected, weights = real(image.float(), kernel_size, sigma).numpy(), _weights(real, kernel_size, sigma)
+    padded = _padded(_planes(image), weights)
+    places = [
+        (0, 0, 0),
+        (len(image) - 1, image.shape[1] - 1, image.shape[2] - 1),
+        *noise.integers(image.shape, size=(300, 3)),
+    ]
+    for place in map(tuple, places):
+        start = int(np.ravel_multi_index(place, padded.shape))
+        if tensor_kernels.weighted_sum(padded.ravel(), start, padded.shape[2], weights) != expected[place]:
+            return None
+    return tuple(real(image, kernel_size, sigma).stride())
+
+
+for _name in _V1 + "gaussian_blur", _V2 + "_misc.gaussian_blur_image":
+    operation(_name, lambda image: [(image, [5, 9], [at, 1.1]) for at in (0.1, 0.5, 2.0)], True)(_blur)
