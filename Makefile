@@ -31,7 +31,7 @@ stress: .venv/installed-core
 	SCENARIOS=1000 $(BIN)/python -m pytest -n $(JOBS) tests/loader/test_parity.py -k same_batches
 	BODIES=10000 $(BIN)/python -m pytest -n $(JOBS) tests/split/test_generated.py
 	GRAPHS=100 $(BIN)/python -m pytest -n $(JOBS) tests/watch/test_graphs.py
-	PIPELINES=5000 $(BIN)/python -m pytest -n $(JOBS) tests/fast/test_differential.py
+	PIPELINES=5000 $(BIN)/python -m pytest -n $(JOBS) tests/fast/test_differential.py tests/fast/test_operations.py
 
 matrix:
 	scripts/matrix.sh $(ARGS)

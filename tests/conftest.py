@@ -22,6 +22,12 @@ multiprocessing.set_forkserver_preload(["torch", "torchvision", "epochless"])
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # or importing it asks the network
 
 
+def pytest_configure():
+    from epochless._fast import loading
+
+    loading.has_kernels(wait=True)  # the first time, before pytest's other processes start
+
+
 def pytest_collection_finish():
     gc.freeze()  # so that no collection goes through all that the tests have imported
 

@@ -1,10 +1,11 @@
 """Random pipelines and images, and the datasets that hold them."""
 
+import pickle
 import random
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
 from torchvision import datasets, transforms, tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 
@@ -80,7 +81,85 @@ def geometry(draw, T, resizes):
 
 def unknown(draw, T):
     choices = [T.ColorJitter(0.3, 0.3), T.RandAugment(), T.Lambda(peek), T.Lambda(peek), OwnFlip(), T.Grayscale()]
-    return draw.choice(choices)
+    return draw.choice(choices) if draw.random() < 0.3 else wrapped(draw, T, modern(draw, T))
+
+
+def modern(draw, T):
+    how = {"interpolation": draw.choice(FILTERS[:4]), "fill": draw.choice([0, 128, (1, 2, 3)])}
+    choices = [
+        lambda: T.ColorJitter(0.9, 0.9, 0.9, draw.choice([0.1, 0.5])),
+        lambda: T.RandAugment(3, draw.randint(0, 30), **how),
+        lambda: T.TrivialAugmentWide(**how),
+        lambda: T.AutoAugment(**how),
+        lambda: T.RandomRotation(draw.choice([30, (90, 90), (180, 180)]), expand=draw.random() < 0.5, **how),
+        lambda: T.RandomAffine(40, (0.3, 0.3), (0.5, 2), 20, **how),
+        lambda: T.GaussianBlur(draw.choice([3, (5, 3), 9])),
+        lambda: T.RandomGrayscale(0.7),
+        lambda: T.RandomChoice([T.RandomSolarize(99), T.RandomPosterize(3), T.RandomInvert(), T.RandomEqualize()]),
+        lambda: T.RandomOrder([T.RandomAutocontrast(), T.RandomAdjustSharpness(1.7)]),
+        lambda: by_hand,
+        lambda: by_hand,
+    ]
+    return draw.choice(choices)()
+
+
+class Preset:
+    def __init__(self, step):
+        self.step = step
+
+    def __call__(self, image):
+        return transforms.Compose([self.step, peek])(image)
+
+
+def wrapped(draw, T, step):
+    return draw.choice([step, step, T.RandomApply([step], 0.8), Preset(step), T.Lambda(lambda image: step(image))])
+
+
+def by_hand(image):
+    """As users write with Pillow, also in place and with bad arguments."""
+    width, height = image.size
+    number, choice = random.uniform(-1, 3), random.choice
+    box = [random.randint(-1, side // 2) for side in image.size] + [
+        random.randint(side // 2, side + 1) for side in image.size
+    ]
+    matrix = choice([1, number]), choice([0, number]), choice([0, 2, -number]), choice([0, 0.2]), 1, choice([0, number])
+    action = random.randrange(15)
+    if action == 0:
+        other = image.copy()
+        other.paste(7, (0, 0, 2, 2))
+        return Image.blend(other, image, number)
+    if action == 1:
+        image = image.transpose(random.randrange(7))
+        image.thumbnail((9, 9))
+    elif action == 2:
+        ImageDraw.Draw(image := image.crop(box)).line((0, 0, 5, 5), 200)
+    elif action == 3:
+        return image.filter(ImageFilter.GaussianBlur(choice([number, 0, 1, (1, 2), 4.4])))
+    elif action == 4:
+        return choice([ImageEnhance.Color, ImageEnhance.Contrast, ImageEnhance.Sharpness])(image).enhance(number)
+    elif action == 5:
+        return image.transform((height, 9), Image.AFFINE, matrix, choice([0, 1, 2, 3]), fillcolor=choice([None, "red"]))
+    elif action == 6:
+        return image.resize([height + 3, choice([width, 0, 7.0, 5])], choice([0, 2, 3, None])).crop((0, 0, 3, 4))
+    elif action == 7:
+        return Image.fromarray(choice([np.array, np.asarray])(image.convert(choice(["L", "RGB", "HSV"]))))
+    elif action == 8:
+        return image.point(
+            [choice([at * 2, 0.4 * at]) if number < 0 else at * 2 for at in range(256)] * len(image.mode)
+        )
+    elif action == 9:
+        return ImageOps.autocontrast(ImageOps.mirror(image), choice([0, 5]))
+    elif action == 10:
+        (image := image.convert("RGB").copy()).info["transparency"] = (0, 0, 0)
+        return image.convert("L")
+    elif action == 11:
+        return pickle.loads(pickle.dumps(image.rotate(number * 30, choice([0, 2]))))
+    elif action == 12:
+        return image._new(image.transpose(0).im)
+    elif action == 13:
+        with image.copy() as inner:
+            return ImageOps.solarize(inner, choice([number * 100, 0, 300]))
+    return image
 
 
 def pipeline(draw, alike):
@@ -90,7 +169,7 @@ def pipeline(draw, alike):
     def some(most):
         for _ in range(draw.randint(0, most)):
             T = version if draw.random() < 0.9 else draw.choice([transforms, v2])
-            yield unknown(draw, T) if draw.random() < (0.04 if alike else 0.2) else geometry(draw, T, not alike)
+            yield unknown(draw, T) if draw.random() < (0.04 if alike else 0.4) else geometry(draw, T, not alike)
 
     as_bytes = draw.choice([version.PILToTensor(), v2.ToImage()])
     dtype = draw.choice([torch.float32] * 4 + [torch.float16, torch.bfloat16, torch.float64, torch.int16])

@@ -12,7 +12,6 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 from epochless import DataLoader, cached
-from epochless._fast import catalogue
 
 PIPELINES = int(os.environ.get("PIPELINES", 120))
 PARTS = 2
@@ -49,10 +48,10 @@ def compare(seed, calls):
     return +calls
 
 
-@pytest.mark.parametrize("seed", [973, 1364])
-def test_a_pipeline_that_is_cached_up_to_its_final_crop(seed, kernel_calls):
-    assert "CenterCrop" in str(drawn.case(seed).transform)
-    compare(seed, kernel_calls)
+def test_a_pipeline_that_is_cached_up_to_its_final_crop(kernel_calls, monkeypatch):
+    steps = v2.Compose([v2.PILToTensor(), v2.CenterCrop(8)])
+    monkeypatch.setattr(drawn, "case", lambda seed: drawn.Known([drawn.noise(12, 14)] * 2, steps))
+    compare(0, kernel_calls)
 
 
 @pytest.mark.parametrize("flip", ["RandomHorizontalFlip", "RandomVerticalFlip"])
@@ -72,11 +71,10 @@ def test_with_the_kernels(part, kernel_calls):
     assert used["paint"] > len(seeds) / 2
     assert used["resize"] > len(seeds) / 8
     assert used["batch"] > 0
+    assert used["blend"] > 0
 
 
-def test_without_numba(monkeypatch, kernel_calls):
-    monkeypatch.setattr(catalogue, "has_kernels", lambda: False)
-    monkeypatch.setattr(catalogue, "_known", catalogue._Catalogue())
+def test_without_numba(without_numba, kernel_calls):
     assert not any(compare(seed, kernel_calls) for seed in range(PIPELINES // 8))
 
 

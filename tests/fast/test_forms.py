@@ -152,10 +152,7 @@ def test_a_step_that_fails_its_check_runs_as_it_is_and_the_others_stay_fast(monk
     assert kernel_calls["resize"] == 12
 
 
-def test_explain_says_what_numba_would_gain(monkeypatch):
-    for module in catalogue, loading:
-        monkeypatch.setattr(module, "has_kernels", lambda: False)
-    monkeypatch.setattr(catalogue, "_known", catalogue._Catalogue())
+def test_explain_says_what_numba_would_gain(without_numba):
     assert (
         "With Numba, RandomResizedCrop, RandomHorizontalFlip, ToTensor, Normalize would"
         in cached(Own(photos(), recipe())).explain()
@@ -263,7 +260,7 @@ def test_a_models_own_preset(style, weights, kernel_calls):
         assert_as_plain(cache)
         kernel_calls.clear()
         assert_as_plain(cache)
-        assert kernel_calls["paint"] == 14
+        assert kernel_calls["resize"] == 14
 
 
 def test_a_pipeline_that_is_chosen_by_a_key(kernel_calls):
@@ -312,12 +309,14 @@ def test_a_check_leaves_the_global_generators_to_other_threads(monkeypatch):
 
 def test_a_broken_numba_costs_a_warning(monkeypatch):
     monkeypatch.delattr("numba.config")
+    monkeypatch.setattr(loading, "_state", loading._State())
     with pytest.warns(EpochlessWarning, match="Numba could not be loaded"):
-        assert not loading.has_kernels.__wrapped__()
+        assert not loading.has_kernels()
 
 
 def test_a_child_that_was_forked_during_the_import_does_without(monkeypatch):
-    monkeypatch.setattr(loading, "_is_importing", True)
-    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(7 + loading.has_kernels.__wrapped__()))
+    monkeypatch.setattr(loading, "_state", loading._State())
+    loading._state.is_importing = True
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(7 + loading.has_kernels(wait=True)))
     child.start(), child.join()
     assert child.exitcode == 7

@@ -15,11 +15,13 @@ from epochless._cache.keys import key_of, listed_indices, normalised
 from epochless._cache.loads import Session
 from epochless._cache.options import Directory, Options, Storage, parse_threads
 from epochless._cache.owner import CacheOwner
-from epochless._cache.read import Read
+from epochless._cache.read import Read, following_images
 from epochless._cache.stats import CacheStats
 from epochless._cache.tiered import TieredCache
+from epochless._calls import serving
 from epochless._codec.batch.gather import Allocate
 from epochless._compat import earlier_tiers, pickles, plan_for
+from epochless._fast import catalogue
 from epochless._files.kept import KeptFiles
 from epochless._loader import warming
 from epochless._plan import known
@@ -365,6 +367,11 @@ class _Access:
 
     def load_ahead(self, indices: Sequence[Any], later: Callable[[], list[Any]]) -> None:
         _read(self._cache, batched=True).load_ahead(indices, later)
+
+    def around(self, dataset: Any, indices: Iterable[Any]) -> list[Any]:
+        catalogue.refresh()
+        with following_images(self._cache._epochless_.tiered):
+            return [serving.enter(dataset.__getitem__, index) for index in indices]
 
     def fill(self, indices: Sequence[int]) -> bool:
         _read(self._cache, batched=True).fill(indices)

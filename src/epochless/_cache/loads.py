@@ -54,7 +54,6 @@ class Session:
         self.threads = ThreadedLoads(tiered, options.threads) if options.threads > 1 else None
         self.by_file, self.thrift = None if options.encoded else ByFile.of(tiered), Thrift(tiered)
         self.has_warned = False  # of plain reads
-        self.follows_images = False
         self.asked_for: set[Key] = set()  # from the disk, ahead of their turn
 
     @functools.cached_property

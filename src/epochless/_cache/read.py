@@ -7,7 +7,7 @@ import itertools
 import math
 import time
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -71,16 +71,10 @@ class Read:
         return self._timed(indices, lambda: self._batch(indices, collate, allocate))
 
     def _timed(self, indices: Sequence[Any], read: Callable[[], _T]) -> _T:
-        has_a_tail = self.plan.reader.is_split or self.after is not None
-        token = images.may_wait.set(has_a_tail and loading.is_ready())
-        served = following.operations_served
-        try:
+        if not (self.plan.reader.is_split or self.after is not None):
             return self._with_a_timer(indices, read)
-        finally:
-            images.may_wait.reset(token)
-            if served != following.operations_served and self.session and not self.session.follows_images:
-                self.session.follows_images = True
-                self.session.tiered.segment.set_flag(FOLLOWS_IMAGES)
+        with following_images(self.tiered):
+            return self._with_a_timer(indices, read)
 
     def _with_a_timer(self, indices: Sequence[Any], read: Callable[[], _T]) -> _T:
         tiered = self.tiered
@@ -386,6 +380,19 @@ class Read:
         return (
             self.batched and not self.plan.reader.is_split and self.plan.caches_all and known.loads_batches(self.source)
         )
+
+
+@contextlib.contextmanager
+def following_images(tiered: TieredCache | None) -> Iterator[None]:
+    """Around code that the hook runs. Images wait for their pixels, and the trainer hears if kernels are used."""
+    served, token = following.operations_served, images.may_wait.set(loading.is_ready())
+    try:
+        yield
+    finally:
+        images.may_wait.reset(token)
+    if served != following.operations_served and tiered is not None and not tiered.follows_images:
+        tiered.follows_images = True
+        tiered.segment.set_flag(FOLLOWS_IMAGES)
 
 
 _NO_VALUES = frozenset({Finished, type(PLAIN)})

@@ -78,6 +78,8 @@ class Gather(Protocol):
 class TieredCache:
     """The one read path: finds values in the nearest tier that has them, and loads each missing one once."""
 
+    follows_images = False  # as this process has told the others
+
     def __init__(
         self, segment: Segment, dense: int, storage: Storage, identity: bytes, label: str, shared: Segment | None = None
     ) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from epochless._calls import callees, observation
+from epochless._code.authors import is_users
 from epochless._codec import images
 from epochless._fast import loading, operations
 from epochless._fast import pipeline as fast
@@ -57,7 +58,7 @@ def has_an_image(values: Any, depth: int = 2) -> bool:
             found = value._size[0] * value._size[1] >= _LEAST_PIXELS
         elif kind == _TENSOR:
             with torch._C.DisableTorchFunctionSubclass():
-                found = value.dtype is torch.uint8 and value.numel() >= _LEAST_PIXELS
+                found = value.ndim == 3 and len(value) in (1, 3) and value.numel() >= _LEAST_PIXELS
         elif kind == _SEQUENCE:
             found = depth > 0 and has_an_image(value[:2], depth - 1)
         else:
@@ -107,19 +108,17 @@ def prepared(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any], copy_of
         _note_the_stack()
         return functools.partial(fast.call, callee, args[0], waits=True)
     function, owner = callees.behind(callee)
-    if function is None or function.__globals__.get("__package__", "") in _OURS:
+    if function is None or function in _hopeless or function.__globals__.get("__package__") == "epochless._fast":
         return None
-    if "im" in function.__code__.co_names:  # it works on Pillow's own pixels
+    # Pillow's own functions, and any other that touches its pixels, lead to no operation.
+    is_a_leaf = "im" in function.__code__.co_names and not is_users(function)
+    if not is_a_leaf and (twin := copy_of(function)) is not None and is_worth_it(twin.__code__):
+        return functools.partial(twin, *(() if owner is None else (owner,)), *args, **kwargs)
+    if is_a_leaf or is_users(function):
         images.load_waiting((*given, *kwargs.values()))
-        return None
-    if (twin := copy_of(function)) is None or not is_worth_it(twin.__code__):
-        _hopeless.update(
-            [function] if function.__name__ not in operations.NAMES and len(_hopeless) < _MOST_KNOWN else ()
-        )
-        return None
-    return (
-        functools.partial(twin, *args, **kwargs) if owner is None else functools.partial(twin, owner, *args, **kwargs)
-    )
+    elif function.__name__ not in operations.NAMES and len(_hopeless) < _MOST_KNOWN:
+        _hopeless.add(function)
+    return None
 
 
 def _note_the_stack() -> None:
@@ -134,4 +133,3 @@ def _note_the_stack() -> None:
 
 
 _ROUTINES = types.FunctionType, types.BuiltinFunctionType, type
-_OURS = "epochless._fast", "epochless._api", "epochless._codec"

@@ -120,6 +120,8 @@ class Sites:
             load.turn.touch(items)
         return items
 
+    loaded = staticmethod(serving.Hook.loaded)
+
     def tolerates(self) -> None:
         if (load := current()) is not None:
             load.files.goes_on_without = True

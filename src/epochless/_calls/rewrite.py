@@ -4,6 +4,7 @@
     table[key]        calls.at(1, table)[key]
     table[key] = x    calls.into(table)[key] = x
     for x in items    for x in calls.over(items)
+    image.im          calls.loaded(image).im                         Pillow's own pixels, for which an image may wait
     except E: ...     except E: calls.caught(); ...                   also before a `with` can swallow an error
 
 Everything is evaluated once and in its order, and whatever is not named here stays as it is.
@@ -79,6 +80,10 @@ class _Rewrite(ast.NodeTransformer):
         call.args, call.keywords = call.args + node.args, node.keywords
         return syntax.expression(f"{CALLS}.done({site}, call())", node, call=call)  # type: ignore[no-any-return]
 
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        self.generic_visit(node)
+        return _with_pixels(node)
+
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
         is_ours = _is_ours(node)
         self.generic_visit(node)
@@ -118,6 +123,8 @@ class _Served(ast.NodeTransformer):
         self.generic_visit(node)
         if isinstance(node, ast.For | ast.comprehension) and not getattr(node, "is_async", False):
             node.iter = syntax.expression(f"{CALLS}.over(items)", node.iter, items=node.iter)
+        elif isinstance(node, ast.Attribute):
+            return _with_pixels(node)
         elif isinstance(node, ast.YieldFrom):
             node.value = syntax.expression(f"{CALLS}.over(items)", node.value, items=node.value)
         elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load) and not _is_ours(node):
@@ -127,6 +134,12 @@ class _Served(ast.NodeTransformer):
             call.args, call.keywords = call.args + node.args, node.keywords
             return syntax.expression("call()", node, call=call)
         return node
+
+
+def _with_pixels(node: ast.Attribute) -> ast.Attribute:
+    if node.attr in ("im", "_im"):
+        node.value = syntax.expression(f"{CALLS}.loaded(image)", node.value, image=node.value)
+    return node
 
 
 def _is_ours(node: ast.expr) -> bool:

@@ -13,9 +13,11 @@ from typing import Any, Protocol
 
 from epochless._calls import callees, following, readers, rewrite, routes
 from epochless._code import source, syntax
+from epochless._codec import images
 from epochless._fast import pipeline as fast
 from epochless._libraries.decoding import Decodes, Reader
 
+_LEAD_NOWHERE = "epochless._libraries.pillow", "epochless._codec", "epochless._api"
 _TAKE_ITERABLES: dict[Any, slice] = {iter: slice(1), enumerate: slice(1), zip: slice(None)}
 
 
@@ -62,6 +64,11 @@ class Hook:
             return callees.Indexed(functools.partial(call, types.MethodType(read, table)))  # type: ignore[arg-type]
         twin = _followed(here, callees.method(type(table), "__getitem__"), table, (), {})
         return table if twin is None else callees.Indexed(twin)
+
+    @staticmethod
+    def loaded(image: Any) -> Any:
+        images.load_waiting([image])
+        return image
 
     @staticmethod
     def over(items: Any) -> Any:
@@ -111,7 +118,7 @@ def prepared(here: Scope, callee: Any, args: tuple[Any, ...], kwargs: dict[str, 
     if type(callee) in (type, types.BuiltinFunctionType):
         changed = _for_a_builtin(here, callee, args)
         return None if changed is None else functools.partial(callee, *changed, **kwargs)
-    if len(args) == 1 and not kwargs and following.has_an_image(args) and fast.takes(callee, args[0]):
+    if len(args) == 1 and not kwargs and fast.takes(callee, args[0]) and following.has_an_image(args):
         return None
     twin = _followed(here, *callees.behind(callee), args, kwargs)
     return None if twin is None else functools.partial(twin, *args, **kwargs)
@@ -164,7 +171,8 @@ def _followed(here: Scope, function: Any, owner: Any, args: tuple[Any, ...], kwa
 def _copy_of(function: types.FunctionType) -> types.FunctionType | None:
     code = function.__code__
     if (known := _copies.get(id(code))) is None:
-        tree = source.definition_of(function, {})
+        is_a_stand_in = str(function.__globals__.get("__name__")).startswith(_LEAD_NOWHERE)
+        tree = None if is_a_stand_in else source.definition_of(function, {})
         known = _copies[id(code)] = code, None if tree is None else compiled(function, tree.args, tree.body, {})
     return None if known[1] is None else source.bound(known[1], function)
 

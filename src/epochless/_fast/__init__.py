@@ -7,5 +7,6 @@ values.py      the steps that change their values
 draws.py       the random numbers of those steps, for one sample or a whole batch
 catalogue.py   which of the user's steps has a fast form, after `checks.py` has compared the two
 pipeline.py    runs a pipeline: fast where it can, and the user's own steps in between
-kernels.py     the loops, which `loading.py` imports if Numba is there; without it no step has a fast form
+operations.py  the registry of single operations: `pillow_operations.py` and `tensor_operations.py` fill it
+*kernels.py    the loops, which `loading.py` imports if Numba is there; without it no step has a fast form
 """

@@ -42,6 +42,16 @@ def planes(source: Any, start: int, stride: int, depth: int, height: int, width:
     return out
 
 
+@compiled(numba.void(BYTES, uint32[:, ::1], uint32[::1]))
+def look_up_pixels(image: Any, table: Any, out: Any) -> None:
+    """From three planes into pixels of three floats."""
+    count, red, green, blue = index(len(image) // 3), table[0], table[1], table[2]
+    for at in range(count):
+        out[index(3) * at] = red[image[at]]
+        out[index(3) * at + index(1)] = green[image[count + at]]
+        out[index(3) * at + index(2)] = blue[image[count + count + at]]
+
+
 @compiled(_NEW(BYTES))
 def grey(image: Any) -> Any:
     count = index(len(image) // 3)

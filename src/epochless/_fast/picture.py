@@ -3,6 +3,7 @@
 The window's corner and directions may be arrays, with a value for each image of a batch.
 """
 
+import copy
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -208,6 +209,20 @@ class Picture(Deferred):
         if form.kind == PIL:
             mode, size = MODES[form.channels], (self.width, self.height)
             return images.rebuild_image(self._pixels(), mode, size, None, {"info": self._info()}, None, None, False)
+        if (
+            not form.planar
+            and form.channels == 3
+            and self.patch is None
+            and (form.is_bytes or form.dtype.itemsize == 4)
+        ):
+            strides = pixels.strides_of(*self.shape, planar=False)
+            tensor = torch.empty_strided(self.shape, strides, dtype=form.dtype, device=arrays.CPU)
+            out = arrays.elements_of(tensor).transpose(1, 2, 0)
+            if form.is_bytes:
+                out[...] = self._pixels()
+            else:
+                colour_kernels.look_up_pixels(self.planes(), form.table, out.reshape(-1))
+            return pixels.as_kind(tensor, form.kind)
         tensor = torch.empty(self.shape, dtype=form.dtype, device=arrays.CPU)
         self.write(arrays.elements_of(tensor))
         if not form.planar:
@@ -245,7 +260,7 @@ class Picture(Deferred):
         if self.is_whole and is_as_it_lies and (channels == 1 or self._plane == 1):
             return self._source.reshape(height, width, channels)
         is_planar = self.is_whole and (self.dy, self.dx, self._down, self._right) == (1, 1, width, 1)
-        planes = self._source if is_planar else self._bytes().ravel()
+        planes = self._source if is_planar else copy.copy(self).planes()
         return (planes if channels == 1 else kernels.interleaved(planes)).reshape(height, width, channels)
 
     def _info(self) -> dict[Any, Any]:

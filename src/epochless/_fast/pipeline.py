@@ -1,6 +1,7 @@
 """Running a pipeline: each step in its fast form where it has one that takes the image, and otherwise as it is."""
 
 import functools
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -71,7 +72,7 @@ def image_of(value: Any) -> Any:
 
 def takes(step: Any, value: Any) -> bool:
     """Whether `call` would do more than to call it."""
-    if pixels.kind_of(value) is None:
+    if type(step) in (types.FunctionType, types.MethodType) or pixels.kind_of(value) is None:
         return False
     if catalogue.is_a_compose(type(inner := presets.opened(step))):
         return next(flattened([step])) is not inner

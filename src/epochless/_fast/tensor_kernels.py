@@ -56,6 +56,16 @@ def turn_hue(image: Any, shift: float, is_v2: bool) -> Any:
     return out
 
 
+@compiled(numba.void(*[float32[::1]] * 4, numba.boolean))
+def normalize(image: Any, out: Any, means: Any, deviations: Any, is_planar: bool) -> None:
+    """The settings have a value for each number in a line of pixels."""
+    length = len(means) // 3 if is_planar else len(means)
+    for start in range(0, len(image), length):
+        at, first = index(start), index(start // (len(image) // 3) * length if is_planar else 0)
+        for x in range(index(length)):
+            out[at + x] = (image[at + x] - means[first + x]) / deviations[first + x]
+
+
 @compiled(float32(BYTES, int64, int64, float32[:, ::1]))
 def weighted_sum(padded: Any, start: int, stride: int, weights: Any) -> float:
     """Line by line, rounded once for each term."""

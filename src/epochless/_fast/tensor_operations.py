@@ -45,11 +45,38 @@ def _turn_hue(real: Any, image: Any = None, hue_factor: Any = None) -> Any:
     if type(hue_factor) is not float or not abs(hue_factor) <= 0.5 or len(image) != 3:
         return NotImplemented
     turned = tensor_kernels.turn_hue(_planes(image).ravel(), hue_factor, ".v2." in real.__module__)
-    return torch.from_numpy(turned.reshape(image.shape)).clone()
+    return _tensor_of(turned.reshape(image.shape), pixels.strides_of(*image.shape, planar=".v2." in real.__module__))
+
+
+def _tensor_of(planes: Any, strides: tuple[int, ...]) -> torch.Tensor:
+    made = torch.empty_strided(planes.shape, strides, dtype=torch.uint8, device=arrays.CPU)
+    for out, plane in zip(arrays.elements_of(made), planes, strict=True):
+        out[:] = plane
+    return made
 
 
 for _name in _V1 + "adjust_hue", _V2 + "_color.adjust_hue_image":
     operation(_name, lambda image: [(image, at / 14) for at in (-7, -1, 0, 3, 7)], True)(_turn_hue)
+
+
+def _normalize(real: Any, image: Any, mean: Any, std: Any, inplace: bool = False) -> Any:
+    """In one pass, where the library makes two or three."""
+    is_plain = type(image) is torch.Tensor and image.dtype is torch.float32 and arrays.traits_of(image) == arrays.PLAIN
+    if inplace or not is_plain or (planar := pixels.is_planar(image)) is None or vars(image):
+        return NotImplemented
+    if not all(type(each) in (list, tuple) and set(map(type, each)) <= {float, int} for each in (mean, std)):
+        return NotImplemented
+    settings = np.array([mean, std], np.float32)
+    if settings.shape != (2, 3) or len(image) != 3 or not settings[1].all():
+        return NotImplemented
+    made = torch.empty_strided(image.shape, image.stride(), dtype=torch.float32, device=arrays.CPU)
+    settings = np.repeat(settings, image.shape[2], 1) if planar else np.tile(settings, image.shape[2])
+    tensor_kernels.normalize(*(each.numpy().ravel("K") for each in (image, made)), *settings, planar)
+    return made
+
+
+for _name in _V1 + "normalize", _V2 + "_misc.normalize_image":
+    operation(_name, lambda image: [(image / 255, [0.485, 0.456, 0], (0.229, 0.224, 3))], True)(_normalize)
 
 
 _sightings = collections.Counter[Any]()
@@ -83,10 +110,7 @@ def _blur(real: Any, image: Any, kernel_size: Any, sigma: Any) -> Any:
     blurred = tensor_kernels.blur(
         _padded(planes, weights).ravel(), channels, height, width, weights, *factors, theirs + ours
     )
-    result = torch.empty_strided(image.shape, strides, dtype=torch.uint8, device=arrays.CPU)
-    for out, plane in zip(arrays.elements_of(result), blurred.reshape(image.shape), strict=True):
-        out[:] = plane
-    return result
+    return _tensor_of(blurred.reshape(image.shape), strides)
 
 
 def _weights(real: Any, kernel_size: Any, sigma: Any) -> Any:

@@ -1,6 +1,6 @@
 """All that the loader knows of a cached dataset."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 from epochless._codec.batch.gather import Allocate
@@ -27,6 +27,9 @@ class Access(Protocol):
 
     def load_ahead(self, indices: Sequence[Any], later: Callable[[], list[Any]]) -> None:
         """A worker's way to say what it will read after `indices`."""
+
+    def around(self, dataset: Any, indices: Iterable[Any]) -> list[Any]:
+        """The samples of a dataset that holds this cache, with the fast forms in its own code too."""
 
     def fill(self, indices: Sequence[int]) -> bool:
         """Load these into the cache. False once it takes no more."""

@@ -129,7 +129,9 @@ class FixedSteps:
         inner = presets.opened(pipeline) if done else pipeline
         if self._is_fast(args, kwargs):
             return fast.run(inner.transforms[done:] if done else [pipeline], pixels.unpack(*args), defer)
-        return self._compose.resume(inner, done, args, kwargs) if done else pipeline(*args, **kwargs)
+        if not done:
+            return serving.call(pipeline, *args, **kwargs)
+        return serving.call(self._compose.resume, inner, done, args, kwargs)
 
     def starts(self, pipeline: Any) -> bool:
         """Whether a pipeline begins with these steps."""

@@ -1,5 +1,6 @@
 """Making one batch of a map-style dataset."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from torch.utils.data import Subset, default_collate
 
 from epochless._codec.batch import in_memory
 from epochless._codec.batch.gather import Allocate
-from epochless._loader.cached import access_to
+from epochless._loader.cached import Access, access_to
 from epochless._loader.errors import naming
 from epochless._loader.execution.fetch import END, Fetcher
 from epochless._loader.ipc.messages import BatchRequest
@@ -18,8 +19,10 @@ from epochless._system.signals import ignoring_failure, is_interruption, pass_on
 from epochless._system.stopwatch import COLLATING, NO_SAMPLE, Stopwatch, laps
 from epochless._system.torch_compat import default_collate_fn_map
 from epochless._watch.paths import Roots
+from epochless._watch.walk import Graph
 
 _GATHERED_TYPES = torch.Tensor, np.ndarray, np.float32, np.int64, int, float, bool, str, bytes, tuple, list, dict
+_NEAR = 16  # objects among which a cache is looked for
 
 
 class MapFetcher(Fetcher):
@@ -44,6 +47,7 @@ class MapFetcher(Fetcher):
     def notice_edits(self) -> None:
         super().notice_edits()
         self._may_gather = None
+        vars(self).pop("_inner", None)
 
     def expect(self, request: BatchRequest, later: Callable[[], list[Any]]) -> None:
         def located(batches: list[Any]) -> list[Any]:
@@ -89,6 +93,12 @@ class MapFetcher(Fetcher):
                     raise
         return self._seeded(load, lambda load: self._collated(load, loaded))
 
+    @functools.cached_property
+    def _inner(self) -> Access | None:
+        """To a cache somewhere inside the dataset."""
+        caches = Graph(Roots(dataset=self._roots.dataset), follows_code=False, limit=_NEAR).caches
+        return next(filter(None, map(access_to, caches)), None)
+
     def _whole(self, load: BatchRequest) -> Any:
         outer = load.indices if self._batched else [load.indices]
         dataset, indices = _inside(self._roots.dataset, outer) if self._batched else (self._roots.dataset, outer)
@@ -123,7 +133,10 @@ class MapFetcher(Fetcher):
             samples = dataset.__getitems__(indices)
         else:
             watch.follows = self
-            samples = [dataset[index] for index in laps(self, indices)]
+            if cache is None and self._inner is not None and hasattr(type(dataset), "__getitem__"):
+                samples = self._inner.around(dataset, laps(self, indices))
+            else:
+                samples = [dataset[index] for index in laps(self, indices)]
             watch.laps += len(samples)
         watch.in_hand = NO_SAMPLE
         with COLLATING:
