@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 JOBS ?= 3
 
-.PHONY: demo test check bench stress matrix
+.PHONY: demo test test-gpu check bench stress matrix
 
 demo: .venv/installed-demo
 	$(BIN)/python examples/demo.py $(if $(DATA),"$(DATA)")
@@ -12,6 +12,10 @@ test: .venv/installed-dev
 	@command -v valkey-server >/dev/null || command -v redis-server >/dev/null || \
 		echo "No server found, so the tests of remote= are skipped. Install one: apt-get install redis-server, or brew install valkey."
 	$(BIN)/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
+
+test-gpu: .venv/installed-dev
+	$(BIN)/python -c "import sys, torch; sys.exit(None if torch.cuda.is_available() else 'torch finds no GPU here.')"
+	$(BIN)/python -m pytest -m gpu $(ARGS)
 
 check: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -15,6 +15,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background
 
 pytest.register_assert_rewrite("support")
 
+import torch  # noqa: E402
 from support import Log  # noqa: E402
 
 # Workers of the fork server would otherwise each spend seconds on importing torch.
@@ -26,6 +27,11 @@ def pytest_configure():
     from epochless._fast import loading
 
     loading.has_kernels(wait=True)  # the first time, before pytest's other processes start
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
 
 
 def pytest_collection_finish():

@@ -13,6 +13,7 @@ from epochless._api import stored as _stored
 from epochless._api.containers import SharedDict, SharedList
 from epochless._api.dataset import CachedDataset, cached
 from epochless._api.memoize import memoize
+from epochless._check.report import check
 from epochless._loader.dataloader import DataLoader
 from epochless._loader.schedule.mixed import MixedSampler
 from epochless._system.warnings import EpochlessWarning
@@ -28,5 +29,6 @@ __all__ = [
     "SharedDict",
     "SharedList",
     "cached",
+    "check",
     "memoize",
 ]

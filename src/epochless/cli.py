@@ -1,8 +1,9 @@
-"""The command `epochless`: ls, clear and doctor."""
+"""The command `epochless`: run, ls, clear and doctor."""
 
 import argparse
 import os
 import re
+import shutil
 import sys
 import time
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from epochless._api import doctor
 from epochless._cache import decoded
 from epochless._cache.options import NAMED
+from epochless._run.launch import launch
 from epochless._store.disk import layout
 from epochless._store.remote import inventory
 from epochless._store.shm.segment import BYTES, ENTRIES, Segment
@@ -21,8 +23,17 @@ _UNITS = {"second": 1, "minute": 60, "hour": 3600, "hr": 3600, "day": 86400, "we
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="epochless", description="Look at epochless's caches, and at this machine.")
+    parser = argparse.ArgumentParser(prog="epochless", description="Run a program faster, or look at its caches.")
     commands = parser.add_subparsers(dest="command", required=True)
+    usage = "epochless run [options] SCRIPT [ARGS], or -m MODULE [ARGS]"
+    running = commands.add_parser(
+        "run", usage=usage, allow_abbrev=False, help="run an unchanged program with our loader and a cache"
+    )
+    running.add_argument("--memory", metavar="SIZE", help="each cache's budget, such as 20GB or 50%%")
+    running.add_argument("--directory", metavar="FOLDER", help="keep samples on disk too, for later runs")
+    running.add_argument(
+        "--threads", metavar="N", help="load this many samples at once in each worker, from slow storage"
+    )
     listing = commands.add_parser("ls", help="list the live named caches, or what a folder or a server holds")
     listing.add_argument("directory", nargs="?", metavar="PLACE", help=_PLACE)
     clearing = commands.add_parser("clear", help="remove what epochless wrote in a folder or on a server")
@@ -32,8 +43,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--unused", type=_seconds, metavar="TIME", help="only those unused for this long, such as 30d"
     )
     commands.add_parser("doctor", help="check versions, memory and limits, with advice")
-    options = parser.parse_args(arguments)
+    ours, program = _without_the_program(list(sys.argv[1:] if arguments is None else arguments))
+    options = parser.parse_args(ours)
     try:
+        if options.command == "run":
+            if not program:
+                running.error("give a script, or -m and a module")
+            launch(program, options.memory, options.directory, options.threads)
         if options.command == "doctor":
             print(doctor.report())
         elif "://" in (options.directory or ""):
@@ -47,6 +63,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"epochless: {error}", file=sys.stderr)
         return 1
     return 0
+
+
+def _without_the_program(words: list[str]) -> tuple[list[str], list[str]]:
+    """Ours end at the first word that is none of our options. All from there on is Python's."""
+    at = 1 if words[:1] == ["run"] else len(words)
+    while at < len(words) and (words[at] == "-h" or (words[at].startswith("--") and words[at] != "--")):
+        at += 1 if "=" in words[at] or words[at] in ("-h", "--help") else 2
+    program = words[at + (words[at : at + 1] == ["--"]) :]
+    is_python = bool(program) and re.fullmatch(r"python[\d.]*", program[0]) and not os.path.exists(program[0])
+    if program and not (is_python or program[0].startswith("-") or os.path.exists(program[0])):
+        program[0] = shutil.which(program[0]) or program[0]  # a package's command, such as yolo or torchrun
+    return words[:at], program[bool(is_python) :]
 
 
 def _live_caches() -> str:

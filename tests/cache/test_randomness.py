@@ -202,3 +202,27 @@ def test_the_check_starts_again_after_an_edit():
         assert cache[0] != cache[0]
     cache.draw = lambda self: 1
     assert cache[0] == (0, 1)
+
+
+class MadeOnTheGpu:
+    def __init__(self, noise):
+        self.noise = noise
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        made = torch.arange(4.0, device="cuda") * index
+        return (made + torch.rand(4, device="cuda") if self.noise else made).cpu()
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::epochless.EpochlessWarning")
+@pytest.mark.parametrize("noise", [False, True])
+def test_loads_on_a_gpu_are_cached_but_not_their_draws(noise):
+    found = []
+    for dataset in MadeOnTheGpu(noise), cached(MadeOnTheGpu(noise)):
+        torch.manual_seed(0)
+        found.append([batch.tolist() for _ in range(3) for batch in DataLoader(dataset, 2, pin_memory=True)])
+    assert found[0] == found[1]
+    assert noise or dataset.stats().hits == 8

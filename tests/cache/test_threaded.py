@@ -576,7 +576,51 @@ class Tokenised(Web):
             return before, len(self.tokenizer("a " * 900, max_length=response.read()[0] + 9, truncation=True).input_ids)
 
 
-@pytest.mark.parametrize("cls", [Equalised, Tokenised])
+class InALoop(Equalised):
+    def __getitem__(self, index):
+        with build_opener(ProxyHandler({})).open(f"{self.url}/{index}") as response:
+            limit = response.read()[0] + 1
+        for _ in range(800):  # so often that a harmless place would lose its hook
+            self.equaliser.setClipLimit(limit)
+        for _ in range(800):
+            found = self.equaliser.getClipLimit()
+        return found
+
+
+class ByAttribute(Web):
+    def __init__(self, url, length):
+        import cv2
+
+        super().__init__(url, length)
+        self.point = cv2.KeyPoint()
+
+    def __getitem__(self, index):
+        with build_opener(ProxyHandler({})).open(f"{self.url}/{index}") as response:
+            self.point.class_id = response.read()[0]
+        let_others_run()
+        return self.point.class_id
+
+
+class Locks(Equalised):
+    lock = threading.Lock()
+
+    def __getitem__(self, index):
+        for _ in range(2):
+            with self.lock:
+                self.equaliser.setClipLimit(index + 1)
+                found = self.equaliser.getClipLimit()
+            time.sleep(0.01)
+        return found
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot tell if you change it")
+def test_turns_give_way_to_a_lock_of_the_datasets_own(monkeypatch):
+    monkeypatch.setattr("epochless._calls.turns._PATIENCE", 0.2)
+    with pytest.warns(EpochlessWarning, match="wait for each other"):
+        assert_same(epochs(DataLoader, cached(Locks("", 32), threads=8), 1), plain(Locks("", 32), 1))
+
+
+@pytest.mark.parametrize("cls", [Equalised, Tokenised, InALoop, ByAttribute])
 @pytest.mark.filterwarnings("ignore:.*cannot tell if you change it")
 def test_loads_take_turns_at_what_hides_its_state_while_downloads_overlap(cls, server):
     expected = plain(cls(server.url, 64), 1)

@@ -1,5 +1,6 @@
 """What `cached` returns behaves as the dataset does."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -248,3 +249,34 @@ def test_a_method_that_returns_a_dataset_keeps_the_cache_and_one_that_is_passed_
 
 def test_with_after_a_hugging_face_dataset_is_not_offered_for_reading_by_columns():
     assert not isinstance(cached(table(1), after=dict), type(table(1)))
+
+
+@pytest.mark.parametrize("is_kept", [True, False])
+@pytest.mark.filterwarnings("ignore:.*starts again empty")
+def test_what_an_edited_copy_has_loaded_does_not_reach_the_original(is_kept):
+    cache = cached(Holder(list(range(200))))
+    twin = copy.deepcopy(cache)
+    twin.inner[150] = -1
+    assert twin[150] == -1
+    twin = twin if is_kept else None
+    gc.collect()
+    assert torch.cat(list(DataLoader(cache, 50))).tolist() == list(range(200))
+
+
+def test_special_methods_are_the_datasets():
+    class Special(Holder, contextlib.AbstractContextManager):
+        def __iter__(self):
+            return iter(self.inner[:1])
+
+        def __contains__(self, item):
+            return item == "it"
+
+        def __setitem__(self, index, value):
+            self.inner = [value, value]
+
+        def __exit__(self, *error):
+            self.is_closed = True
+
+    with cached(Special([1, 2])) as cache:
+        cache[0] = 5
+    assert (list(cache), "it" in cache, cache.is_closed, isinstance(cache, CachedDataset)) == ([5], True, True, True)

@@ -1,5 +1,6 @@
 """Random pipelines and images, and the datasets that hold them."""
 
+import copy
 import pickle
 import random
 
@@ -123,7 +124,7 @@ def by_hand(image):
         random.randint(side // 2, side + 1) for side in image.size
     ]
     matrix = choice([1, number]), choice([0, number]), choice([0, 2, -number]), choice([0, 0.2]), 1, choice([0, number])
-    action = random.randrange(15)
+    action = random.randrange(16)
     if action == 0:
         other = image.copy()
         other.paste(7, (0, 0, 2, 2))
@@ -156,6 +157,8 @@ def by_hand(image):
         return pickle.loads(pickle.dumps(image.rotate(number * 30, choice([0, 2]))))
     elif action == 12:
         return image._new(image.transpose(0).im)
+    elif action == 14:
+        return copy.deepcopy({"image": image.transpose(1)})["image"]
     elif action == 13:
         with image.copy() as inner:
             return ImageOps.solarize(inner, choice([number * 100, 0, 300]))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import types
 import warnings
 
 import pytest
@@ -14,7 +15,8 @@ from torch.distributed import checkpoint as dcp
 from torch.utils import data
 from toys import INDEX, Rows, column, content
 
-from epochless import DataLoader, EpochlessWarning
+from epochless import DataLoader, EpochlessWarning, cached
+from epochless._cache import jobs
 from epochless._loader.ranks import place_in_job
 
 
@@ -126,3 +128,36 @@ def streams_in_a_distributed_checkpoint(folder):
             if key == "loader":
                 warnings.filterwarnings("ignore", "Share is read again up to where it was", EpochlessWarning)
             same(*([batch[0].tolist() for batch in each.steps(10)] for each in (loader, saver)))
+
+
+class Scaled:
+    def __init__(self, scale):
+        self.settings = types.SimpleNamespace(scale=scale, local_rank=torch.distributed.get_rank())
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return index * self.settings.scale
+
+
+class AsksForItsRank(Scaled):
+    def __getitem__(self, index):
+        return torch.distributed.get_rank() * (index > 3)
+
+
+def one_cache_for_the_job(folder):
+    rank = torch.distributed.get_rank()
+    caches = cached(Scaled(1)), cached(Scaled(2 + rank)), cached(AsksForItsRank(1))
+    for cache in caches * 2:
+        for turn in 0, 1:
+            if turn == rank:
+                same(torch.cat(list(DataLoader(cache, 4))).tolist(), [cache.__wrapped__[at] for at in range(8)])
+            torch.distributed.barrier()
+    same([(cache.stats().misses, cache.stats().hits) for cache in caches], [(8, 24), (8, 8), (8, 8)])
+    torch.distributed.barrier()
+    caches[0].settings.scale += rank
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        same(torch.cat(list(DataLoader(caches[0], 4))).tolist(), [at * (1 + rank) for at in range(8)])
+    (folder / "job").write_text(jobs.name_of_the_job())

@@ -58,3 +58,10 @@ def test_the_manuals_program_resumes_on_fewer_ranks_under_torchrun(tmp_path, mon
     start, end = torchrun(2, 12)
     assert start == "world 2, from step 0" and re.fullmatch(r"step 12, epoch 2: \d+ of 41 right", end)
     assert torchrun(1, 30) == ["world 1, from step 10", "step 30, epoch 5: 41 of 41 right"]
+
+
+def test_the_ranks_of_a_job_share_equal_datasets_and_no_other_job_does(run, tmp_path):
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        run("one_cache_for_the_job", tmp_path / name, world=2)
+    assert (tmp_path / "a" / "job").read_text() != (tmp_path / "b" / "job").read_text()

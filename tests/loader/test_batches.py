@@ -191,7 +191,7 @@ def test_pinning_copies_each_batch_off_its_buffer(workers, monkeypatch):
     assert {batch.thread.startswith("epochless-pin") for batch in batches} == {workers > 0}
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("workers", [0, 2])
 def test_copies_to_a_busy_gpu_see_their_own_batch(workers):
     on_device = []

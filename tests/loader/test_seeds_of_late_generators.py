@@ -171,7 +171,7 @@ class OnTheGpu(Rows):
         return torch.rand((), device="cuda").cpu()
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_draws_on_a_gpu_are_seeded_and_the_programs_left_alone():
     before = torch.cuda.get_rng_state()
     expected = list(DataLoader(OnTheGpu(), 2, seed=0))

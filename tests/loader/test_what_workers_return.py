@@ -145,7 +145,7 @@ class OnDevice:
         return torch.arange(1000, device="cuda")[index : index + 2]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_tensors_on_a_gpu_stay_there_and_outlive_their_worker():
     batches = list(DataLoader(OnDevice(), 2, **with_workers(1, "spawn")))
     assert all(batch.is_cuda for batch in batches)

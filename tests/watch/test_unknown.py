@@ -102,7 +102,7 @@ def test_an_edit_beside_what_cannot_be_read_is_seen():
             assert next(iter(loader))[0] == {"label": 1}
 
 
-DEVICES = [pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")), "cpu"]
+DEVICES = [pytest.param("cuda", marks=pytest.mark.gpu), "cpu"]
 
 
 @edits_expected

@@ -31,6 +31,7 @@ from epochless._system.forwarding import not_forwarded
 from epochless._system.sizes import Size
 from epochless._system.warnings import warn
 from epochless._watch import tracker
+from epochless._watch.hooks import HANDLE
 from epochless._watch.paths import Excluded
 from epochless._watch.readings import Scan
 
@@ -170,6 +171,10 @@ class CacheHandle:
         digest, choices = self.planned or (b"", {"only_if_random": True})
         self.plan = self.options.plan(source, Choices(**choices), has_entries=True)
         return self.plan.digest == digest
+
+    def shares_with(self, other: "CacheHandle") -> bool:
+        ours, theirs = self.tiered, other.tiered
+        return other is not self and ours is not None and theirs is not None and ours.segment is theirs.segment
 
     def active_owner(self) -> CacheOwner | None:
         """None in a loader's worker, which is told of edits and never scans."""
@@ -329,6 +334,11 @@ class CachedDataset(Wrapper, Dataset[Any]):
         handle = self._epochless_
         if (owner := handle.active_owner()) is None:
             return
+        for other in [] if handle.tiered is None else list(tracker.caches.values()):
+            # A copy that was edited in place, and then read, may have stored what this source would not give.
+            theirs = vars(other).get(HANDLE)
+            if type(theirs) is CacheHandle and theirs.owner and theirs.owner.unverified and theirs.shares_with(handle):
+                tracker.advance(other, scan)
         with tracker.lock:
             handle.tiered = None  # if the scan fails or is interrupted, nothing is served until one succeeds
             tiered, warnings = owner.advance(self.__wrapped__, scan)
@@ -394,8 +404,7 @@ def _own(cache: CachedDataset, scan: Scan, retired_stats: tuple[int, int]) -> Ca
         earlier_tiers,
     )
     tracker.caches[id(cache)] = cache
-    if handle.options.storage.portable:
-        weakref.finalize(cache, owner.scan_a_last_time)
+    weakref.finalize(cache, owner.scan_a_last_time).atexit = handle.options.storage.portable
     return owner
 
 

@@ -1,13 +1,14 @@
 """`cached` around an IterableDataset: its own code runs, and the files that it decodes are served."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch.utils.data import IterableDataset
 
 from epochless._api.wrapper import Wrapper
-from epochless._cache import explanation
+from epochless._cache import explanation, jobs
 from epochless._cache.decoded import FileStore
 from epochless._cache.options import Options
 from epochless._cache.stats import CacheStats
@@ -22,13 +23,14 @@ PICKLE_FORMAT = 2
 class StreamHandle:
     """All of a cached stream that is not the user's. Its store has no entries, only the counters and the routes."""
 
-    __slots__ = "__weakref__", "options", "tiered"
+    __slots__ = "__weakref__", "options", "storage", "tiered"
 
     def __init__(self, options: Options, label: str, tiered: TieredCache | None = None, is_new: bool = True) -> None:
         self.options, self.tiered = options, tiered
+        self.storage = dataclasses.replace(options.storage, name=options.storage.name or jobs.name_of_the_job())
         if is_new:
             self.tiered = TieredCache(Segment.create(), 0, options.storage, bytes(16), label)
-            self.tiered.files = FileStore.join(self, options.storage, options.version)
+            self.tiered.files = FileStore.join(self, self.storage, options.version)
 
     def _epochless_handle_(self) -> Any:
         return self.tiered and self.tiered.segment.name
@@ -65,7 +67,7 @@ class CachedStream(Wrapper, IterableDataset[Any]):
         handle = self._epochless_
         tiered, handle.tiered = handle.tiered, None
         if tiered is not None and tiered.files is not None:
-            tiered.files.leave(handle, handle.options.storage)
+            tiered.files.leave(handle, handle.storage)
 
     def __copy__(self) -> "CachedStream":
         return self._epochless_around_(copy.copy(self.__wrapped__))

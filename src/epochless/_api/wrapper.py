@@ -13,11 +13,14 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+from epochless._code.authors import is_users
 from epochless._code.bytecode import calls_what_it_gets
 from epochless._plan import known
 from epochless._system.forwarding import not_forwarded
 from epochless._watch.hooks import HANDLE
 
+_BY_INDEX = "__iter__", "__contains__"
+_SPECIAL = *_BY_INDEX, "__setitem__", "__delitem__", "__enter__", "__exit__"  # Python looks these up on the class
 _MISSING: Any = object()
 _asking = contextvars.ContextVar("asking", default=False)  # what a dataset has of its own
 _set_class = vars(object)["__class__"].__set__
@@ -107,8 +110,26 @@ def _class_for(ours: type, theirs: type) -> type:
         }
         if hasattr(theirs, "__len__") and not hasattr(ours, "__len__"):
             members["__len__"] = lambda self: len(self.__wrapped__)
+        own = [name for name in _SPECIAL if hasattr(theirs, name) and not hasattr(ours, name)]
+        members |= {name: _passed_on(name) for name in own if name not in _BY_INDEX or _is_the_users(theirs, name)}
         made[ours] = _OfOneSource(ours.__name__, (ours,), members)
     return made[ours]
+
+
+def _is_the_users(cls: type, name: str) -> bool:
+    """A library's dataset gives the same by index, which goes through the cache."""
+    return isinstance(method := getattr(cls, name), types.FunctionType) and is_users(method)
+
+
+def _passed_on(name: str) -> Callable[..., Any]:
+    def method(cache: Any, *args: Any) -> Any:
+        source = cache.__wrapped__
+        if name == "__iter__" and vars(cache)["after"] is not None:  # which only reading by index would run
+            return map(cache.__getitem__, range(len(cache)))
+        result = getattr(source, name)(*args)
+        return cache if result is source and name == "__enter__" else result
+
+    return method
 
 
 def _ours(cache: Any) -> type:

@@ -105,7 +105,7 @@ class Loads(Origin):
 
     def load(self, key: Key, later: Sequence[Key]) -> Loaded:
         threads = self._session.threads
-        if self._owner is not None and self._session.tiered.storage.portable:
+        if self._owner is not None and self._session.tiered.serves_others:
             self._owner.unverified[key] = self.file_of and self.file_of(key)
         if key not in self._made and self._session.tiered.refusal is not None:
             return Loaded(PLAIN)

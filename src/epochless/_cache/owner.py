@@ -1,5 +1,6 @@
 """The owner's side of a cached dataset: moves it to a new, empty store whenever its source has been edited."""
 
+import dataclasses
 import os
 import secrets
 from collections.abc import Callable, Sized
@@ -7,10 +8,10 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from epochless._cache import description, diagnostics, identity
+from epochless._cache import description, diagnostics, identity, jobs
 from epochless._cache.decoded import FileStore
 from epochless._cache.far_tiers import Earlier
-from epochless._cache.options import Options, open_segment
+from epochless._cache.options import Options, Storage, open_segment
 from epochless._cache.origin import Origin
 from epochless._cache.sentinel import Sentinel
 from epochless._cache.source_tracker import Edit, SourceTracker
@@ -22,6 +23,7 @@ from epochless._plan.plan import Plan
 from epochless._store.disk import layout
 from epochless._store.shm.cache_store import MOST_DENSE, Key
 from epochless._store.shm.segment import BY_FILE, ROUTES, Segment
+from epochless._system.signals import ignoring_failure
 from epochless._watch import tracker
 from epochless._watch.bindings import NEAREST
 from epochless._watch.paths import ROOT, Path, Roots, name_to_exclude
@@ -57,7 +59,8 @@ class CacheOwner:
         self._find_earlier = find_earlier
         self._sentinel: Sentinel | None = None
         self._shared = tiered.shared_files.segment if tiered and tiered.shared_files else None
-        self._files = FileStore.join(self, options.storage, options.version)
+        self._files, self._storage_of_files = FileStore.join(self, options.storage, options.version), options.storage
+        self._job, self._shared_as = None if tiered is None else tiered.storage.name, b""
         if tiered is not None and (tiered.files is None or tiered.files.segment is None):
             tiered.files = self._files
         self.unverified: dict[Key, Any] = {}  # loaded here since the last scan, if other runs will see them
@@ -87,7 +90,8 @@ class CacheOwner:
             self._settings = description.settings(self.source.snapshot.graph, self.plan, options, length)
             if options.version is None:
                 self._undescribed = [diagnostics.undescribed(type(source).__name__, *each) for each in found.handles]
-        segment, dense = open_segment("cached", storage.name, found.digest), length if length <= MOST_DENSE else 0
+        storage, shared_as = self._for_the_job(found, length, scan) or (storage, found.digest)
+        segment, dense = open_segment("cached", storage.name, shared_as), length if length <= MOST_DENSE else 0
         self._shared = self._shared or Segment.create()
         tiered = TieredCache(segment, dense, storage, found.on_disk, type(source).__name__, self._shared)
         tiered.files = self._files
@@ -97,6 +101,27 @@ class CacheOwner:
         self.plan.prepare()
         self.tiered, self._misses_at_scan = tiered, tiered.stats().misses
         return tiered
+
+    def _for_the_job(self, found: identity.Identity, length: int, scan: Scan) -> tuple[Storage, bytes] | None:
+        """Decoded files are shared among its ranks in any case, and samples if the sources are known to be alike."""
+        options, self._job = self.options, self._name_of_the_job()
+        if self._job is None:
+            return None
+        storage = dataclasses.replace(options.storage, name=self._job)
+        if storage != self._storage_of_files:
+            self._files.leave(self, self._storage_of_files)
+            self._files, self._storage_of_files = FileStore.join(self, storage, options.version), storage
+        if options.allow_random or jobs.may_ask_for_the_rank(self.source.snapshot.graph):
+            return None
+        with ignoring_failure():  # it may hold something that means nothing to another process
+            found = found if found.digest else identity.identify(self.source, self.plan, options, length, scan)
+            was, self._shared_as = self._shared_as, found.of_needs + os.fsencode(os.getcwd())
+            if found.exact and (was != self._shared_as or not self.source.edits):  # or a digest cannot see the edit
+                return storage, self._shared_as
+        return None
+
+    def _name_of_the_job(self) -> str | None:
+        return None if self.options.storage.name is not None or self.acts_in_workers else jobs.name_of_the_job()
 
     def needs_a_scan(self, source: Any) -> bool:
         """The cheap check before each read."""
@@ -114,7 +139,8 @@ class CacheOwner:
             self._plan_again(source)
             self._verify(source, scan)
         old, edits, warnings = self.tiered, self.source.edits, []
-        if old is None or edits or old.store.retired:
+        has_joined = self._name_of_the_job() not in (None, self._job)
+        if old is None or edits or old.store.retired or has_joined:
             was_plain = old is not None and (old.refusal is not None or old.holds_only_files)
             lost, self._variables = self._leave(), None
             self._edited_this_pass |= bool(edits) and lost.hits + lost.misses > 0
@@ -169,14 +195,16 @@ class CacheOwner:
         self.scan_a_last_time()
         self._leave()
         self._shared = None
-        self._files.leave(self, self.options.storage)
+        self._files.leave(self, self._storage_of_files)
 
     def scan_a_last_time(self) -> None:
         """For when the cache is closed or collected, or the program ends."""
-        if self.options.storage.portable and self.tiered is not None and self._pid == os.getpid():
+        if self.tiered is not None and self.tiered.serves_others and self._pid == os.getpid():
             self._note_settings(self.tiered)
             with tracker.lock:
-                if self.tiered.stats().misses != self._misses_at_scan:
+                if self.unverified or (
+                    self.tiered.storage.portable and self.tiered.stats().misses != self._misses_at_scan
+                ):
                     self._verify(self.source.roots.dataset, Scan(alone=True))
 
     def stats(self) -> CacheStats:
@@ -195,7 +223,7 @@ class CacheOwner:
         and must not stay under the old identity, where other runs would find it."""
         tiered, edits = self.tiered, self.source.edits
         self.source.advance(scan, tiered.segment.has_flag if tiered else lambda flag: False, source)
-        if tiered is None or not self.options.storage.portable:
+        if tiered is None or not tiered.serves_others:
             return
         misses = tiered.stats().misses
         if misses != self._misses_at_scan and any(edit.shared for edit in edits):

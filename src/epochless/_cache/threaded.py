@@ -15,7 +15,7 @@ from epochless._cache import diagnostics
 from epochless._cache.origin import PLAIN, Loaded
 from epochless._cache.thread_pool import ThreadPool
 from epochless._cache.tiered import TieredCache
-from epochless._calls.turns import Turn
+from epochless._calls.turns import Turn, Turns
 from epochless._plan.plan import Plan
 from epochless._system import rng
 from epochless._verify import thread_safety
@@ -36,7 +36,7 @@ class ThreadedLoads:
         self._probes, self._scratch = 0, Scratch()
         self._holdings: Holdings | None = None
         self._guarded: dict[int, Any] = {}
-        self._lock = threading.Lock()
+        self._turns = Turns()
 
     @property
     def are_ready(self) -> bool:
@@ -71,7 +71,7 @@ class ThreadedLoads:
 
         def load_one(index: Any) -> Loaded:
             try:
-                with Turn(self._guarded, self._lock).loading() if self._guarded else contextlib.nullcontext():
+                with Turn(self._guarded, self._turns).loading() if self._guarded else contextlib.nullcontext():
                     return load(index)
             except (ValueError, RuntimeError) as error:
                 if _NEEDS_MAIN_THREAD.search(str(error)):
@@ -86,6 +86,8 @@ class ThreadedLoads:
             who = "its loads" if is_alone else "its loads, or other threads meanwhile,"
             self.give_up(source, f"{who} draw random numbers, or seed a generator")
             return {}
+        if self._turns.were_stuck:
+            self.give_up(source, "its loads wait for each other at an object that hides its state")
         if refusals:
             self.give_up(source, f"its loads fail outside the main thread ({refusals[0]})")
             return {}

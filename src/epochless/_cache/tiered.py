@@ -310,6 +310,11 @@ class TieredCache:
         return self.files.segment if self.files is not None and self.store.counter(BY_FILE) & IN_USE else None
 
     @property
+    def serves_others(self) -> bool:
+        """Whether another source reads these entries: that of another run, or a copy of this one."""
+        return self.storage.portable or len(self.segment.users) > 1
+
+    @property
     def serves_files(self) -> bool:
         return self.store.counter(BY_FILE) & (IN_USE | IS_OFF) == IN_USE
 

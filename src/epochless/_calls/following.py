@@ -6,6 +6,7 @@ in many calls is left alone.
 
 import collections
 import functools
+import math
 import sys
 import types
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 
 from epochless._calls import callees, observation
-from epochless._code.authors import is_users
+from epochless._code.authors import is_users, package_of
 from epochless._codec import images
 from epochless._fast import loading, operations
 from epochless._fast import pipeline as fast
@@ -55,7 +56,7 @@ def has_an_image(values: Any, depth: int = 2) -> bool:
         if not kind:
             continue
         if kind == _IMAGE:
-            found = value._size[0] * value._size[1] >= _LEAST_PIXELS
+            found = math.prod(vars(value).get("_size", (0,))) >= _LEAST_PIXELS  # one that is being copied has none
         elif kind == _TENSOR:
             with torch._C.DisableTorchFunctionSubclass():
                 found = value.ndim == 3 and len(value) in (1, 3) and value.numel() >= _LEAST_PIXELS
@@ -112,7 +113,8 @@ def prepared(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any], copy_of
         return None
     # Pillow's own functions, and any other that touches its pixels, lead to no operation.
     is_a_leaf = "im" in function.__code__.co_names and not is_users(function)
-    if not is_a_leaf and (twin := copy_of(function)) is not None and is_worth_it(twin.__code__):
+    is_pythons = package_of(function) in sys.stdlib_module_names and not is_users(function)
+    if not (is_a_leaf or is_pythons) and (twin := copy_of(function)) is not None and is_worth_it(twin.__code__):
         return functools.partial(twin, *(() if owner is None else (owner,)), *args, **kwargs)
     if is_a_leaf or is_users(function):
         images.load_waiting((*given, *kwargs.values()))

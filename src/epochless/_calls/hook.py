@@ -79,7 +79,7 @@ class Sites:
             if load.turn is not None and type(made) is not _Followed:
                 made = load.turn.around(made, callee, args, kwargs)
             if site in self._harmless:
-                self._count(site, made is None)
+                self._count(site, made is None and not any(map(_may_hide_state, _given(callee, args, kwargs))))
             if type(made) is _Followed:
                 return made
         else:  # behind the cut
@@ -100,18 +100,26 @@ class Sites:
             take = functools.partial(self._take, site=site) if site in self._harmless else _take
             return callees.Indexed(functools.partial(take, load, table))
         read = _reader_of(table)
-        is_guarded = read is None and load.turn is not None and load.turn.touch(table)
+        if read is None and load.turn is not None:
+            load.turn.touch(table)
         if site in self._harmless:
-            self._count(site, read is None and not is_guarded)
+            self._count(site, read is None and not _may_hide_state(table))
         return serving.Hook.at(table) if read is None else callees.Indexed(read)
 
     def into(self, site: int, table: Any) -> Any:
         if (load := current()) is not None:
             if id(table) in load.held.tables:
                 load.stored_into.append(table)
+            if load.turn is not None:
+                load.turn.touch(table)
             if site in self._harmless:
-                self._count(site, id(table) not in load.held.tables)
+                self._count(site, id(table) not in load.held.tables and not _may_hide_state(table))
         return table
+
+    def onto(self, owner: Any) -> Any:
+        if (load := current()) is not None and load.turn is not None and not is_users(type(owner)):
+            load.turn.touch(owner)
+        return owner
 
     def over(self, items: Any) -> Any:
         if (load := current()) is not None and id(items) in load.held.files:
@@ -166,6 +174,15 @@ def item(table: Any, key: Any) -> Any:
 def can_follow(function: types.FunctionType) -> bool:
     """It also compiles the copy, which workers that are forked later then have."""
     return _copy_of(function) is not None
+
+
+def _given(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    return getattr(callee, "__self__", None) if inspect.isroutine(callee) else callee, *args, *kwargs.values()
+
+
+def _may_hide_state(value: Any) -> bool:
+    """A place that is given such a value keeps its hook, since threads may have to take turns there."""
+    return kinds.kind_of(type(value)) in (kinds.Kind.OPAQUE, kinds.Kind.OBJECT)
 
 
 def _take(load: Observation, table: Any, key: Any, *default: Any, read: Any = None) -> Any:

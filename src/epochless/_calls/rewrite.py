@@ -3,6 +3,7 @@
     f(x, y=z)         calls.done(0, calls.call(0, f, x, y=z)())      the call is still made from the user's frame
     table[key]        calls.at(1, table)[key]
     table[key] = x    calls.into(table)[key] = x
+    owner.name = x    calls.onto(owner).name = x
     for x in items    for x in calls.over(items)
     image.im          calls.loaded(image).im                         Pillow's own pixels, for which an image may wait
     except E: ...     except E: calls.caught(); ...                   also before a `with` can swallow an error
@@ -82,6 +83,8 @@ class _Rewrite(ast.NodeTransformer):
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
         self.generic_visit(node)
+        if not isinstance(node.ctx, ast.Load):
+            node.value = syntax.expression(f"{CALLS}.onto(owner)", node.value, owner=node.value)
         return _with_pixels(node)
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:

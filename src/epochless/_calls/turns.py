@@ -1,7 +1,7 @@
 """Under `threads=`, loads take turns at objects that hide their state, such as a tokenizer.
 
-Calling such an object takes a turn for that call. Any other use may set something for a later one, so it keeps the turn
-until the load ends.
+Calling a Python object around one takes a turn for that call. Any other use may set something for a later one, so it
+keeps the turn until the load ends.
 """
 
 import contextlib
@@ -13,14 +13,39 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from epochless._code.authors import is_users
+from epochless._watch import kinds
 
 current = contextvars.ContextVar["Turn | None"]("turn", default=None)
+
+
+_PATIENCE = 10.0  # seconds
+
+
+class Stuck(BaseException):
+    """Ends a load past the user's handlers. The one whose turn it is may be waiting for a lock that this one holds."""
+
+
+class Turns:
+    """A lock that gives up once it has long stayed in one hand."""
+
+    def __init__(self) -> None:
+        self._lock, self._taken, self.were_stuck = threading.Lock(), 0, False
+        self.release = self._lock.release
+
+    def acquire(self) -> None:
+        while not self.were_stuck:
+            taken = self._taken
+            if self._lock.acquire(timeout=_PATIENCE):
+                self._taken += 1
+                return
+            self.were_stuck |= taken == self._taken
+        raise Stuck
 
 
 class Turn:
     """One load's. `guarded` has the addresses of those objects, and of all that leads to one."""
 
-    def __init__(self, guarded: Collection[int], lock: threading.Lock) -> None:
+    def __init__(self, guarded: Collection[int], lock: Turns) -> None:
         self._guarded, self._lock = guarded, lock
         self._own, self._uses = threading.Lock(), 0  # a load may have threads of its own
         self._has_ended = False
@@ -53,7 +78,11 @@ class Turn:
         if type(function) is types.FunctionType and is_users(function) and not _reports(function):
             self._take()  # it may reach any of them through a global
         elif not any(map(self.touch, (is_bound and callee.__self__, *args, *kwargs.values()))):
-            return functools.partial(self._briefly, call) if id(callee) in self._guarded else made
+            if id(callee) not in self._guarded:
+                return made
+            if kinds.kind_of(type(callee)) is kinds.Kind.OBJECT:
+                return functools.partial(self._briefly, call)
+            self._take()  # it may keep its result, to be read next
         return call
 
     def _briefly(self, call: Callable[[], Any]) -> Any:

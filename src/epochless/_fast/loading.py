@@ -6,6 +6,7 @@ this file meanwhile, and outlives a short program.
 
 import contextlib
 import fcntl
+import functools
 import gc
 import importlib.util
 import math
@@ -14,7 +15,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from epochless._system.signals import ignoring_failure, pass_on_interruption
@@ -40,6 +41,7 @@ class _State:
     def __init__(self) -> None:
         self.is_ready = self.is_importing = self.has_asked = False
         self.next_try = 0.0
+        self.undo: list[Callable[[], Any]] = []  # for a child that another thread forks meanwhile
 
 
 _state = _State()
@@ -47,6 +49,11 @@ _state = _State()
 
 def is_ready() -> bool:
     return _state.is_ready
+
+
+def is_compiling() -> bool:
+    """Whether they have been asked for here, and are yet to come."""
+    return not _state.is_ready and 0 < _state.next_try < math.inf
 
 
 def has_kernels(wait: bool = False) -> bool:
@@ -67,12 +74,13 @@ def has_kernels(wait: bool = False) -> bool:
             "the same results. If its import was interrupted, restart Python. Otherwise: pip install --upgrade numba"
         )
     finally:
-        state.is_importing = False
+        state.is_importing, state.undo = False, []
     return state.is_ready
 
 
 def _try_to_load(state: _State, wait: bool) -> None:
     with open(__file__, "rb") as lock, _without_collecting():
+        state.undo.append(functools.partial(os.dup2, 2, lock.fileno(), False))  # closes it, but keeps its number taken
         if not _locked(lock, fcntl.LOCK_SH if wait else fcntl.LOCK_SH | fcntl.LOCK_NB):
             return
         if importlib.import_module("numba").config.DISABLE_JIT:
@@ -114,6 +122,7 @@ def _without_collecting() -> Iterator[None]:
     """Numba makes many objects, and none is garbage."""
     was_on = gc.isenabled()
     try:
+        _state.undo += [gc.enable] * was_on
         gc.disable()
         yield
     finally:
@@ -159,3 +168,5 @@ def after_fork() -> None:
     """The thread that was importing is not here to release the import's lock."""
     if _state.is_importing:
         _state.is_importing, _state.next_try = False, math.inf
+        while _state.undo:
+            _state.undo.pop()()

@@ -65,9 +65,10 @@ def remembered(function: Any) -> Form | None:
         return None
     tables: dict[Any, Any] = {}
 
-    def table_of(step: Any, *args: Any) -> Any:
-        if is_users(type(step)) or len(tables) > _MOST_TABLES:  # its code might change the table
-            return function(step, *args)
+    def table_of(step: Any, *args: Any, **kwargs: Any) -> Any:
+        caller = str(sys._getframe(1).f_globals.get("__name__"))  # any other might change the table
+        if kwargs or not caller.startswith("torchvision.") or len(tables) > _MOST_TABLES:
+            return function(step, *args, **kwargs)
         if (key := (type(step), repr(args), torch.get_default_dtype())) not in tables:
             tables[key] = function(step, *args)
         return tables[key]

@@ -23,7 +23,7 @@ def kind_of(value: Any) -> str | None:
     """None unless it is a dense RGB or grey image of 8 bits, of a class whose behaviour is known."""
     cls = type(value)
     if cls.__module__.startswith("PIL.") and hasattr(cls, "getbands"):
-        return PIL if value.mode in ("RGB", "L") and value.width and value.height else None
+        return PIL if vars(value).get("_mode") in ("RGB", "L") and value.width and value.height else None
     if cls is np.ndarray:
         is_image = value.dtype == np.uint8 and value.ndim >= 2 and value.shape[2:] in ((), (3,)) and value.size
         return ARRAY if is_image and value.flags.c_contiguous else None

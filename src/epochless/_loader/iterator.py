@@ -155,6 +155,10 @@ class LoaderIterator(BaseIterator):
         if plan is not None and self._executor is not None and self._pid == os.getpid() and not self._interrupted:
             self._executor.cancel(plan.dispatcher.jobs)
 
+    def _shutdown_workers(self) -> None:
+        """Scripts call torch's method of this name, though it is private."""
+        self.close()
+
     def close(self) -> None:
         """End the workers. If another batch is asked for, new ones carry on with the pass."""
         if self._executor is not None and self._executor.is_inline and self._plan is not None:

@@ -49,18 +49,17 @@ class Yielded(NamedTuple):
 
     samples: int = 0
     total: int = 0  # of their fingerprints
-    first: int | None = None
-    is_varied: bool = False
+    last: int | None = None
+    changes: int = 0  # from one sample to the next. Shares of a few values, such as sorted labels, may agree by chance
 
     def after(self, samples: Iterable[Any]) -> "Yielded | None":
         """None once there is no more to be learned."""
-        count, total, first, is_varied = self
+        count, total, last, changes = self
         for sample in samples:
             if count >= _MOST_SAMPLES or (found := fingerprint.of_samples([sample], 0)) is None:
                 return None
-            first = found if first is None else first
-            count, total, is_varied = count + 1, total + found, is_varied or found != first
-        return Yielded(count, total, first, is_varied)
+            count, total, last, changes = count + 1, total + found, found, changes + (last not in (None, found))
+        return Yielded(count, total, last, changes)
 
 
 class RepeatedStream:
@@ -70,7 +69,8 @@ class RepeatedStream:
         self._seen: dict[tuple[int, int], int] | None = {}
 
     def message(self, worker: int, yielded: Yielded, has_ended: bool, stream: Any) -> str | None:
-        if self._seen is None or not yielded.is_varied or not (has_ended or yielded.samples >= _CONVINCING):
+        is_varied = yielded.changes >= max(1, yielded.samples / 2)
+        if self._seen is None or not is_varied or not (has_ended or yielded.samples >= _CONVINCING):
             return None
         if self._seen.setdefault(yielded[:2], worker) == worker:
             return None

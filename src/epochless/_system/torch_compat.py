@@ -1,5 +1,7 @@
 """Every name of torch's that is not public. A test fails when torch moves one."""
 
+import functools
+import inspect
 from typing import Any
 
 import torch
@@ -32,6 +34,26 @@ def set_worker_info(id: int, num_workers: int, seed: int, dataset: Any) -> None:
 def loaded_by(iterator: Any) -> dict[str, Any]:
     """The dataset and the collate function of an iterator of torch's that is starting its workers."""
     return {"dataset": vars(iterator).get("_dataset"), "collate_fn": vars(iterator).get("_collate_fn")}
+
+
+def replace_dataset(iterator: Any, dataset: Any) -> None:
+    iterator._dataset = dataset
+
+
+LOADERS_STATE = frozenset(vars(torch.utils.data.DataLoader([]))) - {"_iterator"}  # type: ignore[arg-type]
+
+
+@functools.cache
+def private_names() -> frozenset[str]:
+    """Of the attributes and methods of torch's loader and its iterators."""
+    classes = (
+        torch.utils.data.DataLoader,
+        BaseIterator,
+        *(each for each in BaseIterator.__subclasses__() if each.__module__ == BaseIterator.__module__),
+    )
+    members = (inspect.unwrap(each) for cls in classes for each in vars(cls).values() if inspect.isfunction(each))
+    names = {name for each in members for name in each.__code__.co_names}.union(*map(vars, classes))
+    return frozenset(name for name in names if name.startswith("_") and not name.endswith("__") and name != "_abc_impl")
 
 
 def shared_descriptor(storage: torch.UntypedStorage) -> int | None:

@@ -2,11 +2,15 @@
 
 import functools
 import os
+import re
+import types
 from dataclasses import dataclass
 from multiprocessing import reduction
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Protocol
 
+from epochless._code import code
+from epochless._code.authors import is_users
 from epochless._store.shm import segment
 from epochless._system import ulimits
 from epochless._system.signals import pass_on_interruption
@@ -20,6 +24,7 @@ from epochless._watch.paths import AttributeFilter, Path, Roots
 from epochless._watch.snapshot import Snapshot
 from epochless._watch.walk import Graph
 
+_OF_CHANCE = re.compile("rand|seed|rng|spawn|generator", re.IGNORECASE)
 _DEEPEST_CULPRIT = 16  # steps
 
 
@@ -67,9 +72,17 @@ class StartupPayload:
             )
             return _Copied, ([(stream, list(map(bytes, buffers))) for stream, buffers in pickles],)
         # Descriptors are passed to one child, and torch may count the references to shared memory as it pickles it.
-        if descriptors == len(starting.get("_fds", ())) and not any(map(_may_be_counted, pickles)):
+        is_alike = descriptors == len(starting.get("_fds", ())) and not any(map(_may_be_counted, pickles))
+        if is_alike and not any(map(_draws_as_it_is_pickled, {type(node.value) for node in graph.objects})):
             self._for_all, self._segments = spans, starting.get(segment.KEPT_FOR_A_CHILD, [])
         return _Shipped, (reduction.DupFd(shared.fd), spans[-1], spans[:-1])
+
+
+def _draws_as_it_is_pickled(cls: type) -> bool:
+    """As it may, to give each worker a generator of its own."""
+    hooks = (getattr(cls, name, None) for name in ("__getstate__", "__reduce__", "__reduce_ex__"))
+    own = (hook for hook in hooks if isinstance(hook, types.FunctionType) and is_users(hook))
+    return any(_OF_CHANCE.search(name) for hook in own for name in code.names_in(hook))
 
 
 def _may_be_counted(pickled: Pickled) -> bool:
