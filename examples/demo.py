@@ -1,4 +1,4 @@
-"""Compares epochless with torch's loader on a folder of images: on five common recipes, then training a small CNN.
+"""Compares epochless with torch's loader on a folder of images: on common recipes, then training a small CNN.
 
 Both trainings get the same model, images, augmentation, steps and workers. Halfway, the augmentation changes: torch's
 workers have to be replaced for that, and ours follow while they run.

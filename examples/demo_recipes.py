@@ -1,6 +1,7 @@
-"""For demo.py: five common torchvision recipes, loaded by torch and then with the two lines."""
+"""For demo.py: common recipes, loaded by torch and then with the two lines."""
 
 import copy
+import random
 import time
 
 import numpy as np
@@ -16,6 +17,15 @@ AS_FLOATS = transforms.ToTensor(), transforms.Normalize(MEAN, STD)
 TRAIN = transforms.Compose([transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), *AS_FLOATS])
 VALIDATION = transforms.Compose([transforms.Resize(256), transforms.CenterCrop(224), *AS_FLOATS])
 CIFAR = transforms.Compose([transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip(), *AS_FLOATS])
+MODERN = transforms.Compose(
+    [
+        transforms.RandomResizedCrop(224),
+        transforms.RandomHorizontalFlip(),
+        transforms.TrivialAugmentWide(interpolation=transforms.InterpolationMode.BILINEAR),
+        *AS_FLOATS,
+        transforms.RandomErasing(0.1),
+    ]
+)
 TRAIN_V2 = v2.Compose(
     [
         v2.ToImage(),
@@ -40,6 +50,18 @@ class Photos(torch.utils.data.Dataset):
         if self.transform:
             image = self.transform(image)
         return image, label
+
+
+class Mosaics(Photos):
+    """Draws three more files for each sample before it reads any."""
+
+    def __getitem__(self, index):
+        canvas = Image.new("RGB", (224, 224))
+        for at, (path, _) in enumerate([self.samples[index], *random.choices(self.samples, k=3)]):
+            image = Image.open(path).convert("RGB")
+            left, top = (random.randint(0, max(0, side - 112)) for side in image.size)
+            canvas.paste(image.crop((left, top, left + 112, top + 112)), (at % 2 * 112, at // 2 * 112))
+        return self.transform(canvas), self.samples[index][1]
 
 
 class Thumbnails(datasets.CIFAR10):
@@ -74,6 +96,8 @@ def compare(folder, options):
         "CIFAR": Thumbnails(folder, CIFAR),
         "train in v2": with_transform(folder, TRAIN_V2),
         "train, own class": Photos(folder.samples, TRAIN),
+        "TrivialAugment": with_transform(folder, MODERN),
+        "mosaic of four": Mosaics(folder.samples, transforms.PILToTensor()),
     }
     print(f"\n{'samples/s':<18}{'torch':>8}{'first epoch':>13}{'later epochs':>14}{'':>8}{'cache':>10}  batches")
     for name, dataset in recipes.items():

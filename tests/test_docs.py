@@ -20,6 +20,21 @@ for number in range(24):
     path.parent.mkdir(parents=True, exist_ok=True)
     PIL.Image.fromarray(numpy.random.randint(256, size=(40, 48, 3), dtype="uint8")).save(path)
 """
+OTHER_DATA = """
+import cv2, nibabel, soundfile, tarfile
+for number in range(4):
+    noise = numpy.random.randint(256, size=(24, 32, 48, 3), dtype="uint8")
+    soundfile.write(f"{root}/{number}.flac", noise.ravel().astype("int16"), 16_000)
+    pathlib.Path(root, f"{number}.txt").write_text(" ".join(map(str, noise.ravel()[:20_000])))
+    nibabel.save(nibabel.Nifti1Image(noise[..., 0], numpy.eye(4)), f"{root}/{number}.nii.gz")
+    video = cv2.VideoWriter(f"{root}/{number}.avi", cv2.VideoWriter_fourcc(*"MJPG"), 10, (48, 32))
+    for frame in noise:
+        video.write(frame)
+    video.release()
+with tarfile.open(f"{root}/photos.tar", "w") as archive:
+    for path in pathlib.Path(root).rglob("*.jpg"):
+        archive.add(path)
+"""
 
 
 def code_of(page):
@@ -28,7 +43,8 @@ def code_of(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
 def test_the_code_runs_without_warnings_of_ours(page, tmp_path):
-    output = run_from_the_fork_server(write_script(tmp_path, GIVEN + code_of(page)), HF_HUB_OFFLINE="1")
+    given = GIVEN + OTHER_DATA * (page.name == "recipes.md")
+    output = run_from_the_fork_server(write_script(tmp_path, given + code_of(page)), HF_HUB_OFFLINE="1")
     assert "EpochlessWarning" not in output
 
 

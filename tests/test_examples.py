@@ -78,7 +78,7 @@ def test_demo(run):
     assert "from 24 to 32 pixels, made by the same workers" in done.stdout
     assert "decoded 48 images to deliver 96" in done.stdout
     assert len(re.findall(r"^(?:training|loading).* [\d,]+ +[\d,]+ +[\d.]+x$", done.stdout, re.MULTILINE)) == 2
-    assert len(re.findall(r"[\d.]+x +\d+ MB  the same$", done.stdout, re.MULTILINE)) == 5
+    assert len(re.findall(r"[\d.]+x +\d+ MB  the same$", done.stdout, re.MULTILINE)) == 7
     assert "epochless: 100%" in done.stderr
 
 
