@@ -2,11 +2,14 @@
 
 import os
 import random
+import shutil
+import subprocess
 import sys
 import time
 import types
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image
@@ -15,6 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchvision import transforms
 
 from epochless import cached, check
+from epochless._cache import jobs
 from epochless._system import rng
 
 
@@ -54,7 +58,15 @@ def test_it_reports_the_gain_the_size_and_the_costliest_step_and_changes_nothing
     assert_same(rng.states([*rng.GLOBAL, dataset.generator]), before)
     rows = dict(report.rows)
     assert capsys.readouterr().out == f"{report}\n"
-    assert (rows["Time left"].endswith("Costly"), "the budget is" in rows["Full cache"]) == (True, True)
+    assert (rows["Time goes to"].endswith("Costly"), "the budget is" in rows["Full cache"]) == (True, True)
+
+
+def test_the_programs_own_caches_stay_as_they_were(tmp_path):
+    live = cached(dataset := Photos(tmp_path))
+    live[0]
+    before = live.stats()
+    check(dataset, samples=8)
+    assert live.stats() == before
 
 
 class Lines:
@@ -69,11 +81,30 @@ class Lines:
         return self.file.read(1)
 
 
-def test_an_open_file_keeps_its_place_and_a_small_budget_is_pointed_out():
-    with open(__file__, "rb", buffering=0) as file:
+def test_an_open_file_keeps_its_place_and_a_small_budget_is_pointed_out(tmp_path):
+    with open(shutil.copy(__file__, tmp_path), "r+b", buffering=0) as file:
         file.seek(50)
         report = check(cached(Lines(file), memory=1))
         assert (report.equal, file.tell(), "will not all fit" in str(report)) == (True, 50, True)
+
+
+class Helped(Lines):
+    helper = None
+
+    def __getitem__(self, index):
+        if self.helper is None:
+            self.helper = subprocess.Popen(["sleep", "100"])
+            (self.file / str(self.helper.pid)).write_text(str(jobs.name_of_the_job()))
+        return index
+
+
+def test_the_trials_stay_out_of_the_job_and_leave_no_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "one")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    check(Helped(tmp_path))
+    assert {path.read_text() for path in tmp_path.iterdir()} == {"None"}
+    helpers = [each for each in psutil.process_iter() if (tmp_path / str(each.pid)).exists()]
+    assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(helpers, 5)[1])
 
 
 class Noise(Lines):
@@ -86,7 +117,7 @@ def test_a_dataset_that_never_repeats_itself_gets_no_verdict():
 
 
 def test_a_wrong_batch_would_be_seen(monkeypatch):
-    monkeypatch.setattr("epochless._check.trials.cached", lambda dataset: cached(dataset, after=lambda it: it + 1))
+    monkeypatch.setattr("epochless._check.trials.cached", lambda dataset, **_: cached(dataset, after=lambda it: it + 1))
     assert check(torch.arange(4)).equal is False
 
 
@@ -107,7 +138,8 @@ def test_a_stream_in_a_notebook_shows_as_a_table(monkeypatch, capsys):
     [
         (Lines, TypeError, "takes a dataset object"),
         (DataLoader([1]), TypeError, "loader.dataset"),
-        ([], RuntimeError, "is empty"),
+        ([], ValueError, "is empty"),
+        ("photos", TypeError, "not a path"),
         (Lines(None), RuntimeError, "'NoneType' object has no attribute 'seek'"),
     ],
 )

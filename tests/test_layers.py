@@ -7,7 +7,7 @@ from support import ROOT
 
 SOURCE = ROOT / "src" / "epochless"
 LAYERS = "_system _store _codec _code _libraries _transfer _watch _fast _files _calls _plan _verify _cache _compat"
-LAYERS = [*LAYERS.split(), "_loader", "_api", "_check", "_run"]
+LAYERS = [*LAYERS.split(), "_loader", "_api", "_run", "_check"]
 OF_THE_CACHE = {"_files", "_calls", "_plan", "_verify", "_cache", "_compat"}
 
 

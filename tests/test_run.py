@@ -136,6 +136,63 @@ def test_plain_loaders_subclasses_and_what_cannot_be_cached(tmp_path):
     assert lines[-1].startswith("Next: ")
 
 
+def test_properties_patches_edits_in_place_and_what_the_program_drops(tmp_path):
+    script = """
+        import copy, gc, pickle, time, weakref
+        import psutil, torch
+        from torch.utils.data import DataLoader, _utils
+
+        class Labelled:
+            def __init__(self):
+                self.labels = [0] * 40
+
+            def __len__(self):
+                return 40
+
+            def __getitem__(self, index):
+                time.sleep(0.001)
+                return self.labels[index]
+
+        class Summed(DataLoader):
+            collate_fn = property(lambda self: sum, lambda self, given: None)
+            __hash__ = None
+
+        class Trainer:
+            def __init__(self):
+                self.loader = DataLoader(Labelled(), 20, num_workers=1, persistent_workers=True, collate_fn=self.count)
+
+            def count(self, batch):
+                return len(batch)
+
+        def delivered(loader):
+            next(iterator := iter(loader))
+            return iterator._num_yielded
+
+        def relabel(worker):
+            assert type(dataset := torch.utils.data.get_worker_info().dataset) is Labelled
+            vars(dataset).update(labels=[worker] * 40)
+
+        def show(loader, label=None):
+            for batch in loader:
+                if label is not None:
+                    loader.dataset.labels[33] = label
+                print(batch)
+
+        loader = Summed(labelled := Labelled(), 20)
+        for label in 0, 0, 1:
+            show(loader, label)
+        show(copy.copy(loader)), show(pickle.loads(pickle.dumps(loader))), print(delivered(loader))
+        show(Summed(Labelled(), 20, num_workers=2, worker_init_fn=relabel))
+        show((trainer := Trainer()).loader)
+        trainer = weakref.ref(trainer)
+        gc.collect()
+        print(trainer(), psutil.wait_procs(psutil.Process().children(), 20)[1])
+        _utils.fetch._MapDatasetFetcher.fetch = lambda self, indices: indices[0]
+        show(DataLoader(labelled, 20))
+    """
+    assert both(write_script(tmp_path, script))[1].startswith("Summed over Labelled: 2 batches")
+
+
 def test_what_counts_as_relying_on_torchs_insides():
     class Own(data.DataLoader):
         def __len__(self):

@@ -146,8 +146,40 @@ class AsksForItsRank(Scaled):
         return torch.distributed.get_rank() * (index > 3)
 
 
+class Labelled:
+    def __init__(self):
+        self.labels = [0] * 400
+
+    def __len__(self):
+        return 400
+
+    def __getitem__(self, index):
+        return self.labels[index]
+
+
+def relabel(label, worker):
+    torch.utils.data.get_worker_info().dataset.labels[327] = label
+
+
+def edits_stay_on_their_rank(rank):
+    in_the_loop, in_workers = cached(Labelled()), cached(Labelled())
+    for turn in 1, 0:
+        if turn == rank:
+            labels = []
+            for batch in DataLoader(in_the_loop, 100):
+                in_the_loop.labels[327] = rank
+                labels += batch.tolist()
+            same(labels[327], rank)
+            loader = DataLoader(in_workers, 100, num_workers=1, worker_init_fn=functools.partial(relabel, rank))
+            same(int(torch.cat(list(loader))[327]), rank)
+        torch.distributed.barrier()
+
+
 def one_cache_for_the_job(folder):
     rank = torch.distributed.get_rank()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*starts again empty")
+        edits_stay_on_their_rank(rank)
     caches = cached(Scaled(1)), cached(Scaled(2 + rank)), cached(AsksForItsRank(1))
     for cache in caches * 2:
         for turn in 0, 1:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import secrets
+import time
 from collections.abc import Callable, Sized
 from typing import Any
 
@@ -35,6 +36,10 @@ FindEarlier = Callable[[identity.Identity, SourceTracker, Plan, Options, Scan], 
 
 FOLLOWS_IMAGES = "follows images"  # a flag that a worker sets
 _LEARNED = BY_FILE, ROUTES  # these outlast an edit, as the decoded files do
+_GRACE, _SCAN_SHARE = (
+    0.25,
+    0.05,
+)  # scans of a large source before reads may take these seconds, and this share of the time
 
 
 class CacheOwner:
@@ -61,6 +66,9 @@ class CacheOwner:
         self._shared = tiered.shared_files.segment if tiered and tiered.shared_files else None
         self._files, self._storage_of_files = FileStore.join(self, options.storage, options.version), options.storage
         self._job, self._shared_as = None if tiered is None else tiered.storage.name, b""
+        self._shares_samples = self._keeps_apart = False  # with, and from, the job's other ranks
+        self.scans_before_each_read = False
+        self._scan_seconds, self._made_at = 0.0, time.monotonic()
         if tiered is not None and (tiered.files is None or tiered.files.segment is None):
             tiered.files = self._files
         self.unverified: dict[Key, Any] = {}  # loaded here since the last scan, if other runs will see them
@@ -90,7 +98,8 @@ class CacheOwner:
             self._settings = description.settings(self.source.snapshot.graph, self.plan, options, length)
             if options.version is None:
                 self._undescribed = [diagnostics.undescribed(type(source).__name__, *each) for each in found.handles]
-        storage, shared_as = self._for_the_job(found, length, scan) or (storage, found.digest)
+        for_the_job = self._for_the_job(found, length, scan)
+        self._shares_samples, (storage, shared_as) = bool(for_the_job), for_the_job or (storage, found.digest)
         segment, dense = open_segment("cached", storage.name, shared_as), length if length <= MOST_DENSE else 0
         self._shared = self._shared or Segment.create()
         tiered = TieredCache(segment, dense, storage, found.on_disk, type(source).__name__, self._shared)
@@ -111,7 +120,7 @@ class CacheOwner:
         if storage != self._storage_of_files:
             self._files.leave(self, self._storage_of_files)
             self._files, self._storage_of_files = FileStore.join(self, storage, options.version), storage
-        if options.allow_random or jobs.may_ask_for_the_rank(self.source.snapshot.graph):
+        if self._keeps_apart or options.allow_random or jobs.may_ask_for_the_rank(self.source.snapshot.graph):
             return None
         with ignoring_failure():  # it may hold something that means nothing to another process
             found = found if found.digest else identity.identify(self.source, self.plan, options, length, scan)
@@ -125,7 +134,26 @@ class CacheOwner:
 
     def needs_a_scan(self, source: Any) -> bool:
         """The cheap check before each read."""
-        return self.source.rebound(source) or not self.plan.is_current()
+        if self.source.rebound(source) or not self.plan.is_current():
+            return True
+        may_store = self._may_store_for_other_ranks()
+        if not (may_store or self.scans_before_each_read):
+            return False
+        if self.source.is_small:
+            return True
+        self._scan_seconds += (seconds := self.source.snapshot.seconds)
+        if self._scan_seconds < _GRACE + _SCAN_SHARE * (time.monotonic() - self._made_at):
+            return True
+        self._scan_seconds -= seconds
+        self._keeps_apart |= may_store
+        return may_store
+
+    def _may_store_for_other_ranks(self) -> bool:
+        """A load in this process shows an edit in place at once, so a scan has to come before it."""
+        if not self._shares_samples or (tiered := self.tiered) is None:
+            return False
+        is_complete = tiered.store.full or 0 < tiered.store.dense <= tiered.stats().entries
+        return not (is_complete or tiered.refusal is not None or tiered.holds_only_files)
 
     def advance(self, source: Any, scan: Scan) -> tuple[TieredCache, list[str]]:
         """The store for the source as it is now, and warnings. Call it under the tracker's lock."""
@@ -139,8 +167,11 @@ class CacheOwner:
             self._plan_again(source)
             self._verify(source, scan)
         old, edits, warnings = self.tiered, self.source.edits, []
-        has_joined = self._name_of_the_job() not in (None, self._job)
-        if old is None or edits or old.store.retired or has_joined:
+        job = self._name_of_the_job()
+        if job is not None and scan.worker_init_fn is not None and not self._keeps_apart:
+            self._keeps_apart = jobs.may_edit_the_dataset(scan.worker_init_fn)
+        moves = job not in (None, self._job) or (self._keeps_apart and self._shares_samples)
+        if old is None or edits or old.store.retired or moves:
             was_plain = old is not None and (old.refusal is not None or old.holds_only_files)
             lost, self._variables = self._leave(), None
             self._edited_this_pass |= bool(edits) and lost.hits + lost.misses > 0

@@ -86,9 +86,13 @@ class SourceTracker(AttributeFilter):
         """None with `ignore=`, where an attribute that nothing reads may be all that names the data."""
         return None if self._plan is None or self._ignore.names else Needs(graph, self._plan)
 
+    @property
+    def is_small(self) -> bool:
+        return self.snapshot.work <= _SMALL_SOURCE
+
     def can_afford_a_scan(self, always_if_small: bool) -> bool:
         """For one that nobody has asked for."""
-        if always_if_small and self.snapshot.work <= _SMALL_SOURCE:
+        if always_if_small and self.is_small:
             return True
         return self.snapshot.seconds < _SCAN_SHARE * (time.monotonic() - self._scanned_at)
 

@@ -43,8 +43,8 @@ class Report:
 def check(dataset: Any, samples: int = 64) -> Report:
     """Read some samples plainly and through `cached`, and print whether they are equal, the gain, and what to do next.
 
-    It takes a few seconds, and fewer samples if they are slow. The dataset and the random generators stay as they were.
-    In a notebook the result shows as a table instead.
+    It takes a few seconds, and fewer samples if they are slow. The dataset and the random generators stay as they were,
+    but for what loading writes to files or shared memory. In a notebook the result shows as a table instead.
     """
     if (most := as_int(samples, "samples")) < 1:
         raise ValueError("check() needs samples=1 or more.")
@@ -55,6 +55,10 @@ def check(dataset: Any, samples: int = 64) -> Report:
         options = {"encoded": given.encoded, "ignore": ignore}
     if isinstance(dataset, type) or not any(hasattr(type(dataset), name) for name in ("__getitem__", "__iter__")):
         raise TypeError(f"check() takes a dataset object, not {dataset!r}.")
+    if isinstance(dataset, str | bytes):
+        raise TypeError(f"check() takes a dataset object, not a path. Pass ImageFolder({dataset!r}) or the like.")
+    if length_of(dataset) == 0:
+        raise ValueError("check() needs a sample, and the dataset is empty.")
     if hasattr(dataset, "batch_sampler") and hasattr(dataset, "dataset"):
         raise TypeError("check() takes a dataset, not a loader. Pass loader.dataset.")
     survey = trials.apart(trials.survey, dataset, most)
@@ -98,7 +102,7 @@ def _report(equal: bool | None, plain: Trial, ours: Trial, length: int | None, b
         ),
         ("Level", level.partition(". ")[0].rstrip(".")),
         ("Full cache", f"{size}, and the budget is {format_size(max(0, budget))}"),
-        *(("" if at else "Time left", text) for at, text in enumerate(times)),
+        *(("" if at else "Time goes to", text) for at, text in enumerate(times)),
         ("Next", _advice(equal, speedup, ours, each * (length or 0) > budget, level, shares[0] if shares else (0, ""))),
     ]
     return Report(equal, speedup, tuple(rows))
@@ -124,4 +128,4 @@ def _advice(
         )
     if speedup < _WORTH_IT:
         return "There is little to gain. If the loop waits for data, add workers."
-    return "Use cached(dataset) with epochless.DataLoader. Nothing else stands out."
+    return "Nothing stands out beyond the two lines: cached(dataset), and epochless.DataLoader."

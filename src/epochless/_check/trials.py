@@ -2,10 +2,13 @@
 
 import collections
 import contextlib
+import fcntl
 import itertools
 import multiprocessing
 import os
 import random
+import secrets
+import signal
 import sys
 import time
 import traceback
@@ -19,19 +22,22 @@ from torch.utils import data
 
 from epochless import _codec as codec
 from epochless._api.dataset import CachedDataset, cached
+from epochless._cache import jobs
 from epochless._cache.stats import CacheStats
 from epochless._check import steps
 from epochless._fast import loading
 from epochless._loader.dataloader import DataLoader
 from epochless._loader.seeding import Seeder
+from epochless._run.launch import SETTINGS
 from epochless._system import rng
 from epochless._system.posix import keep_freed_memory
 from epochless._system.signals import ignoring_failure
+from epochless._system.stopwatch import usage
 from epochless._system.warnings import forward_warnings
 from epochless._watch.paths import Roots
 
 _BATCH, _FEWEST = 8, 2
-_FIRST_PASS, _TIMED, _LONGEST = 1.0, 0.7, 600  # seconds
+_MEASURABLE, _FIRST_PASS, _TIMED, _LONGEST = 0.05, 1.0, 0.7, 600  # seconds
 _COMPARED = 2  # passes: the misses and the hits
 
 
@@ -98,7 +104,7 @@ def survey(dataset: Any, most: int) -> Trial:
     """How many samples there is time for, and whether they make a default batch."""
     is_a_stream = isinstance(dataset, data.IterableDataset)
     source = iter(dataset) if is_a_stream else map(dataset.__getitem__, _order_of(dataset, min(most, len(dataset))))
-    samples, started, computed = list(itertools.islice(source, 1)), time.perf_counter(), time.process_time()
+    samples, started, busy = list(itertools.islice(source, 1)), time.perf_counter(), sum(usage(True))
     for sample in itertools.islice(source, most - 1):
         samples.append(sample)
         if len(samples) >= _FEWEST and time.perf_counter() - started > _FIRST_PASS:
@@ -106,7 +112,8 @@ def survey(dataset: Any, most: int) -> Trial:
     if not samples:
         raise ValueError("check() needs a sample, and the dataset is empty.")
     trial = Trial(len(samples), False)
-    trial.computing_share = (time.process_time() - computed) / (time.perf_counter() - started)
+    if (seconds := time.perf_counter() - started) > _MEASURABLE:
+        trial.computing_share = (sum(usage(True)) - busy) / seconds
     with ignoring_failure():
         data.default_collate(samples)
         trial.collates = True
@@ -119,8 +126,9 @@ def plainly(dataset: Any, trial: Trial) -> Trial:
 
 
 def through_a_cache(dataset: Any, trial: Trial, options: dict[str, Any]) -> Trial:
+    """Its `version=` keeps it apart from the decoded files of the program's own caches."""
     forward_warnings(trial.warnings.append)
-    passes = _Passes(cache := cached(dataset, **options), DataLoader, trial)
+    passes = _Passes(cache := cached(dataset, version=secrets.token_hex(8), **options), DataLoader, trial)
     passes.compare_and_time()
     with steps.timing() as seconds:
         end = time.perf_counter() + _TIMED
@@ -136,11 +144,12 @@ def through_a_cache(dataset: Any, trial: Trial, options: dict[str, Any]) -> Tria
 
 
 def apart(work: Callable[..., Trial], *arguments: Any) -> Trial:
-    """In a fork. That shares the positions of open files, which are therefore put back."""
-    context, positions = multiprocessing.get_context("fork"), _positions()
+    """In a fork, which ends with all that it has started."""
+    context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe(duplex=False)
 
     def run() -> None:
+        _part_from_the_program()
         torch.set_num_threads(1)
         keep_freed_memory()
         try:
@@ -155,10 +164,9 @@ def apart(work: Callable[..., Trial], *arguments: Any) -> Trial:
     except EOFError:
         result = "its process has died", ""
     finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)  # type: ignore[arg-type]
         child.kill(), child.join(), ours.close()  # type: ignore[func-returns-value]
-        for descriptor, position in positions.items():
-            with contextlib.suppress(OSError):
-                os.lseek(descriptor, position, os.SEEK_SET)
     if not isinstance(result, Trial):
         raise RuntimeError(
             f"check() could not read the dataset in a forked process: {result[0]}\n\n{result[1]}".strip()
@@ -166,5 +174,14 @@ def apart(work: Callable[..., Trial], *arguments: Any) -> Trial:
     return result
 
 
-def _positions() -> dict[int, int]:
-    return {file.fd: file.position for file in psutil.Process().open_files() if getattr(file, "mode", "") == "r"}
+def _part_from_the_program() -> None:
+    os.setpgid(0, 0)
+    os.environ.pop(SETTINGS, None)  # under `epochless run`, torch's loader is to be torch's
+    jobs.leave()
+    for file in psutil.Process().open_files():  # a fork shares their positions
+        with contextlib.suppress(OSError):
+            flags = fcntl.fcntl(file.fd, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+            if flags in (os.O_RDONLY, os.O_RDWR) and file.fd > 2:
+                os.lseek(own := os.open(file.path, flags), os.lseek(file.fd, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(own, file.fd)
+                os.close(own)

@@ -171,6 +171,8 @@ def _install_hook() -> None:
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if _EVENTS is None:  # Python is shutting down, and has cleared this module
+        return
     if event not in _EVENTS or (load := current()) is None or isinstance(arguments[0], int):
         return
     caller = sys._getframe().f_back

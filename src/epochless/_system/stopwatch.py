@@ -84,12 +84,12 @@ class Stopwatch:
         self._owns_process = owns_process
         self._outer: Stopwatch | None = None
         self._started, self._unexamined = 0.0, _EXAMINE_EVERY
-        self._usage: tuple[float, float] | None = None
+        self.usage: tuple[float, float] | None = None
 
     def start(self) -> None:
         if _running.watch is not self:  # it is after an interruption
             self._outer = _running.watch
-        self._usage = _usage(self._owns_process) if self._unexamined >= _EXAMINE_EVERY else None
+        self.usage = usage(self._owns_process) if self._unexamined >= _EXAMINE_EVERY else None
         self.seconds, self.stages = [0.0, 0.0, 0.0, 0.0, 0.0, 0.0], [_UNMARKED]
         self.laps = self.cached = 0
         self._started = self.since = perf_counter()
@@ -105,17 +105,17 @@ class Stopwatch:
             transforms += own
         else:
             cache += own
-        if self._usage is None and not self.slow:
+        if self.usage is None and not self.slow:
             self._unexamined += now - self._started
             return loading, cache, transforms, collating, transport, 0.0, 0.0, 0.0, ()
         slow, self.slow = self.slow, []
         return loading, cache, transforms, collating, transport, *self._examine(now - self._started), _slowest(slow)
 
     def _examine(self, took: float) -> tuple[float, float, float]:
-        if self._usage is None:
+        if self.usage is None:
             self._unexamined += took
             return 0.0, 0.0, 0.0
-        (computed, queued), (computed_before, queued_before) = _usage(self._owns_process), self._usage
+        (computed, queued), (computed_before, queued_before) = usage(self._owns_process), self.usage
         computing, self._unexamined = computed - computed_before, took
         return took, computing, max(0.0, took - computing - (queued - queued_before))
 
@@ -176,7 +176,7 @@ def _slowest(samples: list[SlowSample]) -> list[SlowSample]:
     return sorted(samples, key=lambda sample: -sample[0])[:SLOWEST_KEPT]
 
 
-def _usage(whole_process: bool) -> tuple[float, float]:
+def usage(whole_process: bool) -> tuple[float, float]:
     """Seconds on a core, and seconds in the queue for one. Without the second, a busy machine would pass for slow
     storage. Programs that the dataset has run, such as ffmpeg, count too."""
     who = resource.RUSAGE_SELF if whole_process else getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._C._autograd import _profiler_enabled as is_profiling
+from torch.utils.data._utils import fetch as _fetch
 from torch.utils.data._utils import worker as _worker
 from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 from torch.utils.data._utils.pin_memory import pin_memory
@@ -32,8 +33,8 @@ def set_worker_info(id: int, num_workers: int, seed: int, dataset: Any) -> None:
 
 
 def loaded_by(iterator: Any) -> dict[str, Any]:
-    """The dataset and the collate function of an iterator of torch's that is starting its workers."""
-    return {"dataset": vars(iterator).get("_dataset"), "collate_fn": vars(iterator).get("_collate_fn")}
+    """The dataset and the functions of an iterator of torch's that is starting its workers."""
+    return {name: vars(iterator).get(f"_{name}") for name in ("dataset", "collate_fn", "worker_init_fn")}
 
 
 def replace_dataset(iterator: Any, dataset: Any) -> None:
@@ -54,6 +55,17 @@ def private_names() -> frozenset[str]:
     members = (inspect.unwrap(each) for cls in classes for each in vars(cls).values() if inspect.isfunction(each))
     names = {name for each in members for name in each.__code__.co_names}.union(*map(vars, classes))
     return frozenset(name for name in names if name.startswith("_") and not name.endswith("__") and name != "_abc_impl")
+
+
+def has_patched_loading() -> bool:
+    """Whether the program has replaced code that torch's iterators run, and ours would not."""
+    modules = _fetch, torch.utils.data.dataloader
+    classes = [each for module in modules for each in vars(module).values() if inspect.isclass(each)]
+    private = [cls for cls in classes if cls.__name__[0] == "_" and cls.__module__.startswith("torch.")]
+    members = [each for cls in private for each in vars(cls).values()]
+    members += [torch.utils.data.DataLoader._get_iterator, _worker._worker_loop]
+    homes = {str(each.__globals__.get("__name__")).partition(".")[0] for each in members if inspect.isfunction(each)}
+    return not homes <= {"torch", "sitecustomize"}
 
 
 def shared_descriptor(storage: torch.UntypedStorage) -> int | None:

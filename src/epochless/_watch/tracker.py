@@ -46,6 +46,7 @@ def scan_for_caches(roots: Roots, keep: AttributeFilter, new_pass: bool) -> Scan
 
 
 def advance_caches(graph: Graph, scan: Scan) -> None:
+    scan.worker_init_fn = getattr(graph.roots, "worker_init_fn", None) or scan.worker_init_fn
     for cache in () if scan.alone else graph.caches:
         advance(cache, scan)
 

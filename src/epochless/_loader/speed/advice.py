@@ -64,7 +64,8 @@ def _on_starting(epoch: Account, setup: Setup) -> str | None:
     set_up = max((seconds for seconds, _, is_first in _outliers(epoch) if is_first), default=0.0)
     if epoch.starting + set_up < epoch.waited / 2:
         return None
-    found = f"Most of the waiting ({duration(epoch.starting + set_up)}) is for the sampler and the workers to start."
+    what = "the sampler and the workers" if setup.workers else "the epoch"
+    found = f"Most of the waiting ({duration(epoch.starting + set_up)}) is for {what} to start."
     if setup.workers and not setup.keeps_workers:
         return f"{found} Pass persistent_workers=True, so that workers are set up only once."
     return f"{found} If later epochs show it too, name large attributes that you never edit in unwatched=."

@@ -24,7 +24,7 @@ def _hook(module: Any) -> None:
 
     @functools.wraps(start)
     def iterate(self: Any) -> Any:
-        ours = _ours() and _ours().iterator_for(self)
+        ours = _ours() and _ours().iterator_for(self, sys._getframe(1).f_code)
         return start(self) if ours is None else ours
 
     @functools.wraps(set_up)
