@@ -4,6 +4,7 @@ Some workers kill themselves halfway through writing a message, so that this cas
 """
 
 import argparse
+import collections
 import faulthandler
 import itertools
 import os
@@ -48,8 +49,13 @@ def sometimes_die_while_writing(worker_id):
         Channel.flush = flush_or_die
 
 
-def kill_workers(stop, chance):
+def kill_workers(stop, chance, loader):
+    """At most three for a batch, or on a busy machine no worker would live to make one."""
+    kills = collections.Counter()
     while not stop.wait(chance.random() * 0.2):
+        kills[step := loader.step] += 1
+        if kills[step] > 3:
+            continue
         try:
             chance.choice(psutil.Process().children()).kill()
         except (IndexError, psutil.NoSuchProcess):
@@ -75,7 +81,7 @@ def main():
         max_restarts=options.kills * 2,
     )
     stop = threading.Event()
-    killer = threading.Thread(target=kill_workers, args=(stop, random.Random(options.seed)))
+    killer = threading.Thread(target=kill_workers, args=(stop, random.Random(options.seed), loader))
     with loader:
         killer.start()
         try:

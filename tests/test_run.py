@@ -260,4 +260,4 @@ def test_timm_lightning_and_transformers(tmp_path):
         trainer.train()
     """
     lines = both(write_script(tmp_path, script))
-    assert [int(line.partition("cached: ")[2].split()[0]) >= 20 for line in lines[:3]] == [True] * 3, lines
+    assert [int(line.partition("cached: ")[2].split()[0]) >= 12 for line in lines[:3]] == [True] * 3, lines

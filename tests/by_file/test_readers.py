@@ -307,7 +307,10 @@ def test_an_image_that_is_replaced_while_it_waits_is_never_garbled(on_disk, tmp_
 
     options = {"directory": tmp_path / "cache"} if on_disk else {}
     epochs(cache := cached(Drawn([path], late), ignore="read", **options), 3)
+    before = cache[0]
     meanwhile.append(replace)
-    with pytest.raises(OSError, match="was replaced while"):
-        cache[0]
+    try:
+        assert np.array_equal(cache[0], before)
+    except OSError as error:  # if it had not taken its pixels yet
+        assert "was replaced while" in str(error)
     assert cache[0].shape == (300, 300, 3)

@@ -309,7 +309,7 @@ def test_a_source_that_threads_would_break_is_loaded_serially(cls, why, tmp_path
 def test_a_source_whose_loads_reach_each_other_is_not_cached_at_all(cls, tmp_path):
     expected, cache = plain(cls(tmp_path))[0], cached(cls(tmp_path), threads=8)
     (company := threading.Timer(60, id, [0])).start()  # another thread could have made the change
-    with pytest.warns(EpochlessWarning, match="served uncached"):
+    with pytest.warns(EpochlessWarning, match="all write to QUERY" if cls is GlobalParameters else "served uncached"):
         try:
             assert_same([list(torch.utils.data.DataLoader(cache, 16))], expected[:1])
         finally:

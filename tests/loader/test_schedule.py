@@ -98,7 +98,7 @@ def make(**options):
 
 
 def test_the_phases_of_a_pass(executors):
-    loader = make()
+    loader = make(timeout=1)
     batches = iter(loader)
     assert (batches._plan.phase, executors[0].syncs, executors[0].submitted) == (Phase.PLANNED, 0, [])
     executors[0].chance = None  # no job finishes

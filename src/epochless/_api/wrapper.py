@@ -163,8 +163,10 @@ class Wrapper:
         held = vars(self)
         if "after" not in held:
             return type(self)
-        if held["after"] is not None and known.library_behind(held["dataset"]).is_read_by_columns:
-            return type(self)
+        if held["after"] is not None and (
+            isinstance(held["dataset"], list | tuple) or known.library_behind(held["dataset"]).is_read_by_columns
+        ):
+            return type(self)  # callers treat those as mere data: MONAI would not seed `after`
         return held["dataset"].__class__  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:

@@ -205,6 +205,8 @@ def _begin() -> None:
     """Once in each process that runs a loader."""
     global _pid
     if _pid != os.getpid():
+        if not _pid:
+            os.register_at_fork(after_in_child=lambda: forward_warnings(_notes.append))
         _pid = os.getpid()
         for each in _uses, _by_dataset, _stand_ins, _notes:
             each.clear()
@@ -226,6 +228,3 @@ def _note(message: str) -> None:
         print(f"epochless: {message}", file=sys.stderr)
     elif message not in _notes:
         _notes.append(message)
-
-
-os.register_at_fork(after_in_child=lambda: forward_warnings(_notes.append))
