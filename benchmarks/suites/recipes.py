@@ -56,7 +56,7 @@ def epochs(workload, contender, times, scale):
         touch(batch)
         labels += batch[1].flatten().tolist()
     first = time.perf_counter() - start
-    warm = [time_pass(loader) for _ in rounds(effort(WARM_SECONDS, scale), least=1)]
+    warm = [time_pass(loader) for _ in rounds(effort(WARM_SECONDS, scale))]
     figures = {"samples": len(recipe), "first": len(recipe) / first, "warm": len(recipe) / statistics.median(warm)}
     recipe.check_labels(labels)
     if contender == "epochless":
@@ -90,7 +90,7 @@ def report(results):
     out = Report()
     out.say(
         f"Samples/s, shuffled, with {recipe_loaders.WORKERS} persistent workers or threads, as normalised float32 "
-        f"batches. Each case runs in a fresh process.\n\n### Warm\n\nThe median of {WARM_SECONDS} s of whole epochs."
+        "batches. Each case runs in a fresh process.\n\n### Warm\n\nThe median of three epochs or more."
     )
     out.table(["recipe", *TITLES.values()], rates("warm"))
     out.say(
