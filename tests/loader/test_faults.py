@@ -264,13 +264,18 @@ def test_descriptors_and_memory_stay_flat(kind):
 
 
 def test_a_daemon_thread_that_is_still_reading_does_not_disturb_the_exit():
+    """It reads on through every exit handler but the last. Python aborts if it ends a thread inside torch's C++."""
     code = """
-import threading, epochless
-running = threading.Event()
+import atexit, threading
+running, ending, parked = (threading.Event() for _ in range(3))
+atexit.register(lambda: (ending.set(), parked.wait(2)))
+import epochless
 def prefetch():
     while True:
         for _ in epochless.DataLoader(range(20), num_workers=2, multiprocessing_context="fork"):
             running.set()
+            if ending.is_set():
+                parked.set(), threading.Event().wait()
 threading.Thread(target=prefetch, daemon=True).start()
 running.wait()
 """

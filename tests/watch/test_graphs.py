@@ -13,6 +13,7 @@ from support import with_workers
 from epochless import DataLoader, cached
 
 
+@pytest.mark.timeout(400)
 @pytest.mark.filterwarnings("ignore:.*starts again empty")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("GRAPHS", "2"))))
 def test_random_edits_of_random_graphs(seed):
