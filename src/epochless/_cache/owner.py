@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import secrets
-import time
 from collections.abc import Callable, Sized
 from typing import Any
 
@@ -36,10 +35,6 @@ FindEarlier = Callable[[identity.Identity, SourceTracker, Plan, Options, Scan], 
 
 FOLLOWS_IMAGES = "follows images"  # a flag that a worker sets
 _LEARNED = BY_FILE, ROUTES  # these outlast an edit, as the decoded files do
-_GRACE, _SCAN_SHARE = (
-    0.25,
-    0.05,
-)  # scans of a large source before reads may take these seconds, and this share of the time
 
 
 class CacheOwner:
@@ -68,7 +63,6 @@ class CacheOwner:
         self._job, self._shared_as = None if tiered is None else tiered.storage.name, b""
         self._shares_samples = self._keeps_apart = False  # with, and from, the job's other ranks
         self.scans_before_each_read = False
-        self._scan_seconds, self._made_at = 0.0, time.monotonic()
         if tiered is not None and (tiered.files is None or tiered.files.segment is None):
             tiered.files = self._files
         self.unverified: dict[Key, Any] = {}  # loaded here since the last scan, if other runs will see them
@@ -139,12 +133,8 @@ class CacheOwner:
         may_store = self._may_store_for_other_ranks()
         if not (may_store or self.scans_before_each_read):
             return False
-        if self.source.is_small:
+        if self.source.admits_a_scan_before_a_read():
             return True
-        self._scan_seconds += (seconds := self.source.snapshot.seconds)
-        if self._scan_seconds < _GRACE + _SCAN_SHARE * (time.monotonic() - self._made_at):
-            return True
-        self._scan_seconds -= seconds
         self._keeps_apart |= may_store
         return may_store
 

@@ -30,6 +30,7 @@ from epochless._watch.walk import Graph, Node
 
 _SMALL_SOURCE = 1000  # a snapshot's work up to which it takes about 2 ms
 _SCAN_SHARE = 0.05  # of the time, at most, for scans that nobody asked for
+_GRACE = 0.25  # seconds that scans before reads may take beyond that share
 
 HasFlag = Callable[[str], bool]  # whether some process has reported this of the source
 
@@ -61,6 +62,7 @@ class SourceTracker(AttributeFilter):
     """Scans one source, and collects its edits. As a filter, it leaves out what is no part of the identity."""
 
     def __init__(self, source: Any, ignore: Excluded, scan: Scan, plan: Plan | None = None) -> None:
+        self._spent_before_reads, self._made_at = 0.0, time.monotonic()
         self.edits: list[Edit] = []  # found, and not yet acted on
         self.needs_scan = False
         self.disturbances = 0  # edits during loads, whose results may belong to neither state
@@ -86,13 +88,18 @@ class SourceTracker(AttributeFilter):
         """None with `ignore=`, where an attribute that nothing reads may be all that names the data."""
         return None if self._plan is None or self._ignore.names else Needs(graph, self._plan)
 
-    @property
-    def is_small(self) -> bool:
-        return self.snapshot.work <= _SMALL_SOURCE
+    def admits_a_scan_before_a_read(self) -> bool:
+        """If it does, that scan is counted against the time for such scans."""
+        if self.snapshot.work <= _SMALL_SOURCE:
+            return True
+        spent = self._spent_before_reads + self.snapshot.seconds
+        if admits := spent < _GRACE + _SCAN_SHARE * (time.monotonic() - self._made_at):
+            self._spent_before_reads = spent
+        return admits
 
     def can_afford_a_scan(self, always_if_small: bool) -> bool:
         """For one that nobody has asked for."""
-        if always_if_small and self.is_small:
+        if always_if_small and self.snapshot.work <= _SMALL_SOURCE:
             return True
         return self.snapshot.seconds < _SCAN_SHARE * (time.monotonic() - self._scanned_at)
 
