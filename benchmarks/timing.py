@@ -9,7 +9,9 @@ PAGE = 4096
 
 
 def fields(batch):
-    return [np.asarray(field) for field in (batch if isinstance(batch, list | tuple) else [batch])]
+    parts = batch if isinstance(batch, list | tuple) else [batch]
+    has_views = isinstance(parts[0], list) and hasattr(parts[0][0], "shape")
+    return [np.asarray(field) for field in ([*parts[0], *parts[1:]] if has_views else parts)]
 
 
 def touch(batch):

@@ -15,7 +15,7 @@ from epochless._cache.keys import key_of, listed_indices, normalised
 from epochless._cache.loads import Session
 from epochless._cache.options import Directory, Options, Storage, parse_threads
 from epochless._cache.owner import CacheOwner
-from epochless._cache.read import Read, following_images
+from epochless._cache.read import Read
 from epochless._cache.stats import CacheStats
 from epochless._cache.tiered import TieredCache
 from epochless._calls import serving
@@ -380,7 +380,7 @@ class _Access:
 
     def around(self, dataset: Any, indices: Iterable[Any]) -> list[Any]:
         catalogue.refresh()
-        with following_images(self._cache._epochless_.tiered):
+        with _read(self._cache, batched=True).following_images():
             return [serving.enter(dataset.__getitem__, index) for index in indices]
 
     def fill(self, indices: Sequence[int]) -> bool:

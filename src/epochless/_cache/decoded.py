@@ -250,14 +250,19 @@ class DecodedFiles:
         return None if isinstance(items[0], Loaded) else items[0]
 
     def has_room(self, size: int) -> bool:
-        """What the cut has yet to store comes first: that may be downloads, and this only their pixels."""
-        cut = self._cut
-        awaited = cut.mean_size() * max(0, cut.dense - cut.counter(ENTRIES)) if cut.admitting else 0
-        if self.tiered.far is not None or self.store.has_room(size + awaited):
+        if self.tiered.far is not None or self.has_spare_room(size):
             return True
-        if self.store.admitting and not awaited:
+        if self.store.admitting and not self._awaited():
             self._when_full()
         return False
+
+    def has_spare_room(self, size: int) -> bool:
+        """In memory. What the cut has yet to store comes first: that may be downloads, and this only their pixels."""
+        return self.store.has_room(size + self._awaited())
+
+    def _awaited(self) -> int:
+        cut = self._cut
+        return cut.mean_size() * max(0, cut.dense - cut.counter(ENTRIES)) if cut.admitting else 0
 
     def name_on_disk(self, key: bytes, source: Source, recipe: Recipe) -> bytes:
         assert self.tiered.far is not None

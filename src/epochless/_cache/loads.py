@@ -18,6 +18,7 @@ from epochless._cache.duplicates import Duplicates
 from epochless._cache.options import Options
 from epochless._cache.origin import PLAIN, Differs, Loaded, Origin
 from epochless._cache.owner import CacheOwner
+from epochless._cache.resized import Resized
 from epochless._cache.scope import Scope, Use
 from epochless._cache.threaded import ThreadedLoads
 from epochless._cache.thrift import Thrift
@@ -53,6 +54,7 @@ class Session:
         self.observer.may_draw = options.allow_random
         self.threads = ThreadedLoads(tiered, options.threads) if options.threads > 1 else None
         self.by_file, self.thrift = None if options.encoded else ByFile.of(tiered), Thrift(tiered)
+        self.resized = None if self.by_file is None else Resized(self.by_file, tiered.segment)
         self.has_warned = False  # of plain reads
         self.asked_for: set[Key] = set()  # from the disk, ahead of their turn
 

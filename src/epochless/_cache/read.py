@@ -27,7 +27,7 @@ from epochless._calls import following, hook, observation, serving
 from epochless._codec import images
 from epochless._codec.batch.chunked_collate import collate_chunks
 from epochless._codec.batch.gather import Allocate
-from epochless._fast import catalogue, loading
+from epochless._fast import catalogue, loading, pixels
 from epochless._plan import known
 from epochless._plan.pipelines import Outdated
 from epochless._plan.plan import Plan
@@ -70,10 +70,25 @@ class Read:
         """`collate` is torch's default."""
         return self._timed(indices, lambda: self._batch(indices, collate, allocate))
 
+    @contextlib.contextmanager
+    def following_images(self) -> Iterator[None]:
+        """Around code that the hook runs. Images wait for their pixels, and the trainer hears if kernels are used."""
+        tiered, served = self.tiered, following.operations_served
+        waits = images.may_wait.set(loading.is_ready())
+        keeps = pixels.keeper.set(None if tiered is None or self.session is None else self.session.resized)
+        try:
+            yield
+        finally:
+            images.may_wait.reset(waits)
+            pixels.keeper.reset(keeps)
+        if served != following.operations_served and tiered is not None and not tiered.follows_images:
+            tiered.follows_images = True
+            tiered.segment.set_flag(FOLLOWS_IMAGES)
+
     def _timed(self, indices: Sequence[Any], read: Callable[[], _T]) -> _T:
         if not (self.plan.reader.is_split or self.after is not None):
             return self._with_a_timer(indices, read)
-        with following_images(self.tiered):
+        with self.following_images():
             return self._with_a_timer(indices, read)
 
     def _with_a_timer(self, indices: Sequence[Any], read: Callable[[], _T]) -> _T:
@@ -167,7 +182,7 @@ class Read:
         if keys is None or not indices:
             return self._uncached(indices, keys is None)
         self._tails = self._level(False)
-        if self.plan.reader.is_split or self.after is not None:
+        if self.after is not None or not self.plan.reader.is_idle(self.source):
             catalogue.refresh()
         gather = None if allocate is None or self.after is not None else self._gather(allocate)
         self._defer = allocate is not None and self.after is None and bool(self.plan.pipelines)
@@ -380,19 +395,6 @@ class Read:
         return (
             self.batched and not self.plan.reader.is_split and self.plan.caches_all and known.loads_batches(self.source)
         )
-
-
-@contextlib.contextmanager
-def following_images(tiered: TieredCache | None) -> Iterator[None]:
-    """Around code that the hook runs. Images wait for their pixels, and the trainer hears if kernels are used."""
-    served, token = following.operations_served, images.may_wait.set(loading.is_ready())
-    try:
-        yield
-    finally:
-        images.may_wait.reset(token)
-    if served != following.operations_served and tiered is not None and not tiered.follows_images:
-        tiered.follows_images = True
-        tiered.segment.set_flag(FOLLOWS_IMAGES)
 
 
 _NO_VALUES = frozenset({Finished, type(PLAIN)})

@@ -19,7 +19,7 @@ from epochless._cache.far_tiers import FarTiers
 from epochless._cache.origin import Differs, Loaded, Origin
 from epochless._calls import observation
 from epochless._files import recording, stamps
-from epochless._plan.reasons import Reason, Refusal
+from epochless._plan.reasons import IN_ORDER, Reason, Refusal
 from epochless._store.backoff import WarnOnce
 from epochless._store.shm.cache_store import Claim, Key, MemoryStore
 from epochless._store.shm.segment import CHECKS, HITS, LATEST_REASON, MISSES, NOT_STORED, OUTDATINGS, PLAIN, REFUSED
@@ -204,7 +204,7 @@ class Round:
             self._counts[counter_of(refusal.reason)] += not loaded.is_held_by_file
             if refusal.reason in _LASTING:
                 self._counts[REFUSED] += 1
-                self._store.segment.words[LATEST_REASON] = list(Reason).index(refusal.reason)
+                self._store.segment.words[LATEST_REASON] = IN_ORDER.index(refusal.reason)
             if refusal.is_for_all:
                 self._cache.give_up(refusal)
             if refusal.reason is Reason.FULL and self._store.full:
@@ -278,9 +278,9 @@ class Round:
 
 
 def usual_refusal(store: MemoryStore) -> Refusal:
-    reason = list(Reason)[store.counter(LATEST_REASON)]
+    reason = IN_ORDER[store.counter(LATEST_REASON)]
     return Refusal(reason, _LASTING[reason], True)
 
 
 def counter_of(reason: Reason) -> int:
-    return NOT_STORED + list(Reason).index(reason)
+    return NOT_STORED + IN_ORDER.index(reason)

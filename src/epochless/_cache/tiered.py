@@ -21,7 +21,7 @@ from epochless._codec.batch import columns
 from epochless._codec.batch.rows import Rows, ScatteredRows, WindowRows
 from epochless._files import recording
 from epochless._files.shared import SharedFiles
-from epochless._plan.reasons import Reason, Refusal
+from epochless._plan.reasons import IN_ORDER, Reason, Refusal
 from epochless._store.backoff import WarnOnce
 from epochless._store.shm.cache_store import Key, MemoryStore, Offsets
 from epochless._store.shm.segment import (
@@ -29,6 +29,7 @@ from epochless._store.shm.segment import (
     BYTES,
     CHECKS,
     ENTRIES,
+    HAS_RESIZED,
     HITS,
     IN_USE,
     IS_OFF,
@@ -79,6 +80,7 @@ class TieredCache:
     """The one read path: finds values in the nearest tier that has them, and loads each missing one once."""
 
     follows_images = False  # as this process has told the others
+    _refusal: Refusal | None = None  # which is for good
 
     def __init__(
         self, segment: Segment, dense: int, storage: Storage, identity: bytes, label: str, shared: Segment | None = None
@@ -295,19 +297,20 @@ class TieredCache:
 
     def give_up(self, refusal: Refusal) -> None:
         """Drop the cut in all processes, with entries that may be wrong."""
-        if self.store.stop_caching(1 + list(Reason).index(refusal.reason), refusal.detail, True):
+        if self.store.stop_caching(1 + IN_ORDER.index(refusal.reason), refusal.detail, True):
             with contextlib.suppress(OSError):  # the next run's first check finds the same
                 self.invalidate(None)
 
     def step_down(self, refusal: Refusal) -> None:
         """Drop a cut that is right, and of no use."""
-        if self.store.stop_caching(1 + list(Reason).index(refusal.reason), refusal.detail, False):
+        if self.store.stop_caching(1 + IN_ORDER.index(refusal.reason), refusal.detail, False):
             self.store.clear()
 
     @property
     def file_segment(self) -> Segment | None:
         """That of the decoded files, if it holds any for this cache."""
-        return self.files.segment if self.files is not None and self.store.counter(BY_FILE) & IN_USE else None
+        is_used = self.files is not None and self.store.counter(BY_FILE) & (IN_USE | HAS_RESIZED)
+        return self.files.segment if is_used else None
 
     @property
     def serves_others(self) -> bool:
@@ -329,8 +332,9 @@ class TieredCache:
     @property
     def refusal(self) -> Refusal | None:
         """Why it has dropped to the plain level."""
-        number = self.store.counter(PLAIN)
-        return Refusal(list(Reason)[number - 1], self.segment.remark, True) if number else None
+        if self._refusal is None and (number := self.store.counter(PLAIN)):
+            self._refusal = Refusal(IN_ORDER[number - 1], self.segment.remark, True)
+        return self._refusal
 
     def note_full(self, origin: Origin) -> None:
         if self.segment.has_flag("warned full"):

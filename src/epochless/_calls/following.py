@@ -17,7 +17,7 @@ import torch
 from epochless._calls import callees, observation
 from epochless._code.authors import is_users, package_of
 from epochless._codec import images
-from epochless._fast import loading, operations
+from epochless._fast import by_name, loading, operations
 from epochless._fast import pipeline as fast
 
 Copy = Callable[[types.FunctionType], types.FunctionType | None]
@@ -92,6 +92,10 @@ def prepared(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any], copy_of
             return None
         if function.__name__ in operations.WITHOUT_AN_IMAGE and (form := operations.remembered(function)) is not None:
             return functools.partial(form, *given, **kwargs)
+    is_by_name = by_name.IMAGE in kwargs and not args and observation.current() is None
+    if is_by_name and (rest := by_name.rest_of(callee, 0, False)) is not None:
+        _note_the_stack()
+        return functools.partial(fast.follow, rest, kwargs)
     if not (has_an_image(given) or (kwargs and has_an_image(kwargs.values()))):
         return None
     if observation.current() is not None or not loading.has_kernels():  # a cached part runs once, and as it is

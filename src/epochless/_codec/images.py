@@ -37,6 +37,7 @@ class Array(NamedTuple):
     """The simplest of those."""
 
     pixels: Any
+    is_stored: bool = False  # they are all that an entry holds of the image
 
     def array(self, box: tuple[int, int, int, int] | None = None) -> Any:
         return self.pixels if box is None else self.pixels[box[1] : box[3], box[0] : box[2]].copy()
@@ -166,7 +167,7 @@ def rebuild_image(
 
     if mode in ("RGB", "L") and (may_wait.get() if waits is None else waits) and _can_wait(cls):
         array = np.frombuffer(pixels, np.uint8).reshape(size[1], size[0], len(mode))
-        held = Array(array if waits or type(pixels) is bytes else array.copy())
+        held = Array(array if waits or type(pixels) is bytes else array.copy(), True)
         image = Image.Image()
         image._mode, image._size = mode, size
     else:

@@ -6,8 +6,10 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba import float64, int32, int64, uint8, uint16, uint32
 from numba import uint64 as index
+from numba.extending import intrinsic
 
 from epochless._fast.kernels import BICUBIC, BYTES, compiled
 
@@ -28,24 +30,40 @@ def smooth(image: Any, height: int, width: int) -> Any:
     return out
 
 
+@intrinsic
+def _weighed_intrinsic(typing: Any, inside: Any, outside: Any, near: Any, far: Any) -> Any:
+    """`(inside * near + outside * far + 2**23) >> 24` in 32 bits. Numba would take 64, and twice the time."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        total, word = builder.add(builder.mul(*values[::2]), builder.mul(*values[1::2])), ir.IntType(32)
+        return builder.trunc(builder.lshr(builder.add(total, word(1 << 23)), word(24)), ir.IntType(8))
+
+    return uint8(uint32, uint32, uint32, uint32), generate
+
+
+_weighed: Any = _weighed_intrinsic
+
+
 @compiled(numba.void(_NEW, _NEW, *[int64] * 4))
 def _box(source: Any, out: Any, step: int, radius: int, inner: int, outer: int) -> None:
     """One pass along a flat array, which leaves out both its ends."""
     count, near, far = index(len(source) - 2 * (radius + 1) * step), uint32(inner), uint32(outer)
     first, centre, last = index(step), index((radius + 1) * step), index(2 * (radius + 1) * step)
-    if radius <= 1:
-        side, third = uint32(near * radius), index((2 * radius + 1) * step)
+    if radius == 0:
         for x in range(count):
-            total = uint32(source[centre + x] * near + uint32(source[first + x] + source[third + x]) * side)
-            out[centre + x] = uint32(total + uint32(source[x] + source[last + x]) * far + uint32(1 << 23)) >> 24
-        return
-    sums = np.zeros(count, np.uint16)
-    for tap in range(1, 2 * radius + 2):
-        at = index(tap * step)
+            out[centre + x] = _weighed(source[centre + x], source[x] + source[last + x], near, far)
+    elif radius == 1:
         for x in range(count):
-            sums[x] += source[at + x]
-    for x in range(count):
-        out[centre + x] = uint32(sums[x] * near + uint32(source[x] + source[last + x]) * far + uint32(1 << 23)) >> 24
+            inside = source[first + x] + source[centre + x] + source[centre + first + x]
+            out[centre + x] = _weighed(inside, source[x] + source[last + x], near, far)
+    else:
+        sums = np.zeros(count, np.uint16)
+        for tap in range(1, 2 * radius + 2):
+            at = index(tap * step)
+            for x in range(count):
+                sums[x] += source[at + x]
+        for x in range(count):
+            out[centre + x] = _weighed(sums[x], source[x] + source[last + x], near, far)
 
 
 @compiled(_NEW(BYTES, *[int64] * 5))
@@ -81,7 +99,7 @@ def blur(image: Any, height: int, width: int, radius: int, inner: int, outer: in
 def _words(image: Any, height: int, width: int) -> Any:
     """A word for each pixel, with the edges repeated."""
     stride, plane = width + 2 * _RIM, index(height * width if len(image) > height * width else 0)
-    out = np.empty(stride * (height + 2 * _RIM) + 1, np.uint32)
+    out = np.empty(stride * (height + 2 * _RIM) + 4, np.uint32)
     for y in range(height + 2 * _RIM):
         at, to = index(min(max(y - _RIM, 0), height - 1) * width), index(y * stride + _RIM)
         for x in range(index(width)):
@@ -140,57 +158,113 @@ def _cubic(a: float, b: float, c: float, d: float, t: float) -> float:
     return b + t * (-a + c + t * (2 * (a - b) + c - d + t * (-a + b - c + d)))
 
 
+@compiled(float64(*[uint32] * 5, float64), inline="always")
+def _cubic_of_bytes(p: int, q: int, r: int, s: int, shift: int, t: float) -> float:
+    """Of one byte in each word. The sums are the same in integers, where they cost half."""
+    a, b = int32(uint8(uint32(p) >> shift)), int32(uint8(uint32(q) >> shift))
+    c, d = int32(uint8(uint32(r) >> shift)), int32(uint8(uint32(s) >> shift))
+    first, second, third = float64(int32(c - a)), float64(int32(2 * (a - b) + c - d)), float64(int32(b - a - c + d))
+    return float64(b) + t * (first + t * (second + t * third))
+
+
+@compiled(uint8(float64), inline="always")
+def _clipped(value: float) -> int:
+    return uint8(min(max(int32(value), int32(0)), int32(255)))
+
+
+@intrinsic
+def _four_intrinsic(typing: Any, source: Any, at: Any, out: Any, to: Any) -> Any:
+    """Copy four words as one vector, which is quicker than four gathers."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        def four(first: int) -> Any:
+            data = context.make_array(signature.args[first])(context, builder, values[first]).data
+            return builder.bitcast(
+                builder.gep(data, [values[first + 1]]), ir.VectorType(ir.IntType(32), 4).as_pointer()
+            )
+
+        builder.store(builder.load(four(0), align=4), four(2), align=4)
+
+    return numba.void(source, index, out, index), generate
+
+
+_copy_four: Any = _four_intrinsic
+
+
+@compiled(numba.void(uint32[::1], uint32[::1], int64, int64, uint32[::1], uint32[:, ::1]))
+def _gather(words: Any, places: Any, offset: int, wanted: int, scratch: Any, taps: Any) -> None:
+    """Into each of the first `wanted` lines of `taps`, the words that far right of the places."""
+    count, start = index(len(places)), index(np.int64(places[0]) + offset)
+    is_a_run = True
+    for x in range(count):
+        is_a_run &= places[x] == uint32(places[0] + x)
+    if is_a_run or wanted == 1:
+        for tap in range(index(wanted)):
+            taken = taps[tap]
+            for x in range(count if is_a_run else index(0)):
+                taken[x] = words[start + tap + x]
+            for x in range(index(0) if is_a_run else count):
+                taken[x] = words[index(places[x] + offset)]
+        return
+    four, first, second, third, fourth = index(4), taps[0], taps[1], taps[2], taps[3]
+    for x in range(count):
+        _copy_four(words, index(places[x] + offset), scratch, four * x)
+    for x in range(count):
+        first[x], second[x] = scratch[four * x], scratch[four * x + index(1)]
+        third[x], fourth[x] = scratch[four * x + index(2)], scratch[four * x + index(3)]
+
+
 @compiled(_NEW(BYTES, *[int64] * 4, float64[::1], int64, int64))
 def warp(image: Any, height: int, width: int, rows: int, columns: int, matrix: Any, fill: int, method: int) -> Any:
     """With the bilinear or the bicubic filter: along each line of taps, and then across them. Where all of a line's
     places are whole numbers in one direction, as in a shear, one tap in that direction gives the same."""
     a, b, c, d, e, f = matrix
     words, channels, stride = _words(image, height, width), len(image) // (height * width), width + 2 * _RIM
-    out, count, own = np.empty(channels * rows * columns, np.uint8), index(columns), int(method == BICUBIC)
-    places, inside, taps = np.empty(columns, np.uint32), np.empty(columns, np.uint8), np.empty((4, columns), np.uint32)
-    dx, dy, lines = np.empty(columns), np.empty(columns), np.empty((3, 4, columns))
+    out, own = np.empty(channels * rows * columns, np.uint8), int(method == BICUBIC)
+    places, taps = np.empty(columns, np.uint32), np.empty((4, columns), np.uint32)
+    dx, dy, lines, scratch = np.empty(columns), np.empty(columns), np.empty((3, 4, columns)), taps.ravel().copy()
+    for channel in range(channels):
+        out[channel * rows * columns : (channel + 1) * rows * columns] = uint8(fill >> 8 * channel)
     for y in range(rows):
-        moves_across = moves_down = False
-        for x in range(count):
+        first, end = int32(columns), int32(0)  # rounding keeps the order, so the places inside lie side by side
+        for x in range(index(columns)):
             u, v = a * (int32(x) + 0.5) + b * (y + 0.5) + c, d * (int32(x) + 0.5) + e * (y + 0.5) + f
             is_inside = (u >= 0) & (u < width) & (v >= 0) & (v < height)
-            u, v = (u - 0.5, v - 0.5) if is_inside else (0.0, 0.0)
+            first = min(first, int32(x) if is_inside else int32(columns))
+            end = max(end, int32(int32(x) + 1) if is_inside else int32(0))
+        if first >= end:
+            continue
+        count, moves_across, moves_down = index(end - first), False, False
+        for x in range(count):
+            centre = int32(int32(x) + first) + 0.5
+            u, v = a * centre + b * (y + 0.5) + c - 0.5, d * centre + e * (y + 0.5) + f - 0.5
             column, row = np.floor(u), np.floor(v)
-            dx[x], dy[x], inside[x] = u - column, v - row, is_inside
-            places[x] = int32((row + (_RIM - own)) * stride + column + (_RIM - own))
+            dx[x], dy[x], places[x] = u - column, v - row, int32((row + (_RIM - own)) * stride + column + (_RIM - own))
             moves_across, moves_down = moves_across | (u != column), moves_down | (v != row)
         for line in range(0 if moves_down else own, 2 * method if moves_down else own + 1):
-            for tap in range(0 if moves_across else own, 2 * method if moves_across else own + 1):
-                offset, taken = uint32(line * stride + tap), taps[tap]
-                for x in range(count):
-                    taken[x] = words[index(places[x] + offset)]
+            offset, wanted = line * stride + (0 if moves_across else own), 2 * method if moves_across else 1
+            _gather(words, places[:count], offset, wanted, scratch, taps)
             for channel in range(channels):
                 shift, to = uint32(8 * channel), lines[channel, line]
                 if not moves_across:
                     for x in range(count):
-                        to[x] = uint8(taps[own, x] >> shift)
+                        to[x] = int32(uint8(taps[0, x] >> shift))
                 elif own:
                     for x in range(count):
-                        p, q = int32(uint8(taps[0, x] >> shift)), int32(uint8(taps[1, x] >> shift))
-                        r, s = int32(uint8(taps[2, x] >> shift)), int32(uint8(taps[3, x] >> shift))
-                        to[x] = _cubic(float64(p), float64(q), float64(r), float64(s), dx[x])
+                        to[x] = _cubic_of_bytes(taps[0, x], taps[1, x], taps[2, x], taps[3, x], shift, dx[x])
                 else:
                     for x in range(count):
-                        left, right = float64(uint8(taps[0, x] >> shift)), float64(uint8(taps[1, x] >> shift))
-                        to[x] = left + (right - left) * dx[x]
+                        left, right = int32(uint8(taps[0, x] >> shift)), int32(uint8(taps[1, x] >> shift))
+                        to[x] = float64(left) + float64(int32(right - left)) * dx[x]
         for channel in range(channels):
-            at, colour, values, final = (
-                index((channel * rows + y) * columns),
-                uint8(fill >> 8 * channel),
-                lines[channel],
-                lines[channel, own],
-            )
+            at, values = index((channel * rows + y) * columns + first), lines[channel]
             if moves_down and own:
                 for x in range(count):
-                    final[x] = _cubic(values[0, x], values[1, x], values[2, x], values[3, x], dy[x])
+                    out[at + x] = _clipped(_cubic(values[0, x], values[1, x], values[2, x], values[3, x], dy[x]))
             elif moves_down:
                 for x in range(count):
-                    final[x] = values[0, x] + (values[1, x] - values[0, x]) * dy[x]
-            for x in range(count):
-                out[at + x] = uint8(int32(min(max(final[x], 0.0), 255.0))) if inside[x] else colour
+                    out[at + x] = _clipped(values[0, x] + (values[1, x] - values[0, x]) * dy[x])
+            else:
+                for x in range(count):
+                    out[at + x] = _clipped(values[own, x])
     return out

@@ -25,9 +25,10 @@ from epochless._watch import kinds
 if TYPE_CHECKING:
     from epochless._fast.geometry import FastStep
 
+_OWN_FORMS = "Pad CenterCrop RandomCrop Resize RandomResizedCrop RandomErasing ColorJitter RandomGrayscale"
 _LOOKUPS = "ToTensor PILToTensor ToImage ToPureTensor ToDtype ConvertImageDtype Normalize"
 _FORMS = {
-    "torchvision": {name: name for name in "Pad CenterCrop RandomCrop Resize RandomResizedCrop RandomErasing".split()}  # noqa: SIM905
+    "torchvision": {name: name for name in _OWN_FORMS.split()}
     | dict.fromkeys(("RandomHorizontalFlip", "RandomVerticalFlip"), "Flip")
     | dict.fromkeys(_LOOKUPS.split(), "Lookup")
     | {"ImageClassification": "Preset"},

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from epochless._code.authors import package_of
-from epochless._fast import geometry, pixels, values
+from epochless._fast import colours, geometry, pixels, values
 from epochless._fast.draws import Draws
 from epochless._fast.geometry import FastStep
 from epochless._fast.picture import Picture, form_of_bytes
@@ -26,10 +26,12 @@ _FORMS: dict[str, type[FastStep]] = {
     "Resize": geometry.Resize,
     "RandomResizedCrop": geometry.RandomResizedCrop,
     "RandomErasing": values.RandomErasing,
+    "ColorJitter": colours.ColorJitter,
+    "RandomGrayscale": colours.RandomGrayscale,
     "Lookup": values.Lookup,
     "Preset": values.Preset,
 }
-_DRAWS = frozenset({"rand", "randint", "uniform_", "normal_"})
+_DRAWS = frozenset({"rand", "randint", "randperm", "uniform_", "normal_"})
 
 
 class _OwnGenerator(TorchFunctionMode):
@@ -62,9 +64,11 @@ def checked_form(name: str, step: Any) -> FastStep | None:
 def _check(fast: FastStep, is_pillows: bool, channels: int) -> None:
     """Only in the main thread, as `catalogue.fast_form` explains. Others go on using `fast`."""
     if threading.current_thread() is threading.main_thread():
-        trial, key, verdicts = copy.copy(fast), (is_pillows, channels), {False}
-        trial.checked = {key: True}
+        step, key, verdicts = copy.copy(fast.step), (is_pillows, channels), {False}
         with ignoring_failure():
+            vars(step).update({"p": 0.5} if "p" in vars(step) else {})  # so that both branches are taken
+            trial = type(fast)(step)
+            trial.checked = {key: True}
             verdicts = set(_verdicts(trial, pixels.PIL if is_pillows else pixels.TENSOR, channels))
         fast.checked[key] = verdicts == {True}
 

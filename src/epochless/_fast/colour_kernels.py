@@ -6,19 +6,20 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba import float32, float64, int32, int64, uint8, uint32
+from numba import float32, int32, int64, uint8, uint32
 from numba import uint64 as index
 
-from epochless._fast.kernels import BYTES, compiled
+from epochless._fast.kernels import BYTES, compiled, fused
 
 _NEW = uint8[::1]
+_SIXTH = np.float32(1 / 6)
 
 
 @compiled(_NEW(BYTES, *[int64] * 5, numba.boolean))
 def planes(source: Any, start: int, stride: int, depth: int, height: int, width: int, mirrored: bool) -> Any:
     """Of lines of pixels of three or four bytes."""
     out, size, count = np.empty(3 * height * width, np.uint8), index(height * width), index(width)
-    line, one, two = np.empty(3 * width, np.uint8), index(1), index(2)
+    line, one, two = np.empty(4 * width, np.uint8), index(1), index(2)
     for y in range(height):
         at, to = index(start + y * stride), index(y * width)
         if depth == 4:
@@ -26,6 +27,7 @@ def planes(source: Any, start: int, stride: int, depth: int, height: int, width:
                 line[x] = source[at + index(4) * x]
                 line[count + x] = source[at + index(4) * x + one]
                 line[two * count + x] = source[at + index(4) * x + two]
+                line[index(3) * count + x] = source[at + index(4) * x + index(3)]  # a gap would not vectorise
         else:
             for x in range(count):
                 line[x] = source[at + index(3) * x]
@@ -64,10 +66,12 @@ def grey(image: Any) -> Any:
 
 @compiled(_NEW(BYTES, BYTES, float32))
 def blend(base: Any, image: Any, factor: float) -> Any:
+    """A shorter `base` is repeated."""
     out = np.empty(len(image), np.uint8)
-    for at in range(index(len(image))):
-        value = float32(base[at]) + factor * (float32(image[at]) - float32(base[at]))
-        out[at] = int32(min(max(value, float32(0)), float32(255)))
+    for start in range(0, len(image), len(base)):
+        for at in range(index(len(base))):
+            value = float32(base[at]) + factor * (float32(image[index(start) + at]) - float32(base[at]))
+            out[index(start) + at] = int32(min(max(value, float32(0)), float32(255)))
     return out
 
 
@@ -95,33 +99,38 @@ def histogram(image: Any, channels: int) -> Any:
     return out
 
 
+@compiled(float32(float32), inline="always")
+def _as_a_byte(fraction: float) -> float:
+    """The whole part of its exact product with 255."""
+    whole = np.floor(fraction * float32(255))
+    return whole - float32(1) if fused(fraction, float32(255), -whole) < 0 else whole  # type: ignore[no-any-return]
+
+
 @compiled(_NEW(BYTES, int64))
 def turn_hue(image: Any, shift: int) -> Any:
-    """To bytes of hue, saturation and value, and back. The widths of the floats decide some last bits."""
+    """To bytes of hue, saturation and value, and back. Pillow's doubles decide some last bits. Here the remainders
+    of fused multiplications do that, and a test compares all colours."""
     count, out = index(len(image) // 3), np.empty(len(image), np.uint8)
-    hues, depths, tops = np.empty(count, np.uint8), np.empty(count, np.uint8), np.empty(count, np.uint8)
+    zero, one, half, six, most = float32(0), float32(1), float32(0.5), float32(6), float32(255)
     for at in range(count):
         red, green, blue = float32(image[at]), float32(image[count + at]), float32(image[count + count + at])
-        top = max(red, green, blue)
-        spread = top - min(red, green, blue)
-        is_red, is_green = red == top, green == top
-        ahead, behind = (
-            (blue if is_red else red if is_green else green),
-            (green if is_red else blue if is_green else red),
-        )
-        width = max(spread, float32(1))
-        sixths = (0.0 if is_red else 2.0 if is_green else 4.0) + float64((top - ahead) / width)
-        turns = float64(float32(sixths - float64((top - behind) / width))) / 6.0 + 1.0
-        hues[at] = int32(float64(float32(turns - 1.0 if turns >= 1.0 else turns)) * 255.0) + shift
-        depths[at], tops[at] = int32(float64(spread / max(top, float32(1))) * 255.0), int32(top)
-    for at in range(count):
-        sixfold, depth, value = uint32(6 * hues[at]), uint32(depths[at]), uint32(tops[at])
-        sector = uint32(uint32(sixfold * 8225 + 4112) >> 21)  # the quotient by 255
-        rest = uint32(sixfold - 255 * sector)
-        rest = rest if sector & 1 else uint32(255 - rest)
-        low = uint8(int32(float32(int32(value * (255 - depth))) * float32(1 / 255) + float32(0.5)))
-        middle = uint8(int32(float64(int32(value * (65025 - depth * rest))) * (1 / 65025) + 0.5))
-        high = uint8(value)
+        top, bottom = max(red, green, blue), min(red, green, blue)
+        is_red, is_green, spread = red == top, green == top, top - bottom
+        ahead = blue if is_red else red if is_green else green
+        behind = green if is_red else blue if is_green else red
+        start = zero if is_red else float32(2) if is_green else float32(4)
+        part = (top - max(ahead, behind)) / max(spread, one)
+        sixths = (start + one) - part if ahead == bottom else (start - one) + part
+        turns = sixths / six if sixths >= zero else fused(sixths, _SIXTH, one)
+        hue = float32((int32(_as_a_byte(turns)) + int32(shift)) & 255)
+        depth = _as_a_byte(spread / max(top, one))
+        sector = np.floor(fused(hue, float32(6 / 255), float32(0.001)))
+        rest = hue * six - sector * most
+        is_odd = (sector == 1) | (sector == 3) | (sector == 5)
+        product = top * (float32(65025) - depth * (rest if is_odd else most - rest))
+        guess = np.floor(product * float32(1 / 65025))
+        middle = uint8(int32(guess + one if fused(guess, float32(-65025), product) > float32(32512) else guess))
+        low, high = uint8(int32(top * (most - depth) * float32(1 / 255) + half)), uint8(int32(top))
         out[at] = middle if (sector == 1) | (sector == 4) else low if (sector == 2) | (sector == 3) else high
         out[count + at] = high if (sector == 1) | (sector == 2) else low if (sector == 4) | (sector == 5) else middle
         out[count + count + at] = (

@@ -173,6 +173,7 @@ class Resize(_Resizing):
     def __init__(self, step: Any) -> None:
         super().__init__(step)
         self._size, self._filters = _whole(step.size), [_filter_of(step.interpolation)]
+        self._settings = repr((self._size, self._filters, step.max_size))
 
     def apply(self, picture: Picture, draws: Draws) -> bool:
         size = self._size
@@ -183,7 +184,7 @@ class Resize(_Resizing):
                 size = int(most * size[0] / size[1]), most
             size = size[::-1] if picture.width <= picture.height else size
         if all(size):
-            picture.resize(size[0], size[1], self._filters[0])
+            picture.resize_once(size[0], size[1], self._filters[0], self._settings)
         return all(size)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import ir
-from numba import float64, int32, int64, uint8, uint16, uint32
+from numba import float32, float64, int32, int64, uint8, uint16, uint32
 from numba import uint64 as index
 from numba.extending import intrinsic
 
@@ -36,6 +36,15 @@ def compiled(*signatures: Any, **options: Any) -> Callable[[Any], Any]:
             return numba.njit(list(signatures), nogil=True, error_model="numpy", **options)(function)
 
     return compile
+
+
+@intrinsic
+def _fused_intrinsic(typing: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`, rounded once."""
+    return float32(float32, float32, float32), lambda context, builder, signature, values: builder.fma(*values)
+
+
+fused: Any = _fused_intrinsic
 
 
 @compiled(float64(float64, int64))

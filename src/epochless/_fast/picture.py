@@ -48,6 +48,7 @@ class Picture(Deferred):
     dx: Any
     patch: tuple[slice, slice, torch.Tensor] | None = None  # erased last
     changed = False
+    is_stored = False  # the bytes are an image as the cache holds it
     _held: "Picture | None" = None  # by the image that this is a picture of
 
     def __init__(self, array: Any, form: Form, origin: Any) -> None:
@@ -61,16 +62,20 @@ class Picture(Deferred):
     def of(cls, value: Any) -> "Picture | None":
         if type(value) is Pixels:
             array = value.array
-            return cls(array, form_of_bytes(value.kind, array.shape[-1], array.strides[-1] != 1), value)
+            made = cls(array, form_of_bytes(value.kind, array.shape[-1], array.strides[-1] != 1), value)
+            made.is_stored = True
+            return made
         if (kind := pixels.kind_of(value)) is None:
             return None
-        if kind == PIL and type(held := images.waiting_in(value)) is Picture:
+        if type(held := images.waiting_in(value) if kind == PIL else None) is Picture:
             twin = object.__new__(cls)
             vars(twin).update(vars(held), origin=value, has_info=True, changed=False, _held=held)
             return twin
-        array = pixels.array_of(value, kind)
+        array = pixels.array_of(value, kind) if held is None else held.array()
         planar = kind not in (PIL, ARRAY) and bool(pixels.is_planar(value))
-        return cls(array, form_of_bytes(kind, array.shape[-1], planar), value)
+        made = cls(array, form_of_bytes(kind, array.shape[-1], planar), value)
+        made.is_stored = held is not None and getattr(held, "is_stored", True)
+        return made
 
     @classmethod
     def of_planes(cls, planes: Any, height: int, width: int, origin: Any) -> "Picture":
@@ -101,6 +106,10 @@ class Picture(Deferred):
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.form.channels, self.height, self.width
+
+    @property
+    def info(self) -> dict[Any, Any]:
+        return dict(self.origin.info) if self.has_info and self.origin is not None else {}
 
     def stand_in(self) -> torch.Tensor:
         """For a step's own code that draws, and looks only at the shape."""
@@ -147,11 +156,30 @@ class Picture(Deferred):
             self._show(resized, width * right, right, 1, height, width)
         self.changed = True
 
+    def resize_once(self, height: int, width: int, resample: int, settings: str) -> None:
+        """Likewise, for a step with those settings that always gives this size. The cache may keep the result."""
+        keep, is_smaller = pixels.keeper.get(), height * width < self.height * self.width
+        if keep is None or not (self.is_stored and is_smaller and self.is_whole and self.dy == self.dx == 1):
+            return self.resize(height, width, resample)
+
+        def make() -> Any:
+            self.resize(height, width, resample)
+            return self._pixels()
+
+        how = self.form.kind == PIL, self.shape, self._down, self._right, height, width, resample
+        self._show_array(keep(settings, self._source, how, self.form.channels * height * width, make))
+        self.changed = True
+        return None
+
+    def recolour(self, planes: Any, keeps_info: bool) -> None:
+        self._show(planes, self.width, 1, self.height * self.width, self.height, self.width)
+        self.changed, self.has_info = True, self.has_info and keeps_info
+
     def packed(self) -> Any:
         """What `pixels.pack` would make of the real thing, or None if that must be made for it."""
         form = self.form
         if form.kind == PIL and self.changed:
-            return pixels.packed_image(self._pixels(), ({"info": info} if (info := self._info()) else {}, None, None))
+            return pixels.packed_image(self._pixels(), ({"info": info} if (info := self.info) else {}, None, None))
         if (
             form.kind in (TENSOR, IMAGE)
             and form.is_bytes
@@ -190,7 +218,7 @@ class Picture(Deferred):
             return self.real()
         if not self.changed:
             return self.origin.real(True)
-        info, self.origin, self._held = self._info(), None, None
+        info, self.origin, self._held = self.info, None, None
         return images.waiting_image(self, MODES[self.form.channels], (self.width, self.height), info)
 
     def write(self, out: Any) -> None:
@@ -208,7 +236,7 @@ class Picture(Deferred):
             return self._bytes()[0] if form.channels == 1 else self._pixels().copy()
         if form.kind == PIL:
             mode, size = MODES[form.channels], (self.width, self.height)
-            return images.rebuild_image(self._pixels(), mode, size, None, {"info": self._info()}, None, None, False)
+            return images.rebuild_image(self._pixels(), mode, size, None, {"info": self.info}, None, None, False)
         if (
             not form.planar
             and form.channels == 3
@@ -237,6 +265,7 @@ class Picture(Deferred):
         self._source, self._down, self._right, self._plane, self._size = source, down, right, plane, (height, width)
         self.top, self.left, self.dy, self.dx, self.height, self.width = 0, 0, 1, 1, height, width
         self._border, self._fill, self._is_inside = kernels.CONSTANT, _NO_FILL, True
+        self.is_stored = False
 
     def _show_array(self, array: Any) -> None:
         height, width, channels = array.shape
@@ -256,12 +285,10 @@ class Picture(Deferred):
     def _pixels(self) -> Any:
         """Height × width × channels, contiguous, and not to be written to."""
         channels, height, width = self.shape
-        is_as_it_lies = (self.dy, self.dx, self._down, self._right) == (1, 1, width * channels, channels)
-        if self.is_whole and is_as_it_lies and (channels == 1 or self._plane == 1):
-            return self._source.reshape(height, width, channels)
+        is_as_it_lies = (self.dy, self.dx, self._right) == (1, 1, channels) and self._down == self._size[1] * channels
+        if self._is_inside and is_as_it_lies and (channels == 1 or self._plane == 1):
+            whole = self._source.reshape(*self._size, channels)
+            return np.ascontiguousarray(whole[self.top : self.top + height, self.left : self.left + width])
         is_planar = self.is_whole and (self.dy, self.dx, self._down, self._right) == (1, 1, width, 1)
         planes = self._source if is_planar else copy.copy(self).planes()
         return (planes if channels == 1 else kernels.interleaved(planes)).reshape(height, width, channels)
-
-    def _info(self) -> dict[Any, Any]:
-        return dict(self.origin.info) if self.has_info and self.origin is not None else {}

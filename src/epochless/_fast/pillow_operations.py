@@ -47,7 +47,9 @@ def _image(planes: Any, like: Picture, size: tuple[int, int] | None = None, has_
 
 @operation(_IMAGE + "copy", lambda image: [(image,)])
 def _copy(real: Any, image: Any) -> Any:
-    picture = _picture(image, False)
+    if not isinstance(images.waiting_in(image), Picture | images.Array):  # one from a file has its own way to wait
+        return NotImplemented
+    picture = _picture(image)
     picture.changed = True
     return picture.waiting()
 

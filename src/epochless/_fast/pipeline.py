@@ -11,7 +11,7 @@ from epochless._codec import arrays, images
 from epochless._codec.batch import gather
 from epochless._codec.batch.chunked_collate import Deferred
 from epochless._codec.batch.gather import Allocate
-from epochless._fast import catalogue, draws, loading, operations, pixels, presets
+from epochless._fast import by_name, catalogue, containers, draws, loading, operations, pixels, presets
 from epochless._fast.pixels import PIL, Pixels
 
 if TYPE_CHECKING:
@@ -27,7 +27,11 @@ _can_be_batched = functools.cache(draws.can_be_batched)
 
 def flattened(steps: Iterable[Any]) -> Iterator[Any]:
     """With the steps of each `Compose` in its place, if calling that does no more than to run them."""
-    for step in map(presets.opened, steps):
+    for given in steps:
+        if catalogue.name_of_form(type(given)) is not None:
+            yield given
+            continue
+        step = presets.opened(given)
         held = vars(step) if catalogue.is_a_compose(type(step)) else {}
         is_hooked = held.get("_forward_hooks") or held.get("_forward_pre_hooks") or "forward" in held
         if type(inside := held.get("transforms")) in (list, tuple) and inside and not is_hooked:
@@ -42,12 +46,16 @@ def may_be_fast(pipeline: Any) -> bool:
     inside = vars(pipeline).get("transforms") if catalogue.is_a_compose(type(pipeline)) else None
     if type(inside) in (list, tuple):
         return any(map(may_be_fast, inside or ()))
-    return catalogue.name_of_form(type(pipeline)) is not None
+    return catalogue.name_of_form(type(pipeline)) is not None or by_name.ending_of(pipeline) is not None
 
 
 def prepare(pipeline: Any) -> list[tuple[Any, bool]]:
     """Check its steps now, so that forked workers need not. Returns each, and whether it has a fast form."""
     catalogue.refresh()
+    by_name.rest_of(pipeline, 0, False)
+    for inner in filter(containers.is_one, flattened([pipeline])):
+        for step in inner.transforms:
+            prepare(step)
     return [(step, catalogue.fast_form(step) is not None) for step in flattened([pipeline])]
 
 
@@ -84,6 +92,15 @@ def call(pipeline: Any, value: Any, defer: bool = False, waits: bool | None = No
     return run([pipeline], value, defer, waits)
 
 
+def call_by_name(pipeline: Any, defer: bool, /, **kwargs: Any) -> Any:
+    """`pipeline(**kwargs)`. With `defer`, the result's image goes nowhere but into a default batch."""
+    return follow(by_name.rest_of(pipeline, 0, defer) or functools.partial(_by_name, pipeline), kwargs)
+
+
+def _by_name(pipeline: Any, kwargs: dict[str, Any]) -> Any:
+    return pipeline(**kwargs)
+
+
 def run(steps: Iterable[Any], value: Any, defer: bool, waits: bool | None = None) -> Any:
     """Each step in turn. With `waits`, the result goes to code that we follow."""
     value = begin(steps, value, defer)
@@ -109,11 +126,20 @@ def begin(steps: Iterable[Any], value: Any, defer: bool = False) -> Any:
         picture = None if fast is None else _picture_for(fast, value)
         if fast and picture and _may_take(fast, picture, forms[at + 1 :], defer) and fast.apply(picture, _ONE_BY_ONE):
             value = value if picture.is_foreign else picture
+            continue
+        if not loading.has_kernels():
+            value = step(real(value))
+        elif containers.is_one(step):
+            value = containers.through(step, value, _begin_one)
         else:
-            value = follow(step, _waiting(value)) if loading.has_kernels() else step(real(value))
-            if fast is None:
-                forms[at + 1 :] = map(catalogue.fast_form, steps[at + 1 :])  # it may have edited them
+            value = follow(step, _waiting(value))
+        if fast is None:
+            forms[at + 1 :] = map(catalogue.fast_form, steps[at + 1 :])  # it may have edited them
     return value
+
+
+def _begin_one(step: Any, value: Any) -> Any:
+    return begin([step], value)
 
 
 def pack(value: Any) -> Any:

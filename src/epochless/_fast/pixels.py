@@ -5,8 +5,10 @@
 The array is height × width × channels. "more" holds a PIL image's attributes, EXIF and class, if it has any.
 """
 
+import contextvars
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -17,6 +19,15 @@ from epochless._system.signals import ignoring_failure
 PIL, TENSOR, IMAGE = KINDS = "epochless:PIL", "epochless:Tensor", "epochless:Image"
 ARRAY = "array"  # which is stored as it is
 MODES = {3: "RGB", 1: "L"}
+
+
+class Keeper(Protocol):
+    """Gives what `make` would, which has `size` bytes and depends only on `pixels` and `how`."""
+
+    def __call__(self, settings: str, pixels: Any, how: tuple[Any, ...], size: int, make: Callable[[], Any]) -> Any: ...
+
+
+keeper = contextvars.ContextVar[Keeper | None]("keeper", default=None)  # of the cache that is being read
 
 
 def kind_of(value: Any) -> str | None:

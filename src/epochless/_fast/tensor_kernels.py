@@ -8,19 +8,10 @@ import numba
 import numpy as np
 from numba import float32, int32, int64, uint8
 from numba import uint64 as index
-from numba.extending import intrinsic
 
-from epochless._fast.kernels import BYTES, compiled
+from epochless._fast.kernels import BYTES, compiled, fused
 
 _NEW = uint8[::1]
-
-
-@intrinsic
-def _fused_intrinsic(typing: Any, a: Any, b: Any, c: Any) -> Any:
-    return float32(float32, float32, float32), lambda context, builder, signature, values: builder.fma(*values)
-
-
-_fused: Any = _fused_intrinsic
 
 
 @compiled(_NEW(BYTES, float32, numba.boolean))
@@ -72,7 +63,7 @@ def weighted_sum(padded: Any, start: int, stride: int, weights: Any) -> float:
     total = float32(0)
     for y in range(weights.shape[0]):
         for x in range(weights.shape[1]):
-            total = _fused(float32(padded[index(start + y * stride + x)]), weights[y, x], total)
+            total = fused(float32(padded[index(start + y * stride + x)]), weights[y, x], total)
     return total
 
 

@@ -1,11 +1,13 @@
 """Albumentations and AlbumentationsX."""
 
 import random
+import types
 from typing import Any
 
 import numpy as np
 
-from epochless._libraries.library import Arguments, Compose, Library
+from epochless._code.authors import is_users
+from epochless._libraries.library import Arguments, Compose, Ending, Library
 
 _FIXED = (
     "Resize",
@@ -22,6 +24,16 @@ _FIXED = (
 def _is_fixed(step: Any) -> bool:
     chooses = isinstance(getattr(step, "max_size", None), list | tuple) or getattr(step, "position", "") == "random"
     return hasattr(step, "should_apply") and step.p >= 1 and not chooses  # older versions draw whatever p is
+
+
+def _stock_function(step: Any) -> Any:
+    """The one that it always applies to an image, unless the user has a hand in that."""
+    held, cls = vars(step), type(step)
+    method = held.get("_key2func", {}).get("image")
+    if type(method) is not types.MethodType or method.__self__ is not step or not _is_fixed(step):
+        return None
+    parts: list[Any] = [cls, cls.__call__, method.__func__]
+    return None if held.get("replay_mode") or held.get("deterministic") or any(map(is_users, parts)) else parts[-1]
 
 
 class _Compose(Compose):
@@ -42,8 +54,26 @@ class _Compose(Compose):
         return args, pipeline.transforms[at](**kwargs)
 
     def resume(self, pipeline: Any, at: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Through a shorter twin. `copy.copy` would seed it anew, and a call may replace its generators."""
-        shorter, before = object.__new__(type(pipeline)), vars(pipeline) | {"transforms": pipeline.transforms[at:]}
+        return self.with_steps(pipeline, pipeline.transforms[at:], kwargs)
+
+    def ending(self, pipeline: Any) -> Ending | None:
+        """`Normalize` with fixed settings, and `ToTensorV2`."""
+        steps = vars(pipeline).get("transforms") if type(pipeline).__name__ == "Compose" else None
+        if type(steps) is not list or [type(step).__name__ for step in steps[-2:]] != ["Normalize", "ToTensorV2"]:
+            return None
+        normalize, to_tensor = steps[-2:]
+        functions, settings = tuple(map(_stock_function, steps[-2:])), vars(normalize)
+        numbers = settings.get("mean_np"), settings.get("denominator")
+        if None in functions or settings.get("normalization") != "standard" or not self.can_be_split(pipeline):
+            return None
+        if not all(isinstance(each, np.ndarray | np.generic) for each in numbers):
+            return None
+        key = functions, *((each.dtype, each.shape, each.tobytes()) for each in map(np.asarray, numbers))
+        return Ending(len(steps) - 2, key, lambda data: to_tensor(**normalize(**data)))
+
+    def with_steps(self, pipeline: Any, steps: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Through a twin. `copy.copy` would seed it anew, and a call may replace its generators."""
+        shorter, before = object.__new__(type(pipeline)), vars(pipeline) | {"transforms": steps}
         vars(shorter).update(before)
         try:
             return shorter(**kwargs)

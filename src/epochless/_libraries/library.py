@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 Attributes = Mapping[str, Collection[str]]  # by the name of a class, whose subclasses have them too
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -30,6 +30,14 @@ def first_only(dataset: Any, transform: Any, sample: Any) -> Any:
 IMAGE_ONLY = SplitRule(("transform", "transforms"), ("transform",), first_only)
 
 
+class Ending(NamedTuple):
+    """The last steps of a pipeline that takes its arrays by name, if they treat each of an image's bytes alone."""
+
+    start: int
+    key: Any  # all that decides what a byte becomes
+    run: Callable[[dict[str, Any]], dict[str, Any]]
+
+
 class Compose:
     """How to run a library's `Compose` in two parts. This one is for those that just call each step in turn."""
 
@@ -48,6 +56,13 @@ class Compose:
         for position in range(at, len(pipeline.transforms)):
             args, kwargs = self.step(pipeline, position, args, kwargs)
         return args if len(args) > 1 else args[0]
+
+    def ending(self, pipeline: Any) -> Ending | None:
+        return None
+
+    def with_steps(self, pipeline: Any, steps: list[Any], kwargs: dict[str, Any]) -> Any:
+        """The call of one that has an ending, with those steps in the place of its own."""
+        raise NotImplementedError
 
 
 def named_like_a_draw(cls: type) -> bool | None:

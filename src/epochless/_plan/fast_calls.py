@@ -2,6 +2,7 @@
 
     image = self.transform(image)        image = call(self.transform, image, defer)
     width = image.width                  width = real(image).width
+    out = self.transform(image=image)    out = call_by_name(self.transform, defer, image=image)
 
 A cached image that such a call takes stays a plain array until other code asks for it. A result that is only
 returned may be made later, in its place in the batch.
@@ -14,6 +15,7 @@ from typing import Any
 
 from epochless._code import syntax
 from epochless._fast import pipeline as fast
+from epochless._fast.by_name import IMAGE, ending_of
 from epochless._plan.cut import CUT, DEFER, FAST, STATE
 
 _OUT_OF_ORDER = ast.For, ast.While, ast.Lambda, ast.FunctionDef, ast.ClassDef, ast.GeneratorExp
@@ -30,7 +32,7 @@ class FastTail:
 
 def rewrite(tail: list[ast.stmt], resolve: Callable[[ast.AST], Any]) -> FastTail:
     code = syntax.copied(tail)
-    calls = [node for node in _nodes(code) if isinstance(node, ast.Call) and not node.keywords]
+    calls = [node for node in _nodes(code) if isinstance(node, ast.Call)]
     pipelines = {call: _pipeline_at(call.func, resolve) for call in calls if _takes_one_value(call)}
     sites = [call for call, value in pipelines.items() if fast.may_be_fast(value)]
     resumed = [
@@ -40,12 +42,18 @@ def rewrite(tail: list[ast.stmt], resolve: Callable[[ast.AST], Any]) -> FastTail
     taken = {call.args[0] for call in sites if isinstance(call.args[0], ast.Name)}
     images = frozenset(syntax.names_in(*taken))
     returned = _returned(code)
-    final = {call for call in sites + resumed if call in returned or _is_only_returned(call, code, returned)}
-    kept_as_they_are = taken | {node for call in final for node in _reads_after(call, code) or ()}
-    for call in sites + resumed:
-        defer = syntax.parse(f"{DEFER!r} in {STATE}" if call in final else "False", call).value
-        if call in sites:
-            call.func, call.args = syntax.parse(f"{FAST}.call", call).value, [call.func, *call.args]
+    by_name = [call for call in calls if _takes_names(call) and ending_of(_pipeline_at(call.func, resolve))]
+    named |= {ast.unparse(call.func): _pipeline_at(call.func, resolve) for call in by_name}
+    final = {call for call in sites + resumed if _is_only_returned(call, code, returned)}
+    found = {call: _image_item_of(call, code) for call in by_name + resumed}
+    items = {call: item for call, item in found.items() if item and _is_only_returned(item, code, returned)}
+    kept_as_they_are = taken | {node for each in (*final, *items.values()) for node in _reads_after(each, code) or ()}
+    for call in sites + resumed + by_name:
+        what = IMAGE if call in items and call in resumed else call in final or call in items
+        defer = syntax.parse(f"{DEFER!r} in {STATE} and {what!r}", call).value
+        if call not in resumed:
+            function = "call" if call in sites else "call_by_name"
+            call.func, call.args = syntax.parse(f"{FAST}.{function}", call).value, [call.func, *call.args]
         call.args.append(defer)
 
     class Realise(ast.NodeTransformer):
@@ -81,6 +89,19 @@ def _takes_one_value(call: ast.Call) -> bool:
     return len(call.args) == 1 and not call.keywords and not isinstance(call.args[0], ast.Starred)
 
 
+def _takes_names(call: ast.Call) -> bool:
+    return not call.args and any(keyword.arg == IMAGE for keyword in call.keywords)
+
+
+def _image_item_of(call: ast.Call, code: list[ast.stmt]) -> ast.AST | None:
+    """The one `result["image"]`, if nothing is done with the result but to take items by their names."""
+    uses = _reads_after(call, code)
+    uses = [call] if uses is None else uses
+    taken = [node for node in _nodes(code) if isinstance(node, ast.Subscript) and node.value in uses]
+    names = [node.slice.value for node in taken if isinstance(node.slice, ast.Constant) and type(node.ctx) is ast.Load]
+    return taken[names.index(IMAGE)] if len(names) == len(uses) and names.count(IMAGE) == 1 else None
+
+
 def _nodes(code: list[ast.stmt]) -> list[ast.AST]:
     return [node for statement in code for node in ast.walk(statement)]
 
@@ -101,12 +122,12 @@ def _returned(code: list[ast.stmt]) -> set[ast.AST]:
     return found
 
 
-def _is_only_returned(call: ast.Call, code: list[ast.stmt], returned: set[ast.AST]) -> bool:
-    reads = _reads_after(call, code)
-    return reads is not None and returned.issuperset(reads)
+def _is_only_returned(value: ast.AST, code: list[ast.stmt], returned: set[ast.AST]) -> bool:
+    reads = _reads_after(value, code)
+    return value in returned or (reads is not None and returned.issuperset(reads))
 
 
-def _reads_after(call: ast.Call, code: list[ast.stmt]) -> list[ast.AST] | None:
+def _reads_after(call: ast.AST, code: list[ast.stmt]) -> list[ast.AST] | None:
     """The later uses of the variable that takes the call's result. None if there is none, or "later" is unclear."""
     nodes = list(syntax.own_nodes(code))
     statement = next((node for node in nodes if isinstance(node, ast.Assign) and node.value is call), None)

@@ -19,7 +19,7 @@ from epochless._calls import observation, serving
 from epochless._calls.rewrite import OURS
 from epochless._code.authors import is_users, package_of
 from epochless._codec.batch.chunked_collate import Deferred
-from epochless._fast import catalogue, pixels, presets
+from epochless._fast import by_name, catalogue, pixels, presets
 from epochless._fast import pipeline as fast
 from epochless._libraries import library_of
 from epochless._libraries.library import Compose
@@ -122,13 +122,16 @@ class FixedSteps:
         self.latest_count = done
         return done, (fast.pack(*args),) if is_fast else args, kwargs
 
-    def resume(self, pipeline: Any, call: Call, defer: bool = False) -> Any:
+    def resume(self, pipeline: Any, call: Call, defer: bool | str = False) -> Any:
+        """`defer` may be a name: then only that item of the result goes nowhere but into a default batch."""
         done, args, kwargs = call
         if pipeline is None or (done and not self.starts(pipeline)):
             raise Outdated
         inner = presets.opened(pipeline) if done else pipeline
         if self._is_fast(args, kwargs):
-            return fast.run(inner.transforms[done:] if done else [pipeline], pixels.unpack(*args), defer)
+            return fast.run(inner.transforms[done:] if done else [pipeline], pixels.unpack(*args), defer is True)
+        if not args and (rest := by_name.rest_of(inner, done, defer == by_name.IMAGE)) is not None:
+            return fast.follow(rest, kwargs)
         if not done:
             return serving.call(pipeline, *args, **kwargs)
         return serving.call(self._compose.resume, inner, done, args, kwargs)

@@ -17,6 +17,9 @@ class Reason(enum.Enum):
     NO_GAIN = "no gain"  # a hit would be no faster
 
 
+IN_ORDER = tuple(Reason)
+
+
 class Refusal(NamedTuple):
     """The verdict on a load that may not be stored."""
 

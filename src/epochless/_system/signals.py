@@ -1,9 +1,11 @@
 """Telling an exception that a signal handler raised, such as a time limit's, from a failure of the work in hand."""
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
-import signal
 from collections.abc import Iterator
 from typing import Any
+
+_SIGNALS = tuple(_signal.valid_signals())
 
 
 def is_interruption(error: BaseException) -> bool:
@@ -12,7 +14,7 @@ def is_interruption(error: BaseException) -> bool:
     trace = error.__traceback__
     if trace is None or trace.tb_next is None:  # a handler adds a frame of its own
         return False
-    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    handlers = map(_signal.getsignal, _SIGNALS)  # `signal` would spend 100 µs on making enums of them
     codes = {_code_of(handler) for handler in handlers if callable(handler)}
     while trace is not None and trace.tb_frame.f_code not in codes:
         trace = trace.tb_next

@@ -87,6 +87,7 @@ LAYOUT = "3"  # part of each name, so that releases with different layouts never
     NOT_STORED,  # the first of a counter for each reason
 ) = range(49)
 IN_HEADS, IN_TAILS, IN_USE, IS_OFF = 1, 2, 4, 8  # where readers were seen; files have been stored; it does not pay
+HAS_RESIZED = 16  # images are held beside those files
 _TITLE, _REMARK = slice(512, 768), slice(768, 1280)
 _FLAGS = range(160, 512)  # in words
 HEADER = 4096
