@@ -1,5 +1,8 @@
 """Small files of each format. `write(name, path, seed)` makes one, and another seed gives other contents."""
 
+import tarfile
+import tempfile
+
 import numpy as np
 import torch
 from PIL import Image
@@ -18,6 +21,12 @@ def turned(path, rng):
     exif = Image.Exif()
     exif[274] = 6
     Image.fromarray(pixels(rng)).save(path, exif=exif)
+
+
+def archive(path, rng):
+    with tempfile.NamedTemporaryFile(suffix=".jpg") as file, tarfile.open(path, "w") as out:
+        image()(file.name, rng)
+        out.add(file.name, "0.jpg")
 
 
 def sound(subtype, channels=1):
@@ -90,6 +99,7 @@ WRITERS = {
     "upside_down.tif": image(compression="tiff_lzw", tiffinfo={274: 3}),
     "sideways.tif": image(compression="tiff_lzw", tiffinfo={274: 6}),
     "rgb.tif": image(compression="tiff_adobe_deflate"),
+    "images.tar": archive,
     "rows.npy": lambda path, rng: np.save(path, volume(rng)),
     "columns.npy": lambda path, rng: np.save(path, volume(rng).T),
     "two.npz": lambda path, rng: np.savez_compressed(path, a=volume(rng), b=volume(rng).T),

@@ -2,6 +2,7 @@
 
 import io
 import random
+import tarfile
 import warnings
 from pathlib import Path
 
@@ -46,6 +47,11 @@ def opened(path):
 def from_a_stream(path):
     with open(path, "rb") as file:
         return Image.open(file).convert("RGB")
+
+
+def from_a_member(path):
+    with tarfile.open(path) as archive:
+        return Image.open(archive.extractfile(archive.next())).convert("RGB")
 
 
 def drafted(path):
@@ -115,6 +121,7 @@ READS = {
     "pillow, exif": (Image, "turned.jpg rgb.png", lambda path: ImageOps.exif_transpose(Image.open(path))),
     "pillow, stream": (Image, "rgb.jpg rgb.png", from_a_stream),
     "pillow, bytes": (Image, "rgb.jpg", lambda path: opened(io.BytesIO(Path(path).read_bytes()))),
+    "pillow, tar": (Image, "images.tar", from_a_member),
     "pillow, edits": (Image, "rgb.jpg", pasted),
     "opencv": (cv2, "rgb.jpg turned.jpg deep.png", lambda path: cv2.imread(path, random.choice([-1, 0, 1]))),
     "opencv, bytes": (cv2, "rgb.jpg", lambda path: cv2.imdecode(np.fromfile(path, np.uint8), 1)),

@@ -9,7 +9,7 @@ from epochless._fast import area_kernels, catalogue, colour_kernels, kernels, lo
 OF_OPERATIONS = {
     area_kernels: "smooth blur warp warp_nearest",
     colour_kernels: "grey blend histogram turn_hue",
-    tensor_kernels: "turn_hue blur normalize",
+    tensor_kernels: "turn_hue blur normalize mix",
 }
 
 

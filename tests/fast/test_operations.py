@@ -17,7 +17,7 @@ from torchvision.transforms import functional, v2
 from epochless import DataLoader, cached
 from epochless._calls import following, serving
 from epochless._codec import images
-from epochless._fast import operations, passes
+from epochless._fast import catalogue, operations, passes
 
 ROUNDS = int(os.environ.get("PIPELINES", 120)) // 12
 
@@ -41,8 +41,21 @@ def test_the_hue_of_every_colour(kernel_calls):
     assert kernel_calls["turn_hue"]
 
 
+@pytest.mark.parametrize("T", [transforms, v2], ids=["v1", "v2"])
+def test_the_grey_of_every_colour_in_a_tensor(T, kernel_calls):
+    colours = torch.arange(2**24, dtype=torch.int32).view(torch.uint8).view(4096, 4096, 4).permute(2, 0, 1)[:3]
+    image, adjust = colours.contiguous(), T.functional.adjust_saturation
+    assert torch.equal(serving.call(adjust, image, 0.0), adjust(image, 0.0))
+    assert kernel_calls["tensor mix"]
+
+
 def affine(T, interpolation):
     return T.RandomAffine(180, (0.4, 0.4), (0.3, 3), (-40, 40, -40, 40), interpolation, (9, 8, 7))
+
+
+def on_bytes(T, *steps):
+    """In both layouts."""
+    return T.Compose([T.PILToTensor(), T.RandomApply([torch.Tensor.contiguous]), *steps])
 
 
 STEPS = {
@@ -53,6 +66,10 @@ STEPS = {
     "warp_nearest": lambda T: affine(T, T.InterpolationMode.NEAREST),
     "warp": lambda T: T.RandomChoice([affine(T, each) for each in drawn.FILTERS[2:4]]),
     "tensor turn_hue": lambda T: T.Compose([T.PILToTensor(), T.ColorJitter(hue=0.5)]),
+    "tensor mix": lambda T: on_bytes(T, T.ColorJitter(1, 1, 1), T.RandomAdjustSharpness(1.7)),
+    "paint": lambda T: on_bytes(
+        T, T.RandomSolarize(99.5), T.ColorJitter(0.9), T.RandomAutocontrast(), T.RandomEqualize()
+    ),
     "tensor normalize": lambda T: (
         lambda image: T.functional.normalize(functional.to_tensor(image), [0.4] * 3, (0.2, 0.3, 1))
     ),
@@ -84,6 +101,7 @@ def test_a_convolution_in_another_order_is_left_alone(monkeypatch, kernel_calls)
 
 def test_an_operation_that_the_library_does_otherwise_is_left_alone(monkeypatch):
     monkeypatch.setattr(operations, "_agrees", {}), monkeypatch.setattr(following, "_forms", {})
+    monkeypatch.setattr(catalogue, "_known", catalogue._Catalogue())
     monkeypatch.setattr(Image.core, "blend", lambda first, second, alpha: second.copy())
     step, image = transforms.ColorJitter(0.5), drawn.noise(30, 30)
     assert outcome(serving.call, step, waiting(image)) == outcome(step, image)

@@ -109,3 +109,18 @@ def test_the_first_draw_is_named_where_nothing_comes_before_it():
 
 def test_an_attribute_that_is_assigned_before_it_is_read_carries_nothing():
     assert (make_plan(Scratch(), Choices()).scratch, make_plan(Counts(), Choices()).scratch) == ({"value"}, set())
+
+
+class ErasesInItsCopy(Base):
+    def __init__(self):
+        super().__init__()
+        self.data = np.zeros((1, 4))
+
+    def __getitem__(self, index):
+        data = np.sqrt(self.data[index])
+        data[random.randrange(4)] = 0
+        return data
+
+
+def test_a_variable_at_the_cut_is_not_taken_for_the_attribute_of_its_name():
+    assert skipped(ErasesInItsCopy()) == ["data = np.sqrt(self.data[index])"]

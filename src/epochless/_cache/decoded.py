@@ -14,6 +14,7 @@ import pickle
 import stat
 import struct
 import sys
+import tarfile
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -132,7 +133,9 @@ def source_of(file: Any, anywhere: bool, since: int, takes_bytes: bool) -> Sourc
             return raw.source
         is_named = type(raw) is io.FileIO and isinstance(raw.name, str | os.PathLike)
         return _of_a_descriptor(raw.fileno(), stamps.absolute(os.fsdecode(raw.name)), since) if is_named else None
-    if type(file) is io.BytesIO:
+    if type(file) is tarfile.ExFileObject:
+        file = _contents_of_a_member(file)
+    elif type(file) is io.BytesIO:
         file = None if file.closed or file.tell() else file.getvalue()
     elif type(file) is torch.Tensor:
         file = arrays.bytes_of(file) if arrays.is_dense(file) and file.is_contiguous() else None
@@ -140,6 +143,18 @@ def source_of(file: Any, anywhere: bool, since: int, takes_bytes: bool) -> Sourc
         file = file.data if file.flags.c_contiguous else None
     is_bytes = takes_bytes and type(file) in (bytes, memoryview)
     return Source(xxhash.xxh3_128_digest(file), len(file), data=file) if is_bytes else None
+
+
+def _contents_of_a_member(file: Any) -> bytes | None:
+    """Of an archive that is not compressed, where reading twice costs little."""
+    if file.closed or type(file.raw.fileobj) is not io.BufferedReader or file.tell() or file.raw.size > _LARGEST_HASHED:
+        return None
+    try:
+        return bytes(file.read())
+    except (OSError, tarfile.TarError):  # the caller will meet it
+        return None
+    finally:
+        file.seek(0)
 
 
 def is_current(source: Source) -> bool:

@@ -12,7 +12,7 @@ from epochless._fast import pipeline as fast
 from epochless._plan import explain as stages
 from epochless._plan.plan import Plan
 from epochless._plan.reasons import Reason
-from epochless._store.shm.segment import BY_FILE, IS_OFF
+from epochless._store.shm.segment import BY_FILE, HAS_RESIZED, IS_OFF
 from epochless._system.signals import ignoring_failure
 from epochless._system.sizes import format_size
 
@@ -44,9 +44,7 @@ def explain(read: Read, stats: CacheStats, options: Options) -> str:
     if refusal is not None and (not stats.entries or (read.tiered and read.tiered.refusal)):
         return f"{type(read.source).__name__}\nLevel: plain, because {refusal.detail}. Nothing is cached."
     lines = [*stages.stages(plan, read.source, read.after), _level(plan, stats)]
-    return "\n".join(
-        [*lines, *_fast_steps(read), *_findings(read, stats), _size(read.source, size or None, stats, options)]
-    )
+    return "\n".join([*lines, *_fast_steps(read), *_findings(read, stats), _size(read, size or None, stats, options)])
 
 
 def of_a_stream(source: Any, tiered: TieredCache | None) -> str:
@@ -97,21 +95,24 @@ def _findings(read: Read, stats: CacheStats) -> Iterator[str]:
         yield f"{count:,} loads were not stored, because {_BECAUSE[Reason(reason)]}."
     if read.tiered is not None and read.tiered.serves_files:
         yield "Files that are decoded on every read are cached too, each once."
+    if read.tiered is not None and read.tiered.store.counter(BY_FILE) & HAS_RESIZED:
+        yield "A Resize that runs on every read has its results cached too, as far as there is room to spare."
     if stats.checks:
         yield f"{stats.checks:,} hits were checked against a fresh load."
     if read.session is not None and read.session.threads is not None and read.session.threads.have_given_up:
         yield "Misses are loaded one at a time in spite of threads=, as a warning has said."
 
 
-def _size(source: Any, first: int | None, stats: CacheStats, options: Options) -> str:
-    each = stats.bytes / stats.entries if stats.entries else first
+def _size(read: Read, first: int | None, stats: CacheStats, options: Options) -> str:
+    source, (entries, held) = read.source, (0, 0) if read.tiered is None else read.tiered.store.counters()[2:]
+    each = held / entries if entries else first
     limit = options.storage.budget.limit
     budget = max(0, options.storage.budget.room()) + stats.bytes if limit is None else limit
     allowed = f"{format_size(budget)} ({'all but a quarter of the memory' if limit is None else 'memory='})"
     if each is None or not hasattr(source, "__len__"):
         return f"Size: not known yet. The budget is {allowed}."
     total = each * len(source)
-    basis = f"the mean of {stats.entries:,} entries" if stats.entries else "the first sample"
+    basis = f"the mean of {entries:,} entries" if entries else "the first sample"
     verdict = "It fits" if total <= budget else f"About {budget / total:.0%} of it fits"
     size = f"Size: about {format_size(total)} for {len(source):,} samples, from {basis}."
     return f"{size} {verdict} in the budget of {allowed}."

@@ -86,7 +86,8 @@ class Read:
             tiered.segment.set_flag(FOLLOWS_IMAGES)
 
     def _timed(self, indices: Sequence[Any], read: Callable[[], _T]) -> _T:
-        if not (self.plan.reader.is_split or self.after is not None):
+        is_by_file = self.tiered is not None and self.tiered.refusal is not None and self.tiered.serves_files
+        if not (self.plan.reader.is_split or self.after is not None or is_by_file):
             return self._with_a_timer(indices, read)
         with self.following_images():
             return self._with_a_timer(indices, read)

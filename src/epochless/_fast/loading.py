@@ -21,7 +21,7 @@ from typing import Any
 from epochless._system.signals import ignoring_failure, pass_on_interruption
 from epochless._system.warnings import warn
 
-_MODULES = "epochless._fast.pillow_operations", "epochless._fast.tensor_operations"
+_MODULES = [f"epochless._fast.{name}" for name in ("pillow_operations", "tensor_operations", "tensor_colours")]
 _PAUSE = 1.0  # seconds between looks at the lock
 # Its first process ends at once, so that the program has no child which it does not know of.
 _PROGRAM = """import os, sys

@@ -130,10 +130,6 @@ def _looked_up(picture: Picture, table: Any) -> Any:
     return _image(picture.looked_up(rows), picture)
 
 
-def _counts(picture: Picture) -> Any:
-    return colour_kernels.histogram(picture.planes(), picture.form.channels).reshape(-1, 256)
-
-
 @operation(_IMAGE + "point", lambda image: [(image, [at * 7 % 300 - 9 for at in range(256 * len(image.mode))])])
 def _point(real: Any, image: Any, lut: Any) -> Any:
     if type(lut) is not list or len(lut) != 256 * len(image.mode) or (table := np.array(lut, np.int32)).tolist() != lut:
@@ -172,11 +168,15 @@ def _autocontrast(real: Any, image: Any) -> Any:
 
 @operation("PIL.ImageOps.equalize", lambda image: [(image,)])
 def _equalize(real: Any, image: Any) -> Any:
-    picture, table = _picture(image), []
-    for counts in _counts(picture):
-        step = int(image.width * image.height - counts[counts.nonzero()[0][-1]]) // 255
+    return _looked_up(picture := _picture(image), equalising(picture))
+
+
+def equalising(picture: Picture) -> Any:
+    table = []
+    for counts in colour_kernels.histogram(picture.planes(), picture.form.channels).reshape(-1, 256):
+        step = int(picture.width * picture.height - counts[counts.nonzero()[0][-1]]) // 255
         table.append((counts.cumsum() - counts + step // 2) // step if step else _BYTES)
-    return _looked_up(picture, table)
+    return table
 
 
 # Blends

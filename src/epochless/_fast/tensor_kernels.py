@@ -14,6 +14,31 @@ from epochless._fast.kernels import BYTES, compiled, fused
 _NEW = uint8[::1]
 
 
+@compiled(float32[::1](BYTES, numba.boolean))
+def grey(image: Any, is_v2: bool) -> Any:
+    """Whole numbers. The second version rounds each multiplication together with its addition."""
+    count, out = index(len(image) // 3), np.empty(len(image) // 3, np.float32)
+    for at in range(count):
+        red, green, blue = float32(image[at]), float32(image[count + at]), float32(image[count + count + at])
+        if is_v2:
+            out[at] = np.floor(fused(blue, float32(0.114), fused(green, float32(0.587), red * float32(0.2989))))
+        else:
+            out[at] = np.floor(red * float32(0.2989) + green * float32(0.587) + blue * float32(0.114))
+    return out
+
+
+@compiled(_NEW(BYTES, float32[::1], float32, float32, numba.boolean))
+def mix(image: Any, other: Any, share: float, rest: float, is_v2: bool) -> Any:
+    """A shorter `other` is repeated."""
+    out = np.empty(len(image), np.uint8)
+    for start in range(0, len(image), len(other)):
+        for at in range(index(len(other))):
+            own = float32(image[index(start) + at]) * share
+            value = fused(other[at], rest, own) if is_v2 else own + other[at] * rest
+            out[index(start) + at] = int32(min(max(value, float32(0)), float32(255)))
+    return out
+
+
 @compiled(_NEW(BYTES, float32, numba.boolean))
 def turn_hue(image: Any, shift: float, is_v2: bool) -> Any:
     """Through floats from 0 to 1. The two versions round at different places."""

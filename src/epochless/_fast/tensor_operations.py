@@ -1,4 +1,4 @@
-"""The operations of torchvision that give tensors, and the costly ones on its tensors of bytes."""
+"""The operations of torchvision that give tensors, normalise them or blur them."""
 
 import collections
 import functools
@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from epochless._codec import arrays
-from epochless._fast import colour_kernels, passes, pixels, tensor_kernels
+from epochless._fast import colour_kernels, kernels, passes, pixels, tensor_kernels
 from epochless._fast.draws import Draws
 from epochless._fast.operations import operation
 from epochless._fast.picture import Picture
 from epochless._fast.values import Lookup
 
-_V1, _V2 = "torchvision.transforms._functional_tensor.", "torchvision.transforms.v2.functional."
+V1, V2 = "torchvision.transforms._functional_tensor.", "torchvision.transforms.v2.functional."
 _HALF_A_STEP = 2.0**-17  # between floats of 32 bits below 256
 _NEGLIGIBLE = 1e-9
 _MOST_SHAPES = 64
@@ -31,7 +31,7 @@ def _to_tensor(real: Any, pic: Any) -> Any:
     return picture.real() if picture and lookup.takes(picture) and lookup.apply(picture, Draws()) else NotImplemented
 
 
-def _planes(tensor: Any) -> Any:
+def planes_of(tensor: Any) -> Any:
     """Channels × height × width, contiguous."""
     if pixels.kind_of(tensor) != pixels.TENSOR or not passes.ROUNDS_AS_WE_DO:
         raise TypeError(tensor)
@@ -41,22 +41,13 @@ def _planes(tensor: Any) -> Any:
     return colour_kernels.planes(array.ravel("K"), 0, array.strides[1], 3, *array.shape[1:], False).reshape(array.shape)
 
 
-def _turn_hue(real: Any, image: Any = None, hue_factor: Any = None) -> Any:
-    if type(hue_factor) is not float or not abs(hue_factor) <= 0.5 or len(image) != 3:
-        return NotImplemented
-    turned = tensor_kernels.turn_hue(_planes(image).ravel(), hue_factor, ".v2." in real.__module__)
-    return _tensor_of(turned.reshape(image.shape), pixels.strides_of(*image.shape, planar=".v2." in real.__module__))
-
-
-def _tensor_of(planes: Any, strides: tuple[int, ...]) -> torch.Tensor:
+def tensor_of(planes: Any, strides: tuple[int, ...]) -> torch.Tensor:
     made = torch.empty_strided(planes.shape, strides, dtype=torch.uint8, device=arrays.CPU)
-    for out, plane in zip(arrays.elements_of(made), planes, strict=True):
-        out[:] = plane
+    if len(planes) == 3 and pixels.is_planar(made) is False:
+        made.numpy().ravel("K")[:] = kernels.interleaved(planes.ravel())
+    else:
+        made.numpy()[:] = planes
     return made
-
-
-for _name in _V1 + "adjust_hue", _V2 + "_color.adjust_hue_image":
-    operation(_name, lambda image: [(image, at / 14) for at in (-7, -1, 0, 3, 7)], True)(_turn_hue)
 
 
 def _normalize(real: Any, image: Any, mean: Any, std: Any, inplace: bool = False) -> Any:
@@ -75,7 +66,7 @@ def _normalize(real: Any, image: Any, mean: Any, std: Any, inplace: bool = False
     return made
 
 
-for _name in _V1 + "normalize", _V2 + "_misc.normalize_image":
+for _name in V1 + "normalize", V2 + "_misc.normalize_image":
     operation(_name, lambda image: [(image / 255, [0.485, 0.456, 0], (0.229, 0.224, 3))], True)(_normalize)
 
 
@@ -92,7 +83,7 @@ def _blur(real: Any, image: Any, kernel_size: Any, sigma: Any) -> Any:
         return NotImplemented
     if type(sigma) is not list or [type(each) is float and each > 0 for each in sigma] != [True, True]:
         return NotImplemented
-    planes, weights = _planes(image), _weights(real, kernel_size, sigma)
+    planes, weights = planes_of(image), _weights(real, kernel_size, sigma)
     case = real, image.shape, image.stride(), across, down, torch.get_num_threads(), torch.backends.mkldnn.enabled
     if case not in _layouts:
         if len(_sightings) >= _MOST_SHAPES:
@@ -110,7 +101,7 @@ def _blur(real: Any, image: Any, kernel_size: Any, sigma: Any) -> Any:
     blurred = tensor_kernels.blur(
         _padded(planes, weights).ravel(), channels, height, width, weights, *factors, theirs + ours
     )
-    return _tensor_of(blurred.reshape(image.shape), strides)
+    return tensor_of(blurred.reshape(image.shape), strides)
 
 
 def _weights(real: Any, kernel_size: Any, sigma: Any) -> Any:
@@ -127,7 +118,7 @@ def _probe(real: Any, like: Any, kernel_size: Any) -> tuple[int, ...] | None:
     noise, sigma = np.random.default_rng(0), [float(side) for side in kernel_size]
     image = torch.empty_like(like).copy_(torch.from_numpy(noise.integers(256, size=like.shape, dtype=np.uint8)))
     expected, weights = real(image.float(), kernel_size, sigma).numpy(), _weights(real, kernel_size, sigma)
-    padded = _padded(_planes(image), weights)
+    padded = _padded(planes_of(image), weights)
     places = [
         (0, 0, 0),
         (len(image) - 1, image.shape[1] - 1, image.shape[2] - 1),
@@ -140,5 +131,5 @@ def _probe(real: Any, like: Any, kernel_size: Any) -> tuple[int, ...] | None:
     return tuple(real(image, kernel_size, sigma).stride())
 
 
-for _name in _V1 + "gaussian_blur", _V2 + "_misc.gaussian_blur_image":
+for _name in V1 + "gaussian_blur", V2 + "_misc.gaussian_blur_image":
     operation(_name, lambda image: [(image, [5, 9], [at, 1.1]) for at in (0.1, 0.5, 2.0)], True)(_blur)

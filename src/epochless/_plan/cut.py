@@ -117,7 +117,9 @@ class Cut:
 
     @functools.cached_property
     def tail_as_read(self) -> types.FunctionType:
-        return self._as_read(self.tail_code)
+        """With the variables that it is given as its own, or they would be read as globals."""
+        given = [syntax.parse(f"del {name}", self.tail_code[0]) for name in self.kept if self.tail_code]
+        return self._as_read([*self.tail_code, *given])
 
     @functools.cached_property
     def filled_first(self) -> set[str]:
