@@ -8,6 +8,7 @@ import importlib
 NAMES = (
     "recipes",
     "files",
+    "folds",
     "peers",
     "latency",
     "auto",
