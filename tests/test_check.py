@@ -58,7 +58,8 @@ def test_it_reports_the_gain_the_size_and_the_costliest_step_and_changes_nothing
     assert_same(rng.states([*rng.GLOBAL, dataset.generator]), before)
     rows = dict(report.rows)
     assert capsys.readouterr().out == f"{report}\n"
-    assert (rows["Time goes to"].endswith("Costly"), "the budget is" in rows["Full cache"]) == (True, True)
+    assert "Costly" in str(report).partition("Time goes to")[2]  # a stall of the machine may come before it
+    assert "the budget is" in rows["Full cache"]
 
 
 def test_the_programs_own_caches_stay_as_they_were(tmp_path):

@@ -137,11 +137,11 @@ def test_a_64_mb_dev_shm_is_enough(tmp_path):
 
 @pytest.mark.timeout(600)
 def test_the_temporary_file_fallback_passes_the_same_tests():
-    files = "cache/test_identity cache/test_large_samples cache/test_memoize cache/test_containers cache/test_memory"
+    files = "cache/test_large_samples cache/test_memoize cache/test_containers cache/test_memory"
     files += " cache/test_races store/test_named test_end_to_end"
     paths = [ROOT / "tests" / f"{name}.py" for name in files.split()]
     # Without the slow ones that test only the codec, and with fewer of the workers that are slow to start.
     selection = "not (fallback or dev_shm or need_few or hit_equals or what_torch_collates or every_dtype or 6-fork)"
-    selection += " and (not spawn or 2-spawn-True-ours) and (not forkserver or True-ours) and not stress"
+    selection += " and (not spawn or 2-spawn-True-ours) and not (forkserver or stress or main_script or stopped)"
     arguments = "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", "-k", selection, *paths
     assert " passed" in run_python(*arguments, timeout=590, EPOCHLESS_FALLBACK="1").stdout

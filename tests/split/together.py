@@ -52,9 +52,10 @@ def epochs_of(root, styles, wrap, loader, imports_anew):
 
 def check(root, styles, method):
     """`styles` is the module that has them. Our spawned workers persist, which saves two starts."""
+    workers = 1 if method == "spawn" else 2
 
     def run(wrap, cls, method, persistent, imports_anew=False):
-        options = {"batch_size": 8, "shuffle": True, "collate_fn": listed, **with_workers(2, method, persistent)}
+        options = {"batch_size": 8, "shuffle": True, "collate_fn": listed, **with_workers(workers, method, persistent)}
         return epochs_of(root, styles, wrap, functools.partial(cls, **options), imports_anew)
 
     for cls in DataLoader, torch.utils.data.DataLoader:
