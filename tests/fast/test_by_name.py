@@ -1,5 +1,7 @@
 """Albumentations' `Normalize` and `ToTensorV2` as one table, wherever their result goes."""
 
+import sys
+
 import albumentations as A
 import numpy as np
 import pytest
@@ -127,6 +129,29 @@ class Brighter(A.Normalize):
 )
 def test_what_is_no_table_of_bytes_runs_as_it_is(make, kernel_calls):
     assert compare(make, kernel_calls) == (0, 0)
+
+
+def halving(real):
+    def patched(*args, **kwargs):
+        result = real(*args, **kwargs)
+        return result / 2 if isinstance(result, np.ndarray) else result | {"image": result["image"] / 2}
+
+    return patched
+
+
+@pytest.mark.parametrize("name", ["__call__", "postprocess", "normalize"])
+def test_a_patch_of_the_library_runs(name, kernel_calls, monkeypatch):
+    assert compare(lambda: Subscript(pipeline()), kernel_calls)[1]
+    owner = sys.modules[A.Normalize.__module__] if name == "normalize" else A.Compose
+    monkeypatch.setattr(owner, name, halving(getattr(owner, name)))
+    assert compare(lambda: Subscript(pipeline()), kernel_calls) == (0, 0)
+
+
+def test_a_patch_of_one_pipeline_runs(kernel_calls):
+    def patch(dataset):
+        dataset.transform.postprocess = halving(lambda data: data)
+
+    assert compare(lambda: Subscript(pipeline()), kernel_calls, patch) == (0, 0)
 
 
 def test_an_edit_of_its_numbers_shows(kernel_calls):

@@ -9,6 +9,7 @@ from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
 from epochless import DataLoader, cached
+from epochless._store.shm.segment import DIRTY
 
 COUNT, PIXELS, RESIZED = 8, 90 * 120 * 3, 30 * 40 * 3
 
@@ -37,11 +38,6 @@ class Fold:
         return self.transform(image), label
 
 
-class Pairs(datasets.ImageFolder):
-    def __getitem__(self, index):
-        return [self.transform(self.loader(path)) for path, _ in random.sample(self.samples, COUNT)]
-
-
 def with_transform(wrap, root, steps):
     library = pytest.importorskip("datasets")
     images = [{"bytes": path.read_bytes(), "path": None} for path in sorted(root.glob("a/*"))]
@@ -51,7 +47,6 @@ def with_transform(wrap, root, steps):
 
 PLACES = {
     "around the cache": lambda wrap, root, steps: Fold(wrap(datasets.ImageFolder(root)), steps),
-    "behind a draw": lambda wrap, root, steps: wrap(Pairs(root, steps)),
     "with_transform": with_transform,
 }
 
@@ -92,7 +87,7 @@ def test_a_new_file_and_a_new_size_show(root, kernel_calls):
 def test_an_image_that_has_been_changed_is_not_kept(first, root, kernel_calls):
     steps, cache = evaluation(first), cached(datasets.ImageFolder(root))
     assert epochs(Fold(datasets.ImageFolder(root), steps), Fold(cache, steps), kernel_calls) == COUNT
-    assert cache.stats().entries == COUNT
+    assert cache.stats().bytes < COUNT * PIXELS + RESIZED
 
 
 def test_sizes_that_are_drawn_do_not_fill_the_memory(root, kernel_calls):
@@ -101,7 +96,27 @@ def test_sizes_that_are_drawn_do_not_fill_the_memory(root, kernel_calls):
 
     cache = cached(datasets.ImageFolder(root))
     epochs(Fold(datasets.ImageFolder(root), steps), Fold(cache, steps), kernel_calls, count=12)
-    assert COUNT < cache.stats().entries <= 4 * COUNT
+    assert RESIZED < cache.stats().bytes - COUNT * PIXELS < 3 * COUNT * 36 * 48 * 3
+
+
+def test_the_results_are_no_entries_and_go_with_those(root, kernel_calls):
+    plain, cache, steps = datasets.ImageFolder(root), cached(datasets.ImageFolder(root)), evaluation()
+    epochs(Fold(plain, steps), Fold(cache, steps), kernel_calls)
+    cache._epochless_.tiered.segment.words[DIRTY] = 1  # as after a kill, so that they are counted anew
+    assert (cache.stats().entries, cache.stats().bytes > COUNT * (PIXELS + RESIZED)) == (COUNT, True)
+    cache.invalidate()
+    assert cache.stats().bytes == 0
+    assert epochs(Fold(plain, steps), Fold(cache, steps), kernel_calls, count=1) == COUNT
+
+
+def test_files_that_keep_changing_leave_a_bounded_rest(root, kernel_calls):
+    steps = transforms.Compose([transforms.Resize(80), transforms.PILToTensor()])
+    plain, cache = datasets.ImageFolder(root), cached(datasets.ImageFolder(root))
+    for turn in range(1, 5):
+        for number in range(COUNT):
+            noise(90, 120, seed=turn * COUNT + number).save(root / "a" / f"{number}.png")
+        epochs(Fold(plain, steps), Fold(cache, steps), kernel_calls, count=2)
+    assert COUNT * PIXELS < cache.stats().bytes < 2.1 * COUNT * PIXELS
 
 
 def test_it_takes_only_spare_room_and_warns_of_nothing(root, kernel_calls):

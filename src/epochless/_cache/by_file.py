@@ -18,7 +18,6 @@ from epochless._store.shm.segment import (
     CALLS_BALANCE,
     CALLS_SAMPLES,
     EXPLORED,
-    HAS_RESIZED,
     HITS,
     IN_HEADS,
     IN_TAILS,
@@ -45,7 +44,7 @@ class ByFile:
         self._tiered, self.shared, self._words = tiered, shared, tiered.segment.words
         self.files = DecodedFiles(shared, tiered, _note_full)
         ours, theirs = self._words, self.files.store.segment.words  # no cycle must delay freeing the memory
-        tiered.store.beside = lambda: theirs[USED] if ours[BY_FILE] & (IN_USE | HAS_RESIZED) else 0
+        tiered.store.beside = lambda: theirs[USED] if ours[BY_FILE] & IN_USE else 0
         self.expects_a_refusal: bool | None = None  # as its latest load here had one
         self._routes: dict[types.CodeType, bool] = {}
         self._known_routes, self._guesses = 0, set[types.CodeType]()
@@ -64,13 +63,6 @@ class ByFile:
     @property
     def is_in_use(self) -> bool:
         return bool(self._words[BY_FILE] & IN_USE)
-
-    @property
-    def has_resized(self) -> bool:
-        return bool(self._words[BY_FILE] & HAS_RESIZED)
-
-    def note_resized(self) -> None:
-        self._set(HAS_RESIZED)
 
     @property
     def reaches_a_reader(self) -> bool:

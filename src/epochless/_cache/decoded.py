@@ -46,6 +46,7 @@ KIND, LABEL = "files", "decoded files"
 
 _HEAD = struct.Struct("<fI")
 _LARGEST_HASHED = 2**28  # bytes of a file up to which its entries on disk go by its contents
+_LARGEST_MEMBER = 2**21  # of a tar file. It is read whole, though perhaps only its header is wanted
 
 _stores: "weakref.WeakValueDictionary[Any, FileStore]" = weakref.WeakValueDictionary()
 
@@ -134,7 +135,7 @@ def source_of(file: Any, anywhere: bool, since: int, takes_bytes: bool) -> Sourc
         is_named = type(raw) is io.FileIO and isinstance(raw.name, str | os.PathLike)
         return _of_a_descriptor(raw.fileno(), stamps.absolute(os.fsdecode(raw.name)), since) if is_named else None
     if type(file) is tarfile.ExFileObject:
-        file = _contents_of_a_member(file)
+        file = _contents_of_a_member(file) if takes_bytes else None
     elif type(file) is io.BytesIO:
         file = None if file.closed or file.tell() else file.getvalue()
     elif type(file) is torch.Tensor:
@@ -147,7 +148,7 @@ def source_of(file: Any, anywhere: bool, since: int, takes_bytes: bool) -> Sourc
 
 def _contents_of_a_member(file: Any) -> bytes | None:
     """Of an archive that is not compressed, where reading twice costs little."""
-    if file.closed or type(file.raw.fileobj) is not io.BufferedReader or file.tell() or file.raw.size > _LARGEST_HASHED:
+    if file.closed or type(file.raw.fileobj) is not io.BufferedReader or file.tell() or file.raw.size > _LARGEST_MEMBER:
         return None
     try:
         return bytes(file.read())
@@ -265,19 +266,13 @@ class DecodedFiles:
         return None if isinstance(items[0], Loaded) else items[0]
 
     def has_room(self, size: int) -> bool:
-        if self.tiered.far is not None or self.has_spare_room(size):
+        """What the cut has yet to store comes first: that may be downloads, and this only their pixels."""
+        awaited = self._cut.awaited()
+        if self.tiered.far is not None or self.store.has_room(size + awaited):
             return True
-        if self.store.admitting and not self._awaited():
+        if self.store.admitting and not awaited:
             self._when_full()
         return False
-
-    def has_spare_room(self, size: int) -> bool:
-        """In memory. What the cut has yet to store comes first: that may be downloads, and this only their pixels."""
-        return self.store.has_room(size + self._awaited())
-
-    def _awaited(self) -> int:
-        cut = self._cut
-        return cut.mean_size() * max(0, cut.dense - cut.counter(ENTRIES)) if cut.admitting else 0
 
     def name_on_disk(self, key: bytes, source: Source, recipe: Recipe) -> bytes:
         assert self.tiered.far is not None

@@ -12,7 +12,7 @@ from epochless._fast import pipeline as fast
 from epochless._plan import explain as stages
 from epochless._plan.plan import Plan
 from epochless._plan.reasons import Reason
-from epochless._store.shm.segment import BY_FILE, HAS_RESIZED, IS_OFF
+from epochless._store.shm.segment import BY_FILE, DERIVED, IS_OFF
 from epochless._system.signals import ignoring_failure
 from epochless._system.sizes import format_size
 
@@ -95,7 +95,7 @@ def _findings(read: Read, stats: CacheStats) -> Iterator[str]:
         yield f"{count:,} loads were not stored, because {_BECAUSE[Reason(reason)]}."
     if read.tiered is not None and read.tiered.serves_files:
         yield "Files that are decoded on every read are cached too, each once."
-    if read.tiered is not None and read.tiered.store.counter(BY_FILE) & HAS_RESIZED:
+    if read.tiered is not None and read.tiered.store.counter(DERIVED):
         yield "A Resize that runs on every read has its results cached too, as far as there is room to spare."
     if stats.checks:
         yield f"{stats.checks:,} hits were checked against a fresh load."

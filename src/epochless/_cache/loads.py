@@ -54,7 +54,7 @@ class Session:
         self.observer.may_draw = options.allow_random
         self.threads = ThreadedLoads(tiered, options.threads) if options.threads > 1 else None
         self.by_file, self.thrift = None if options.encoded else ByFile.of(tiered), Thrift(tiered)
-        self.resized = None if self.by_file is None else Resized(self.by_file, tiered.segment)
+        self.resized = Resized(tiered.store)
         self.has_warned = False  # of plain reads
         self.asked_for: set[Key] = set()  # from the disk, ahead of their turn
 

@@ -142,7 +142,7 @@ class CacheOwner:
         """A load in this process shows an edit in place at once, so a scan has to come before it."""
         if not self._shares_samples or (tiered := self.tiered) is None:
             return False
-        is_complete = tiered.store.full or 0 < tiered.store.dense <= tiered.stats().entries
+        is_complete = tiered.store.full or 0 < tiered.store.dense <= tiered.store.counters()[2]
         return not (is_complete or tiered.refusal is not None or tiered.holds_only_files)
 
     def advance(self, source: Any, scan: Scan) -> tuple[TieredCache, list[str]]:

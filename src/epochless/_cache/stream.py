@@ -6,6 +6,7 @@ from typing import Any
 from epochless._cache.by_file import ByFile
 from epochless._cache.tiered import TieredCache
 from epochless._calls import serving
+from epochless._fast import catalogue
 from epochless._store.shm.segment import HITS, MISSES, PASSES
 from epochless._system.stopwatch import count_cached
 
@@ -13,6 +14,7 @@ from epochless._system.stopwatch import count_cached
 def served(dataset: Any, after: Callable[[Any], Any] | None, tiered: TieredCache | None) -> Iterator[Any]:
     """The stream's own iterator, where it is known that nothing is gained."""
     level = None if tiered is None else ByFile.of(tiered)
+    catalogue.refresh()
     if tiered is not None:
         tiered.begin(object(), 0)
     if level is None or tiered is None or not level.wants(True):

@@ -28,8 +28,8 @@ from epochless._store.shm.segment import (
     BY_FILE,
     BYTES,
     CHECKS,
+    DERIVED,
     ENTRIES,
-    HAS_RESIZED,
     HITS,
     IN_USE,
     IS_OFF,
@@ -309,8 +309,7 @@ class TieredCache:
     @property
     def file_segment(self) -> Segment | None:
         """That of the decoded files, if it holds any for this cache."""
-        is_used = self.files is not None and self.store.counter(BY_FILE) & (IN_USE | HAS_RESIZED)
-        return self.files.segment if is_used else None
+        return self.files.segment if self.files is not None and self.store.counter(BY_FILE) & IN_USE else None
 
     @property
     def serves_others(self) -> bool:
@@ -360,6 +359,7 @@ class TieredCache:
     def stats(self) -> CacheStats:
         counts = {reason.value: count for reason in Reason if (count := self.store.counter(counter_of(reason)))}
         hits, misses, entries, size = self.store.counters()
+        size += self.store.counter(DERIVED)
         if (files := self.file_segment) is not None:
             entries, size = entries + files.words[ENTRIES], size + files.words[BYTES]
         return CacheStats(hits, misses, entries, size, self.store.counter(CHECKS)).with_reasons(counts)

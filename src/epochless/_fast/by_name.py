@@ -4,22 +4,21 @@ Last steps that turn each byte of the image into a float become one table, and m
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from epochless._fast import loading, pixels
+from epochless._fast import catalogue, loading, pixels
 from epochless._fast.draws import Draws
 from epochless._libraries import library_of
 from epochless._libraries.library import Ending
+from epochless._watch import kinds
 
 IMAGE = "image"
 
-_MOST_TABLES = 64
 _STAND_IN = np.zeros((2, 2, 3), np.uint8)
-
-_lookups: dict[Any, Any] = {}  # by the endings' keys
 
 
 def ending_of(pipeline: Any) -> Ending | None:
@@ -32,8 +31,20 @@ def rest_of(pipeline: Any, done: int, defer: bool) -> Callable[[dict[str, Any]],
     compose, ending = library_of(type(pipeline)).compose, ending_of(pipeline)
     if compose is None or ending is None or done > ending.start or not loading.has_kernels():
         return None
+    if not all(map(_is_stock, (pipeline, *pipeline.transforms[ending.start :]))):
+        return None
     steps = [*pipeline.transforms[done : ending.start], functools.partial(_end, ending, defer)]
     return functools.partial(compose.with_steps, pipeline, steps)
+
+
+def _is_stock(value: Any) -> bool:
+    """Or the user's code might come to see an image that has not been made."""
+    return catalogue.is_stock(type(value)) and _methods_of(type(value)).isdisjoint(vars(value))
+
+
+@kinds.per_class
+def _methods_of(cls: type) -> frozenset[str]:
+    return frozenset(name for name, _ in inspect.getmembers(cls, inspect.isfunction))
 
 
 def _end(ending: Ending, defer: bool, /, **data: Any) -> Any:
@@ -43,10 +54,8 @@ def _end(ending: Ending, defer: bool, /, **data: Any) -> Any:
     image = data.get(IMAGE)
     if pixels.kind_of(image) != pixels.ARRAY or image.ndim != 3:  # type: ignore[union-attr]
         return ending.run(data)
-    if (lookup := _lookups.get(ending.key)) is None:
-        if len(_lookups) >= _MOST_TABLES:
-            return ending.run(data)
-        lookup = _lookups[ending.key] = Lookup(None)
+    if (lookup := catalogue.form_with_key(ending.key, lambda: Lookup(None))) is None:
+        return ending.run(data)
     lookup.step = lambda array: ending.run({IMAGE: array})[IMAGE]
     picture = Picture(image, form_of_bytes(pixels.ARRAY, 3, False), None)
     if not (lookup.takes(picture) and lookup.apply(picture, Draws())):

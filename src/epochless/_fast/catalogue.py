@@ -10,7 +10,7 @@ import itertools
 import sys
 import threading
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,6 +32,7 @@ _FORMS = {
     | dict.fromkeys(("RandomHorizontalFlip", "RandomVerticalFlip"), "Flip")
     | dict.fromkeys(_LOOKUPS.split(), "Lookup")
     | {"ImageClassification": "Preset"},
+    "albumentations": {},  # see `by_name`
     "timm": {
         "RandomResizedCropAndInterpolation": "RandomResizedCrop",
         "MaybeToTensor": "Lookup",
@@ -45,6 +46,9 @@ _MODULES = (
     "torchvision.transforms._functional_tensor",
     "torchvision.transforms.v2.functional",
     "torchvision.tv_tensors._torch_function_helpers",
+    "albumentations.augmentations.transforms",
+    "albumentations.augmentations.pixel.transforms",
+    "albucore.functions",
 )
 _MODULE_STATE = frozenset(vars(torch.nn.Module())) - {"_forward_hooks", "_forward_pre_hooks"}
 _ATOMS = frozenset({int, float, bool, str, type(None), torch.dtype})
@@ -153,6 +157,12 @@ def fast_form(step: Any) -> "FastStep | None":
             fast = checked_form(name, copy.deepcopy(step))
     _known.forms = (_known.forms if len(_known.forms) < _MOST_FORMS else {}) | {key: fast}
     return fast
+
+
+def form_with_key(key: Any, make: Callable[[], "FastStep"]) -> "FastStep | None":
+    """One for several steps together, which is forgotten as the others are."""
+    forms = _known.forms
+    return forms.get(key) or (forms.setdefault(key, make()) if len(forms) < _MOST_FORMS else None)
 
 
 def _key_of(step: Any) -> Any:

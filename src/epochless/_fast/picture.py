@@ -74,7 +74,7 @@ class Picture(Deferred):
         array = pixels.array_of(value, kind) if held is None else held.array()
         planar = kind not in (PIL, ARRAY) and bool(pixels.is_planar(value))
         made = cls(array, form_of_bytes(kind, array.shape[-1], planar), value)
-        made.is_stored = held is not None and getattr(held, "is_stored", True)
+        made.is_stored = type(held) is images.Array and held.is_stored
         return made
 
     @classmethod
@@ -164,10 +164,11 @@ class Picture(Deferred):
 
         def make() -> Any:
             self.resize(height, width, resample)
-            return self._pixels()
+            return self._pixels().ravel()
 
         how = self.form.kind == PIL, self.shape, self._down, self._right, height, width, resample
-        self._show_array(keep(settings, self._source, how, self.form.channels * height * width, make))
+        kept = keep(settings, self._source, how, self.form.channels * height * width, make)
+        self._show_array(kept.reshape(height, width, -1))
         self.changed = True
         return None
 

@@ -22,7 +22,7 @@ MODES = {3: "RGB", 1: "L"}
 
 
 class Keeper(Protocol):
-    """Gives what `make` would, which has `size` bytes and depends only on `pixels` and `how`."""
+    """Gives what `make` would, which is `size` bytes, flat, and depends only on `pixels` and `how`."""
 
     def __call__(self, settings: str, pixels: Any, how: tuple[Any, ...], size: int, make: Callable[[], Any]) -> Any: ...
 

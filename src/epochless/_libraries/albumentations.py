@@ -32,8 +32,12 @@ def _stock_function(step: Any) -> Any:
     method = held.get("_key2func", {}).get("image")
     if type(method) is not types.MethodType or method.__self__ is not step or not _is_fixed(step):
         return None
-    parts: list[Any] = [cls, cls.__call__, method.__func__]
-    return None if held.get("replay_mode") or held.get("deterministic") or any(map(is_users, parts)) else parts[-1]
+    function: Any = method.__func__
+    return (
+        None
+        if held.get("replay_mode") or held.get("deterministic") or is_users(cls) or is_users(function)
+        else function
+    )
 
 
 class _Compose(Compose):

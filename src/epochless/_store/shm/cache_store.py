@@ -32,6 +32,7 @@ from epochless._store.shm.segment import (
     CHECKS,
     CREDIT,
     DATA_END,
+    DERIVED,
     DIFFERENCES,
     DIRTY,
     ENTRIES,
@@ -229,6 +230,10 @@ class MemoryStore:
     def mean_size(self) -> int:
         return self._words[BYTES] // max(1, self._words[ENTRIES])
 
+    def awaited(self) -> int:
+        """The bytes that the missing samples are expected to take."""
+        return self.mean_size() * max(0, self.dense - self._words[ENTRIES]) if self.admitting else 0
+
     def any_value(self) -> bytes:
         """Of an index. It may be torn, or empty."""
         return bytes(self.values([cell])[0]) if (cell := int(self._cells.max(initial=0))) else b""
@@ -306,13 +311,28 @@ class MemoryStore:
             return 0
         return len(entries)
 
-    def add_note(self, data: bytes) -> int | None:
+    def add_note(self, data: Buffer) -> int | None:
         """A value without a key, which lasts until the store is cleared. Returns its offset, if there was room."""
         written = self._write([[data]])
         return written and written[2][0] and written[2][0][0]
 
     def has_note(self, offset: int) -> bool:
         return offset > self._words[TAIL]
+
+    def add_derived(self, key: bytes, data: Buffer) -> None:
+        """A note with a key. It is no entry, which its cell shows by being odd."""
+
+        def index(offset: int) -> None:
+            if self.has_note(offset) and not self._cell(key) and self._set_cell(key, offset + 1):
+                self._words[DERIVED] += _footprint(len(data))
+
+        if offset := self.add_note(data):
+            self.segment.with_lock(index, offset)
+
+    def derived(self, key: bytes) -> bytes | None:
+        generation, (cell,) = self.find([key])
+        data = bytes(self.values([cell - 1])[0]) if cell > 0 else None
+        return data if data and self.confirm(generation, 0) else None
 
     def _write(self, values: list[Sequence[Buffer]]) -> tuple[int, int, list[tuple[int, int] | None]] | None:
         """Where they start and end, and the offset and footprint of each that had room."""
@@ -398,7 +418,7 @@ class MemoryStore:
         words = self._words
         self._remove([key for key, cell in cells.items() if self._cell(key) == cell])
         words[FULL] = 0
-        if words[USED] > 2 * words[BYTES] + _MOST_WASTE:  # small values share their pages, which stay
+        if words[USED] - words[DERIVED] > 2 * words[BYTES] + _MOST_WASTE:  # small values share their pages, which stay
             self.clear()
 
     def _remove(self, keys: Sequence[Key]) -> None:
@@ -433,7 +453,7 @@ class MemoryStore:
         if system.FALLBACK or not system.punch(self.segment.index, HEADER, self._cells_end):
             self._cells[:] = 0
         words[TAIL] = words[DATA_END]
-        words[ENTRIES] = words[BYTES] = words[USED] = words[FULL] = words[DIRTY] = 0
+        words[ENTRIES] = words[BYTES] = words[DERIVED] = words[USED] = words[FULL] = words[DIRTY] = 0
         system.punch(self.segment.data, 0, -(-words[DATA_END] // PAGE) * PAGE)
 
     @locked
@@ -454,7 +474,7 @@ class MemoryStore:
         words = self._words
         if words[DIRTY]:
             cells = np.concatenate([self._cells, self._table.rows()[:, CELL]])
-            lengths = self._lengths(cells[cells > 0].tolist())
+            lengths = self._lengths(cells[(cells > 0) & (cells % 2 == 0)].tolist())
             words[ENTRIES], words[BYTES] = len(lengths), sum(map(_footprint, lengths))
             words[DIRTY] = 0
         return words[HITS], words[MISSES], words[ENTRIES], words[BYTES]

@@ -33,7 +33,7 @@ from epochless._system import posix as system
 from epochless._system import ulimits
 from epochless._system.warnings import warn
 
-LAYOUT = "3"  # part of each name, so that releases with different layouts never meet
+LAYOUT = "4"  # part of each name, so that releases with different layouts never meet
 
 (
     ENTRIES,
@@ -84,10 +84,10 @@ LAYOUT = "3"  # part of each name, so that releases with different layouts never
     TIMED_READS,
     FASTEST,  # nanoseconds for a sample from the cache, and in the next word for a plain one
     _,
+    DERIVED,  # the bytes of values that were made from entries, and are none
     NOT_STORED,  # the first of a counter for each reason
-) = range(49)
+) = range(50)
 IN_HEADS, IN_TAILS, IN_USE, IS_OFF = 1, 2, 4, 8  # where readers were seen; files have been stored; it does not pay
-HAS_RESIZED = 16  # images are held beside those files
 _TITLE, _REMARK = slice(512, 768), slice(768, 1280)
 _FLAGS = range(160, 512)  # in words
 HEADER = 4096
