@@ -17,7 +17,7 @@ from torchvision.transforms import functional, v2
 from epochless import DataLoader, cached
 from epochless._calls import following, serving
 from epochless._codec import images
-from epochless._fast import catalogue, operations, passes
+from epochless._fast import catalogue, checks, operations, passes
 
 ROUNDS = int(os.environ.get("PIPELINES", 120)) // 12
 
@@ -29,9 +29,9 @@ def waiting(image):
 
 
 def test_every_operation_agrees_with_the_installed_pillow_and_torchvision():
-    operations.check_all()
-    assert [real for real, agrees in operations._agrees.items() if not agrees and "gaussian" not in real.__name__] == []
-    assert len(operations._agrees) > 20
+    names = [name for name in operations._BY_NAME if "gaussian" not in name]
+    assert [name for name in names if not operations.check(name)] == []
+    assert len(names) > 20
 
 
 def test_the_hue_of_every_colour(kernel_calls):
@@ -200,6 +200,25 @@ def test_wherever_the_call_is_made(place, tmp_path, kernel_calls):
         assert expected[0] != "raised"
         assert outcome(list, DataLoader(ours, 3, num_workers=workers), seed=seed) == expected
     assert kernel_calls["blend"] >= 3
+
+
+def test_new_workers_do_not_work_out_again_what_earlier_ones_have(log, monkeypatch):
+    def logged(module, name):
+        real, trainer = getattr(module, name), os.getpid()
+        monkeypatch.setattr(module, name, lambda *args: [os.getpid() == trainer or log.add(1), real(*args)][1])
+
+    for module, name in (serving, "compiled"), (operations, "_pairs_of_images"), (checks, "checked_form"):
+        logged(module, name)
+    monkeypatch.setattr(serving, "copies", {}), monkeypatch.setattr(catalogue, "_known", catalogue._Catalogue())
+    monkeypatch.setattr(operations, "_agrees", {}), monkeypatch.setattr(following, "_forms", {})
+    monkeypatch.setattr(catalogue, "checked_steps", [])
+    steps = TwoViews(v2.Compose([v2.RandomCrop(24), v2.ToImage(), v2.RandomAdjustSharpness(2, 1)]))
+    dataset = Fold(cached(drawn.Known([drawn.noise(40, 50)] * 4, None)), steps)
+    counts = []
+    for _ in range(3):
+        list(DataLoader(dataset, 4, num_workers=1))
+        counts.append(len(log.events()))
+    assert counts[2] == counts[1] >= counts[0] > 5
 
 
 def test_code_that_leads_to_no_operation_is_soon_left_alone(monkeypatch):

@@ -368,6 +368,10 @@ class _Access:
         tiered = self._cache._epochless_.tiered
         return tiered is None or (tiered.refusal is not None and not tiered.serves_files)
 
+    def saves_only_decoding(self) -> bool:
+        tiered = self._cache._epochless_.tiered
+        return tiered is not None and tiered.holds_only_files
+
     def sees_the_batch(self) -> bool:
         return known.loads_batches(self.source) or known.batch_transform(self.source) is not None
 

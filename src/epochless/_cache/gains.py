@@ -7,6 +7,7 @@ from epochless._plan.reasons import Reason, Refusal
 from epochless._store.shm.segment import BY_FILE, FASTEST, HITS, IN_TAILS, QUICK_LOADS, SLOW_LOADS, TIMED_READS
 
 NO_GAIN = Refusal(Reason.NO_GAIN, "its samples are made as fast as the cache gives them", True)
+_DRAWS_FIRST = Refusal(Reason.NO_GAIN, "it reads its files only after a draw", True)
 
 _QUICK, _BYTE = 3e-4, 1e-9  # seconds for a load, and for each byte of its entry
 _NO_WORK = 8e-5  # seconds, most of which go into watching it
@@ -21,7 +22,7 @@ def note_a_load(tiered: TieredCache, seconds: float, size: int, is_only_made: bo
     words[QUICK_LOADS if seconds < _QUICK + _BYTE * size else SLOW_LOADS] += 1
     is_empty = is_only_made and seconds < _NO_WORK + _BYTE * size and words[QUICK_LOADS] > 2 * words[SLOW_LOADS]
     if is_empty and words[BY_FILE] & IN_TAILS:
-        tiered.step_down(NO_GAIN)
+        tiered.step_down(_DRAWS_FIRST)
 
 
 def wants_a_plain_read(tiered: TieredCache) -> bool | None:

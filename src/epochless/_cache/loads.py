@@ -15,6 +15,7 @@ from epochless import _codec as codec
 from epochless._cache import borrowed, diagnostics, gains
 from epochless._cache.by_file import ByFile
 from epochless._cache.duplicates import Duplicates
+from epochless._cache.lessons import Lessons
 from epochless._cache.options import Options
 from epochless._cache.origin import PLAIN, Differs, Loaded, Origin
 from epochless._cache.owner import CacheOwner
@@ -55,6 +56,7 @@ class Session:
         self.threads = ThreadedLoads(tiered, options.threads) if options.threads > 1 else None
         self.by_file, self.thrift = None if options.encoded else ByFile.of(tiered), Thrift(tiered)
         self.resized = Resized(tiered.store)
+        self.lessons = None if tiered.shared_files is None else Lessons(tiered.shared_files.segment)
         self.has_warned = False  # of plain reads
         self.asked_for: set[Key] = set()  # from the disk, ahead of their turn
 

@@ -11,13 +11,13 @@ from torch.utils.data import get_worker_info
 from epochless._cache import description, diagnostics, identity, jobs
 from epochless._cache.decoded import FileStore
 from epochless._cache.far_tiers import Earlier
+from epochless._cache.lessons import Lessons
 from epochless._cache.options import Options, Storage, open_segment
 from epochless._cache.origin import Origin
 from epochless._cache.sentinel import Sentinel
 from epochless._cache.source_tracker import Edit, SourceTracker
 from epochless._cache.stats import CacheStats
 from epochless._cache.tiered import TieredCache
-from epochless._fast import pipeline as fast
 from epochless._plan import known
 from epochless._plan.plan import Plan
 from epochless._store.disk import layout
@@ -25,15 +25,12 @@ from epochless._store.shm.cache_store import MOST_DENSE, Key
 from epochless._store.shm.segment import BY_FILE, ROUTES, Segment
 from epochless._system.signals import ignoring_failure
 from epochless._watch import tracker
-from epochless._watch.bindings import NEAREST
-from epochless._watch.paths import ROOT, Path, Roots, name_to_exclude
+from epochless._watch.paths import ROOT, Path, name_to_exclude
 from epochless._watch.readings import Scan
-from epochless._watch.walk import Graph
 
 FindEarlier = Callable[[identity.Identity, SourceTracker, Plan, Options, Scan], list[Earlier]]
 
 
-FOLLOWS_IMAGES = "follows images"  # a flag that a worker sets
 _LEARNED = BY_FILE, ROUTES  # these outlast an edit, as the decoded files do
 
 
@@ -54,7 +51,7 @@ class CacheOwner:
         self.source = SourceTracker(source, options.ignore, scan, plan)
         self.acts_in_workers = get_worker_info() is not None  # it was made in one, or no scan came before the fork
         self.retired_stats = retired_stats  # of earlier stores
-        self._is_ready_to_follow = False  # so the workers that are forked next need not each prepare for that
+        self._lessons: Lessons | None = None
         self.keeps_its_form = False  # of entries, even before there are any
         self._find_earlier = find_earlier
         self._sentinel: Sentinel | None = None
@@ -172,10 +169,9 @@ class CacheOwner:
                 new.store.count({word: old.store.counter(word) for word in _LEARNED if not new.store.counter(word)})
             warnings = self._of_edits(edits, new.label, bool(lost.entries or lost.misses) and not was_plain)
         assert self.tiered is not None
-        if scan.new_pass and not self._is_ready_to_follow and self.tiered.segment.has_flag(FOLLOWS_IMAGES):
-            self._is_ready_to_follow = fast.prepare_to_follow(
-                node.value for node in Graph(Roots(dataset=source), limit=NEAREST).objects
-            )
+        if scan.new_pass and scan.may_fork and self._shared is not None:
+            self._lessons = self._lessons or Lessons(self._shared)
+            self._lessons.learn()
         # After edits in two passes running, entries would only be thrown away before their first use.
         self.tiered.store.pause(self._edited_last_pass and self._edited_this_pass)
         if self._sentinel is not None and self._sentinel.pid == os.getpid():
@@ -215,7 +211,7 @@ class CacheOwner:
     def close(self) -> None:
         self.scan_a_last_time()
         self._leave()
-        self._shared = None
+        self._shared = self._lessons = None
         self._files.leave(self, self._storage_of_files)
 
     def scan_a_last_time(self) -> None:

@@ -21,9 +21,9 @@ from epochless._cache.keys import key_of, normalised
 from epochless._cache.loads import Loads, Session, samples_together
 from epochless._cache.options import Options
 from epochless._cache.origin import PLAIN, Loaded
-from epochless._cache.owner import FOLLOWS_IMAGES, CacheOwner
+from epochless._cache.owner import CacheOwner
 from epochless._cache.tiered import Finished, Gather, Gathered, SampleChunks, TieredCache, Values
-from epochless._calls import following, hook, observation, serving
+from epochless._calls import hook, observation, serving
 from epochless._codec import images
 from epochless._codec.batch.chunked_collate import collate_chunks
 from epochless._codec.batch.gather import Allocate
@@ -72,18 +72,16 @@ class Read:
 
     @contextlib.contextmanager
     def following_images(self) -> Iterator[None]:
-        """Around code that the hook runs. Images wait for their pixels, and the trainer hears if kernels are used."""
-        tiered, served = self.tiered, following.operations_served
-        waits = images.may_wait.set(loading.is_ready())
-        keeps = pixels.keeper.set(None if tiered is None or self.session is None else self.session.resized)
+        """Around code that the hook runs. Images wait for their pixels, and the trainer hears what had to be made."""
+        session, waits = None if self.tiered is None else self.session, images.may_wait.set(loading.is_ready())
+        keeps = pixels.keeper.set(None if session is None else session.resized)
         try:
             yield
         finally:
             images.may_wait.reset(waits)
             pixels.keeper.reset(keeps)
-        if served != following.operations_served and tiered is not None and not tiered.follows_images:
-            tiered.follows_images = True
-            tiered.segment.set_flag(FOLLOWS_IMAGES)
+        if self.owner is None and session is not None and session.lessons is not None:
+            session.lessons.tell()
 
     def _timed(self, indices: Sequence[Any], read: Callable[[], _T]) -> _T:
         is_by_file = self.tiered is not None and self.tiered.refusal is not None and self.tiered.serves_files

@@ -79,7 +79,6 @@ class Gather(Protocol):
 class TieredCache:
     """The one read path: finds values in the nearest tier that has them, and loads each missing one once."""
 
-    follows_images = False  # as this process has told the others
     _refusal: Refusal | None = None  # which is for good
 
     def __init__(

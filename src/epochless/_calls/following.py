@@ -23,11 +23,11 @@ from epochless._fast import pipeline as fast
 Copy = Callable[[types.FunctionType], types.FunctionType | None]
 
 _LEAST_PIXELS = 64 * 64  # below which following costs more than it saves
-_PATIENCE = 200  # calls
+_PATIENCE, _ROUGHLY = 200, 20  # calls
 _WIDEST, _MOST_KNOWN = 16, 4096
 _NOTHING, _IMAGE, _TENSOR, _ENHANCER, _SEQUENCE, _DICT = range(6)
 
-operations_served = 0
+progress = 0  # rises with all that `record_of` and `operations.checked` may show
 
 _kinds: dict[type, int] = {}
 _forms: dict[Any, Any] = {}  # by function
@@ -73,17 +73,32 @@ def has_an_image(values: Any, depth: int = 2) -> bool:
 
 def is_worth_it(code: types.CodeType) -> bool:
     """Whether to run a copy, this time."""
+    global progress
     if id(code) in _fruitful:
         return True
     _tries[id(code)] += 1
     if is_on_trial := _tries[id(code)] <= _PATIENCE:
         _on_trial.add(id(code))
+        progress += 1
     return is_on_trial
+
+
+def record_of(code: types.CodeType) -> int | None:
+    """Roughly how often a copy has run to no avail. None if it has led to an operation."""
+    return None if id(code) in _fruitful else min(_tries[id(code)], _PATIENCE) // _ROUGHLY * _ROUGHLY
+
+
+def adopt(code: types.CodeType, record: int | None) -> None:
+    """That of another process."""
+    _tries[id(code)] = max(_tries[id(code)], record or 0)
+    if record is None:
+        _fruitful.add(id(code))
 
 
 def prepared(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any], copy_of: Copy, is_a_step: bool = False) -> Any:
     """What makes the call, or None if it is made as it is. An operation has already run. `is_a_step`: of a pipeline,
     which has found no fast form for it."""
+    global progress
     while type(callee) is functools.partial:
         callee, args, kwargs = callee.func, (*callee.args, *args), callee.keywords | kwargs
     function, given = images.unbound(callee, args) if type(callee) is types.MethodType else (callee, args)
@@ -103,6 +118,7 @@ def prepared(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any], copy_of
     if type(function) in _ROUTINES:
         if (form := _forms.get(function, _forms)) is _forms:
             form = operations.form_of(function)
+            progress += form is not None
             _forms.update(
                 {function: form} if function.__name__ in operations.NAMES and len(_forms) < _MOST_KNOWN else {}
             )
@@ -128,8 +144,8 @@ def prepared(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any], copy_of
 
 
 def _note_the_stack() -> None:
-    global operations_served
-    operations_served += 1
+    global progress
+    progress += bool(_on_trial)
     frame = sys._getframe(2) if _on_trial else None
     while frame is not None:
         if id(frame.f_code) in _tries:

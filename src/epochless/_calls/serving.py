@@ -125,14 +125,14 @@ def prepared(here: Scope, callee: Any, args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def with_images(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], Any] | None:
-    return following.prepared(callee, args, kwargs, _copy_of)  # type: ignore[no-any-return]
+    return following.prepared(callee, args, kwargs, copy_of)  # type: ignore[no-any-return]
 
 
 def _step(step: Any, value: Any) -> Any:
     here = scope.get()
     is_on_a_route = here is not None and not fast.takes(step, value)
     made = prepared(here, step, (value,), {}) if here and is_on_a_route else None
-    made = made or following.prepared(step, (value,), {}, _copy_of, True)
+    made = made or following.prepared(step, (value,), {}, copy_of, True)
     return step(value) if made is None else made()
 
 
@@ -141,7 +141,7 @@ def enter(callee: Any, /, *args: Any) -> Any:
     function, owner = callees.behind(callee)
     if function is None or following.has_an_image(args) or scope.get() is not None:
         return call(callee, *args)
-    if (twin := _copy_of(function)) is None or not following.is_worth_it(twin.__code__):
+    if (twin := copy_of(function)) is None or not following.is_worth_it(twin.__code__):
         return callee(*args)
     return twin(*args) if owner is None else twin(owner, *args)
 
@@ -164,16 +164,16 @@ def _followed(here: Scope, function: Any, owner: Any, args: tuple[Any, ...], kwa
     is_a_guess = here.is_guessing and (not here.calls or routes.is_a_good_guess(function, owner, args, kwargs))
     if not here.is_on_a_route(code) and not (is_a_guess and here.may_guess(code)):
         return None
-    twin = _copy_of(function)
+    twin = copy_of(function)
     return twin if owner is None or twin is None else types.MethodType(twin, owner)
 
 
-def _copy_of(function: types.FunctionType) -> types.FunctionType | None:
+def copy_of(function: types.FunctionType) -> types.FunctionType | None:
     code = function.__code__
-    if (known := _copies.get(id(code))) is None:
-        is_a_stand_in = str(function.__globals__.get("__name__")).startswith(_LEAD_NOWHERE)
-        tree = None if is_a_stand_in else source.definition_of(function, {})
-        known = _copies[id(code)] = code, None if tree is None else compiled(function, tree.args, tree.body, {})
+    if (known := copies.get(id(code))) is None:
+        module = str(function.__globals__.get("__name__"))
+        tree = None if module.startswith(_LEAD_NOWHERE) else source.definition_of(function, {})
+        known = copies[id(code)] = code, None if tree is None else compiled(function, tree.args, tree.body, {}), module
     return None if known[1] is None else source.bound(known[1], function)
 
 
@@ -182,5 +182,5 @@ def compiled(function: Any, arguments: ast.arguments, body: list[ast.stmt], cons
     return source.compiled(function, syntax.copied(arguments), body, {**constants, rewrite.CALLS: Hook})
 
 
-_copies: dict[int, tuple[types.CodeType, types.CodeType | None]] = {}  # the code keeps its address taken
+copies: dict[int, tuple[types.CodeType, types.CodeType | None, str]] = {}  # the code keeps its address taken
 fast.follow = _step

@@ -36,7 +36,8 @@ def definition_of(function: Any, sources: Sources) -> ast.FunctionDef | None:
     if code.co_name == "<lambda>":
         return copy.deepcopy(_lambda(code, code.co_filename, owner))
     if (key := source_key(function)) not in sources:
-        sources[key] = _text_of(code)
+        linecache.lazycache(code.co_filename, function.__globals__)  # for a module in a zip file
+        sources[key] = _text_of(code, code.co_filename)
     text = sources[key]
     return _parse(text, code) if text is not None and _is_the_source(text, code, owner) else None
 
@@ -82,9 +83,11 @@ def bound(code: types.CodeType, like: types.FunctionType) -> types.FunctionType:
 
 
 @functools.lru_cache(1024)
-def _text_of(code: types.CodeType) -> str | None:
+def _text_of(code: types.CodeType, file: str) -> str | None:
+    """`inspect.getsource` would first go through all modules, for a tenth of a second."""
     with ignoring_failure():
-        return "".join(inspect.getsourcelines(code)[0])
+        linecache.checkcache(file)
+        return "".join(inspect.getblock(linecache.getlines(file)[code.co_firstlineno - 1 :])) or None
     return None
 
 

@@ -7,6 +7,7 @@ effect at once. One whose code has been replaced, or that has a hook, has none.
 import copy
 import enum
 import itertools
+import pickle
 import sys
 import threading
 import types
@@ -101,6 +102,7 @@ class _Catalogue:
 
 
 _known = _Catalogue()
+checked_steps: list[bytes] = []  # the first few, pickled
 
 
 @kinds.per_class
@@ -155,6 +157,7 @@ def fast_form(step: Any) -> "FastStep | None":
 
         with ignoring_failure():
             fast = checked_form(name, copy.deepcopy(step))
+            checked_steps.extend([pickle.dumps(step)] if fast and len(checked_steps) < _CHECKS_AT_ONCE else [])
     _known.forms = (_known.forms if len(_known.forms) < _MOST_FORMS else {}) | {key: fast}
     return fast
 

@@ -77,13 +77,14 @@ def remembered(function: Any) -> Form | None:
     return None if reads_the_step else table_of
 
 
-def check_all() -> None:
-    """Those whose libraries have been imported, so that forked workers need not."""
-    for name in _BY_NAME:
-        module = next((each for each in (name.rsplit(".", 1)[0], name.rsplit(".", 2)[0]) if each in sys.modules), None)
-        if module is not None and not _BY_NAME[name].for_tensors:
-            with ignoring_failure():
-                form_of(functools.reduce(getattr, name[len(module) + 1 :].split("."), sys.modules[module]))
+def checked() -> list[str]:
+    return [f"{function.__module__}.{function.__qualname__}" for function in list(_agrees)]
+
+
+def check(name: str) -> bool:
+    """Whether the operation of that name will be used. Its library has been imported."""
+    module = next(each for each in (name.rsplit(".", 1)[0], name.rsplit(".", 2)[0]) if each in sys.modules)
+    return form_of(functools.reduce(getattr, name[len(module) + 1 :].split("."), sys.modules[module])) is not None
 
 
 def _attempt(form: Form, real: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

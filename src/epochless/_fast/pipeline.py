@@ -11,7 +11,7 @@ from epochless._codec import arrays, images
 from epochless._codec.batch import gather
 from epochless._codec.batch.chunked_collate import Deferred
 from epochless._codec.batch.gather import Allocate
-from epochless._fast import by_name, catalogue, containers, draws, loading, operations, pixels, presets
+from epochless._fast import by_name, catalogue, containers, draws, loading, pixels, presets
 from epochless._fast.pixels import PIL, Pixels
 
 if TYPE_CHECKING:
@@ -57,16 +57,6 @@ def prepare(pipeline: Any) -> list[tuple[Any, bool]]:
         for step in inner.transforms:
             prepare(step)
     return [(step, catalogue.fast_form(step) is not None) for step in flattened([pipeline])]
-
-
-def prepare_to_follow(objects: Iterable[Any]) -> bool:
-    """Likewise for a dataset whose images have been followed into other code. False if it is too early."""
-    if loading.has_kernels():
-        operations.check_all()
-        catalogue.refresh()
-        for each in objects:
-            catalogue.fast_form(each)
-    return loading.is_ready()
 
 
 def real(value: Any) -> Any:

@@ -18,6 +18,9 @@ class Access(Protocol):
     def saves_nothing(self) -> bool:
         """Whether it has dropped to the plain level."""
 
+    def saves_only_decoding(self) -> bool:
+        """Whether all of the dataset's code runs on every read, at the level *calls*."""
+
     def sees_the_batch(self) -> bool:
         """Whether the user's code is handed several samples at once."""
 

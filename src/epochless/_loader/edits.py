@@ -33,7 +33,8 @@ class Edits:
             executor.apply(config, None, Changes(), keep_seed)
             return Changes()
         viewer = Viewer.FORKED if config.forks else Viewer.SPAWNED
-        earlier, now = executor.snapshot, self._tracker.scan(roots, config.unwatched, viewer, new_pass)
+        earlier = executor.snapshot
+        now = self._tracker.scan(roots, config.unwatched, viewer, new_pass, has_workers=earlier is not None)
         self._seconds += now.seconds
         changes = Changes() if earlier is None else worker_changes(now, earlier)
         if earlier is not None:

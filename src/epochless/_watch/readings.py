@@ -68,6 +68,7 @@ class Scan:
         self.new_pass, self.alone = new_pass, alone
         self.advanced: set[int] = set()  # the caches that have taken part
         self.worker_init_fn: Any = None  # of the loader that it is for
+        self.may_fork = True  # that loader, right afterwards
         self.locator = buffers.Locator()
         self._held: dict[int, tuple[Any, Any]] = {}
         self._for_cache = False  # of the reading that is being made

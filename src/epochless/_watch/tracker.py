@@ -29,8 +29,11 @@ class Tracker:
     def __init__(self) -> None:
         self.latest: Snapshot | None = None
 
-    def scan(self, roots: Roots, keep: AttributeFilter, viewer: Viewer, new_pass: bool) -> Snapshot:
+    def scan(
+        self, roots: Roots, keep: AttributeFilter, viewer: Viewer, new_pass: bool, has_workers: bool = False
+    ) -> Snapshot:
         started, scan = time.perf_counter(), Scan(new_pass)
+        scan.may_fork = viewer is Viewer.FORKED and not has_workers
         graph = Graph(roots, keep, scan, self.latest.graph if self.latest else None)
         advance_caches(graph, scan)
         self.latest = Snapshot(graph, scan, viewer, started)

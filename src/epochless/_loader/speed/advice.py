@@ -31,6 +31,7 @@ class Setup:
     in_memory: bool = False
     is_automatic: bool = False  # the number of workers
     is_plain: bool = False  # its cache saves nothing
+    is_by_file: bool = False  # or only decoding
     is_cached: bool = False
 
     @classmethod
@@ -43,6 +44,7 @@ class Setup:
             type(dataset) in in_memory.KINDS,
             type(config.workers) is Auto,
             bool(cache and cache.saves_nothing()),
+            bool(cache and cache.saves_only_decoding()),
         )
         kinds += (hasattr(type(dataset), "_epochless_parts_"),)
         return cls(workers, usable_cores(), config.persistent or by_steps, config.stream, threads, *kinds)
@@ -138,6 +140,10 @@ def _on_loading(epoch: Account, setup: Setup, share: str, more: str | None) -> s
         )
     if sleeps and (setup.threads or 0) <= 1:
         return f"{found} Use cached(dataset, threads=32), which loads many samples at once."
+    if setup.is_by_file:
+        return (
+            f"{found} That includes its transforms: the cache saves only decoding, once per file. {more or ''}".rstrip()
+        )
     if not epoch.cache:
         return f"{found} Use cached(dataset), so that later epochs repeat only the random transforms."
     return (
