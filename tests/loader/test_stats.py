@@ -115,6 +115,7 @@ def test_the_advice_asks_for_no_more_computing_workers_than_cores():
         ({"loading": 5, "asleep": 5}, {"in_memory": True}, "use larger batches."),
         ({"loading": 0.5}, {}, "for your sampler"),
         ({"loading": 8, "cache": 1, "asleep": 8}, {}, "around the whole dataset"),
+        ({"loading": 8, "cache": 1, "computing": 9}, {"is_by_file": True}, "saves only decoding"),
         ({"transforms": 9, "computing": 9}, {"is_automatic": True}, '"auto" adds workers'),
     ],
 )

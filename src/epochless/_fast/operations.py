@@ -49,8 +49,10 @@ def operation(name: str, trials: Trials, for_tensors: bool = False) -> Callable[
 
 def form_of(function: Any) -> Callable[[tuple[Any, ...], dict[str, Any]], Any] | None:
     """By where it was defined, whatever name it has here."""
-    if getattr(function, "__name__", None) not in NAMES or (hasattr(function, "__globals__") and is_users(function)):
+    if getattr(function, "__name__", None) not in NAMES:
         return None
+    if hasattr(function, "__code__") and (is_users(function) or function.__code__.co_name != function.__name__):
+        return None  # a wrapper only bears the name
     entry = _BY_NAME.get(f"{function.__module__}.{function.__qualname__}")
     return functools.partial(_attempt, entry.form, function) if entry and _is_exact(function, entry) else None
 
