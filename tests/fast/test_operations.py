@@ -216,7 +216,7 @@ def test_new_workers_do_not_work_out_again_what_earlier_ones_have(log, monkeypat
     dataset = Fold(cached(drawn.Known([drawn.noise(40, 50)] * 4, None)), steps)
     counts = []
     for _ in range(3):
-        list(DataLoader(dataset, 4, num_workers=1))
+        list(DataLoader(dataset, 4, num_workers=1, multiprocessing_context="fork"))
         counts.append(len(log.events()))
     assert counts[2] == counts[1] >= counts[0] > 5
 
